@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(firstlight LANGUAGES CXX)
+
+option(FIRSTLIGHT_EMULATE_AVX512 "Replace AVX-512 instructions by portable C++, for tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# A fused multiply-add chosen by the compiler would make a result depend on its tile's shape.
+add_compile_options(-ffp-contract=off)
+set(WARNINGS -Wall -Wextra -Wno-psabi)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP
+  csrc/bindings.cpp csrc/isa.cpp csrc/ops.cpp csrc/pack.cpp csrc/pool.cpp csrc/program.cpp
+  csrc/sampler.cpp)
+target_compile_options(_native PRIVATE ${WARNINGS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The kernels are compiled once for each instruction set; csrc/isa.cpp picks one at run time.
+function(add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(${isa} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(${isa} PRIVATE FL_TABLE=${isa}_kernels FL_${upper})
+  target_compile_options(${isa} PRIVATE ${WARNINGS} ${ARGN})
+  target_link_libraries(_native PRIVATE ${isa})
+endfunction()
+
+add_kernels(scalar)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 ${AVX2})
+  if(FIRSTLIGHT_EMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE FL_EMULATE)
+    add_kernels(avx512 ${AVX2} -DFL_EMULATE)
+    add_kernels(avx512bf16 ${AVX2} -DFL_EMULATE)
+  else()
+    add_kernels(avx512 ${AVX512})
+    add_kernels(avx512bf16 ${AVX512} -mavx512vnni -mavx512bf16)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION firstlight)

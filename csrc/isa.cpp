@@ -1,0 +1,34 @@
+#include "isa.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace fl {
+
+extern const Kernels scalar_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels, neon_kernels;
+
+std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
+  std::vector<std::pair<std::string, const Kernels*>> found;
+#if defined(__x86_64__)
+  // The builtin also checks that the operating system saves the wide registers.
+#define HAS(feature) __builtin_cpu_supports(feature)
+  unsigned a, b, c, d;
+  const bool avx2 = HAS("avx2") && HAS("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#ifdef FL_EMULATE
+  const bool avx512 = avx2, bf16 = avx2;
+#else
+  const bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  const bool bf16 = avx512 && HAS("avx512vnni") && HAS("avx512bf16");
+#endif
+  if (bf16) found.emplace_back("avx512bf16", &avx512bf16_kernels);
+  if (avx512) found.emplace_back("avx512", &avx512_kernels);
+  if (avx2) found.emplace_back("avx2", &avx2_kernels);
+#elif defined(__aarch64__)
+  found.emplace_back("neon", &neon_kernels);
+#endif
+  found.emplace_back("scalar", &scalar_kernels);
+  return found;
+}
+
+}  // namespace fl

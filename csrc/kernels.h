@@ -1,0 +1,80 @@
+// What each instruction set implements. A kernel does one task on one thread; ops.cpp cuts the work.
+#pragma once
+
+#include "layout.h"
+
+namespace fl {
+
+// A thread's working memory, handed out from the front and forgotten when the task ends.
+struct Scratch {
+  char* next;
+  char* end;
+};
+
+// Throws if the plan left too little room.
+void* take_bytes(Scratch& scratch, size_t bytes);
+
+template <class T>
+static inline T* take(Scratch& scratch, size_t count) {
+  return static_cast<T*>(take_bytes(scratch, count * sizeof(T)));
+}
+
+struct Range {
+  int begin, end;
+};
+
+enum class Finish {
+  store,  // out = y
+  add,    // out += y
+  gate,   // out = silu(gate) * up, which alternate in the matrix a vector at a time
+};
+
+// y = (x · weightᵀ + bias) * scale
+struct Matmul {
+  Rows x, out;
+  Matrix weight;
+  const float* bias;
+  float scale;
+  Finish finish;
+};
+
+struct Attention {
+  Rows qkv, angles, out;
+  Cache cache;
+  const float *query_norm, *key_norm;
+  float eps, scale;
+  int heads, window;
+};
+
+// One sequence's consecutive tokens within a step.
+struct Chunk {
+  int first_row, start, count;
+  const int* blocks;
+};
+
+struct Kernels {
+  int lanes, panel, tile_rows;
+
+  void (*matmul)(const Matmul&, Range rows, Range columns, Scratch);
+  void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
+  // Norms and rotates a KV head and its queries, then caches it. `tokens` stay within one page.
+  void (*write_cache)(const Attention&, const Chunk&, int kv_head, Range tokens);
+  // `rows` counts (token, query head) pairs of that KV head.
+  void (*attend)(const Attention&, const Chunk&, int kv_head, Range rows, Scratch);
+
+  // Passes over a row of logits, for the sampler.
+  bool (*all_finite)(const float* x, int n);
+  float (*maximum)(const float* x, int n);
+  // out = exp((x - shift) * scale); returns the sum.
+  float (*exponentiate)(const float* x, int n, float shift, float scale, float* out);
+  int (*count_from)(const float* x, int n, float floor);
+  float (*sum_from)(const float* x, int n, float floor);
+  // The index of the first value that is at least `floor`, or n.
+  int (*find_from)(const float* x, int n, float floor);
+
+  // Yardsticks for benchmarks. The first returns the floating-point operations that it did.
+  double (*exercise_arithmetic)(int rounds);
+  float (*exercise_memory)(const float* x, size_t n);
+};
+
+}  // namespace fl

@@ -1,0 +1,185 @@
+// Paged causal attention, the same arithmetic for a prompt and for a single new token.
+#pragma once
+
+#include "product.h"
+#include "rowwise.h"
+
+namespace fl {
+namespace {
+
+// Turns dimension i with dimension i + pairs. `angles` holds the cosines and then the sines.
+FL_INLINE void rotate(float* __restrict head, const float* __restrict angles, int pairs) {
+  for (int i = 0; i < pairs; ++i) {
+    const float a = head[i], b = head[pairs + i], cos = angles[i], sin = angles[pairs + i];
+    head[i] = a * cos - b * sin;
+    head[pairs + i] = b * cos + a * sin;
+  }
+}
+
+template <class T>
+void write_page(const Attention& op, const Chunk& chunk, int kv_head, Range tokens) {
+  const int dim = op.cache.head_dim, value_width = round_up(dim, kValueAlign);
+  const int group = op.heads / op.cache.heads;
+  const int block = chunk.blocks[(chunk.start + tokens.begin) / kPageTokens];
+  T* const keys = key_page<T>(op.cache, block, kv_head);
+  T* const values = value_page<T>(op.cache, block, kv_head);
+
+  for (int t = tokens.begin; t < tokens.end; ++t) {
+    float* const qkv = op.qkv.data + (chunk.first_row + t) * op.qkv.stride;
+    const float* angles = op.angles.data + (chunk.first_row + t) * op.angles.stride;
+    const auto prepare = [&](float* head, const float* weight) {
+      if (weight) norm(head, weight, op.eps, dim, head);
+      rotate(head, angles, op.angles.width / 2);
+    };
+    for (int h = 0; h < group; ++h) prepare(qkv + (kv_head * group + h) * dim, op.query_norm);
+    float* const key = qkv + (op.heads + kv_head) * dim;
+    const float* value = key + op.cache.heads * dim;
+    prepare(key, op.key_norm);
+
+    const int slot = (chunk.start + t) % kPageTokens;
+    T* const key_column = keys + lane_index<T>(0, slot, kPageTokens);
+    for (int d = 0; d < dim; d += kRun<T>) {
+      for (int i = 0; i < kRun<T>; ++i) narrow(key[d + i], key_column[d * kPageTokens + i]);
+    }
+    T* const value_row = values + lane_index<T>(slot, 0, value_width);
+    // A pair is read whole, and a weight of zero would not cancel a stale NaN in its second half.
+    if (kRun<T> == 2 && slot % 2 == 0) __builtin_memset(value_row, 0, 2 * dim * sizeof(T));
+    for (int d = 0; d < dim; ++d) narrow(value[d], value_row[d * kRun<T>]);
+  }
+}
+
+// A softmax over some of the keys, not yet divided by its sum.
+struct Partial {
+  float peak, sum;
+};
+
+// Turns the scores of `visible` into weights, and the rest of `computed` into zeros.
+Partial weigh(float* scores, Range computed, Range visible, float scale) {
+  float* const first = scores + computed.begin;
+  const int n = computed.end - computed.begin;
+  if (visible.begin >= visible.end) {
+    __builtin_memset(first, 0, n * sizeof(float));
+    return {-kInfinity, 0.f};
+  }
+  for (int i = computed.begin; i < visible.begin; ++i) scores[i] = -kInfinity;
+  for (int i = visible.end; i < computed.end; ++i) scores[i] = -kInfinity;
+  const float peak = maximum(first, n);
+  return {peak, exponentiate(first, n, peak, scale, first)};
+}
+
+// Folds a later segment's weighted values into the total.
+void merge(Partial& total, float* values, Partial next, const float* next_values, int width,
+           float scale) {
+  if (next.sum == 0.f) return;
+  if (total.sum == 0.f) {
+    total = next;
+    __builtin_memcpy(values, next_values, width * sizeof(float));
+    return;
+  }
+  const bool rises = next.peak > total.peak;
+  const float fade = exponential(splat(-__builtin_fabsf(next.peak - total.peak) * scale))[0];
+  const float keep = rises ? fade : 1.f, admit = rises ? 1.f : fade;
+  for (int i = 0; i < width; ++i) values[i] = values[i] * keep + next_values[i] * admit;
+  total = {rises ? next.peak : total.peak, total.sum * keep + next.sum * admit};
+}
+
+template <class T>
+void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range rows,
+                 Scratch scratch) {
+  const int dim = op.cache.head_dim, width = round_up(dim, kValueAlign);
+  const int group = op.heads / op.cache.heads, count = rows.end - rows.begin;
+  const int page_bytes = kPageTokens * dim * int(sizeof(T));
+  const auto token = [&](int r) { return (rows.begin + r) / group; };
+  const auto head_in = [&](const Rows& buffer, int r) {
+    const int head = kv_head * group + (rows.begin + r) % group;
+    return buffer.data + (chunk.first_row + token(r)) * buffer.stride + head * dim;
+  };
+  const auto visible = [&](int r) {
+    const int end = chunk.start + token(r) + 1;
+    return Range{greater(0, end - op.window), end};
+  };
+  const auto keys = [&](int key) {
+    return key_page<T>(op.cache, chunk.blocks[key / kPageTokens], kv_head);
+  };
+  const auto values = [&](int key) {
+    return value_page<T>(op.cache, chunk.blocks[key / kPageTokens], kv_head);
+  };
+
+  auto* const queries = take<Input<T>>(scratch, count * width);
+  float* const scores = take<float>(scratch, count * kSegmentKeys);
+  float* const segment_values = take<float>(scratch, count * width);
+  float* const total_values = take<float>(scratch, count * width);
+  Input<T>* weights;
+  if constexpr (kUsesPairDot<T>) {
+    weights = take<BFloat16>(scratch, count * kSegmentKeys);
+    for (int r = 0; r < count; ++r) convert(head_in(op.qkv, r), dim, queries + r * width);
+  } else {
+    weights = scores;
+    for (int r = 0; r < count; ++r) {
+      __builtin_memcpy(queries + r * width, head_in(op.qkv, r), dim * sizeof(float));
+    }
+  }
+  Partial segment[kAttentionRows], total[kAttentionRows] = {};
+
+  const int first = visible(0).begin / kPageTokens * kPageTokens, end = visible(count - 1).end;
+  for (int base = first / kSegmentKeys * kSegmentKeys; base < end; base += kSegmentKeys) {
+    const Range span{greater(first, base), lesser(end, base + kSegmentKeys)};
+    const Range computed{span.begin - base, round_up(span.end, kPageTokens) - base};
+
+    Product<T> p{};
+    p.panel_stride = kPanel * kRun<T>;
+    p.x = queries, p.x_stride = width, p.depth = dim;
+    p.w_step = kPageTokens * kRun<T>, p.out_stride = kSegmentKeys;
+    for (int key = span.begin; key < span.end; key += kPageTokens) {
+      p.w = keys(key), p.out = scores + key - base;
+      const int next = key + kPageTokens;
+      p.ahead = reinterpret_cast<const char*>(next < span.end ? keys(next) : values(span.begin));
+      multiply(p, count, kPageTokens / kLanes, page_bytes);
+    }
+
+    for (int r = 0; r < count; ++r) {
+      const Range seen = visible(r);
+      float* const row = scores + r * kSegmentKeys;
+      const Range within{greater(seen.begin, span.begin) - base, lesser(seen.end, span.end) - base};
+      segment[r] = weigh(row, computed, within, op.scale);
+      if constexpr (kUsesPairDot<T>) {
+        convert(row + computed.begin, computed.end - computed.begin,
+                weights + r * kSegmentKeys + computed.begin);
+      }
+    }
+
+    p.x_stride = kSegmentKeys, p.w_step = width * kRun<T>;
+    p.out = segment_values, p.out_stride = width;
+    for (int key = span.begin; key < span.end; key += kPageTokens) {
+      p.x = weights + key - base, p.w = values(key);
+      p.depth = lesser(kPageTokens, span.end - key), p.resume = key > span.begin;
+      const int next = key + kPageTokens;
+      p.ahead = reinterpret_cast<const char*>(next < span.end ? values(next)
+                                                              : keys(next < end ? next : key));
+      multiply(p, count, ceil_div(dim, kLanes), page_bytes);
+    }
+
+    for (int r = 0; r < count; ++r) {
+      merge(total[r], total_values + r * width, segment[r], segment_values + r * width, dim,
+            op.scale);
+    }
+  }
+
+  for (int r = 0; r < count; ++r) {
+    float* const out = head_in(op.out, r);
+    const float scale = 1.f / total[r].sum;
+    for (int d = 0; d < dim; ++d) out[d] = total_values[r * width + d] * scale;
+  }
+}
+
+void write_cache(const Attention& op, const Chunk& chunk, int kv_head, Range tokens) {
+  with_type(op.cache.dtype, [&](auto t) { write_page<decltype(t)>(op, chunk, kv_head, tokens); });
+}
+
+void attend(const Attention& op, const Chunk& chunk, int kv_head, Range rows, Scratch scratch) {
+  with_type(op.cache.dtype,
+            [&](auto t) { attend_rows<decltype(t)>(op, chunk, kv_head, rows, scratch); });
+}
+
+}  // namespace
+}  // namespace fl

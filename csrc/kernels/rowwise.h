@@ -1,0 +1,71 @@
+// Passes over one row of floats.
+#pragma once
+
+#include "vector.h"
+
+namespace fl {
+namespace {
+
+// Root-mean-square norm. `out` may be `x`.
+void norm(const float* x, const float* weight, float eps, int width, float* out) {
+  Floats squares{};
+  each_vector(x, width, 0.f, [&](Floats v, int) { squares = multiply_add(v, v, squares); });
+  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / float(width) + eps);
+  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+bool all_finite(const float* x, int n) {
+  Words poison{};  // v - v is zero unless v is infinite or NaN
+  each_vector(x, n, 0.f, [&](Floats v, int) { poison |= (Words)(v - v); });
+  return sum_lanes((Floats)poison) == 0.f;
+}
+
+float maximum(const float* x, int n) {
+  Floats best = splat(-kInfinity);
+  each_vector(x, n, -kInfinity, [&](Floats v, int) { best = larger(v, best); });
+  return max_lanes(best);
+}
+
+// Writes whole vectors, so `out` needs room for n rounded up to one.
+float exponentiate(const float* x, int n, float shift, float scale, float* out) {
+  // Summing in blocks keeps a long row's small terms from vanishing beside a large total.
+  constexpr int kBlock = 1024;
+  double total = 0;
+  for (int first = 0; first < n; first += kBlock) {
+    Floats sum{};
+    each_vector(x + first, lesser(kBlock, n - first), -kInfinity, [&](Floats v, int i) {
+      const Floats e = exponential((v - shift) * scale);
+      store(out + first + i, e);
+      sum += e;
+    });
+    total += sum_lanes(sum);
+  }
+  return float(total);
+}
+
+int count_from(const float* x, int n, float floor) {
+  Ints count{};
+  each_vector(x, n, __builtin_nanf(""), [&](Floats v, int) { count -= v >= floor; });
+  int total = 0;
+  for (int i = 0; i < kLanes; ++i) total += count[i];
+  return total;
+}
+
+float sum_from(const float* x, int n, float floor) {
+  Floats sum{};
+  each_vector(x, n, 0.f, [&](Floats v, int) { sum += v >= floor ? v : Floats{}; });
+  return sum_lanes(sum);
+}
+
+int find_from(const float* x, int n, float floor) {
+  constexpr int kStride = 64;
+  int i = 0;
+  for (;; i += kStride) {
+    if (i + kStride > n || maximum(x + i, kStride) >= floor) break;
+  }
+  while (i < n && !(x[i] >= floor)) ++i;
+  return i;
+}
+
+}  // namespace
+}  // namespace fl

@@ -1,0 +1,71 @@
+// Loads, reductions and elementary functions over one vector.
+#pragma once
+
+#include "isa.h"
+
+namespace fl {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class Vector = Floats>
+FL_INLINE Vector load(const void* from) {
+  Vector v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class Vector>
+FL_INLINE void store(void* to, Vector v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+// Subtracting zero changes no value, so this compiles to a bare broadcast.
+FL_INLINE Floats splat(float x) { return x - Floats{}; }
+
+FL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+FL_INLINE float sum_lanes(Floats v) {
+  FL_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    FL_UNROLL for (int i = 0; i < half; ++i) v[i] += v[i + half];
+  }
+  return v[0];
+}
+
+FL_INLINE float max_lanes(Floats v) {
+  float best = v[0];
+  FL_UNROLL for (int i = 1; i < kLanes; ++i) best = v[i] > best ? v[i] : best;
+  return best;
+}
+
+// Calls body(vector, index) along x. The last vector is filled up with `padding`.
+template <class Body>
+FL_INLINE void each_vector(const float* x, int n, float padding, Body body) {
+  int i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(load(x + i), i);
+  if (i == n) return;
+  Floats tail = splat(padding);
+  for (int j = 0; i + j < n; ++j) tail[j] = x[i + j];
+  body(tail, i);
+}
+
+// e^x for x up to 88, within two units in the last place. It is exactly 1 at 0, and keeps NaN.
+// Below -64 it is exactly 0, which keeps slow subnormals out of the products that follow.
+FL_INLINE Floats exponential(Floats x) {
+  const Floats rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
+  const Floats n = shifted - rounder;
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  Floats r = multiply_add(n, splat(-0.693359375f), x);
+  r = multiply_add(n, splat(2.12194440e-4f), r);
+  Floats y = splat(1.f / 5040);
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  FL_UNROLL for (float term : kTaylor) y = multiply_add(y, r, splat(term));
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -64.f ? Floats{} : y * power;
+}
+
+FL_INLINE Floats silu(Floats x) { return x / (1.f + exponential(-larger(x, splat(-88.f)))); }
+
+}  // namespace
+}  // namespace fl

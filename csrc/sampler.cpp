@@ -1,0 +1,195 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace fl {
+namespace {
+
+constexpr float kLargest = std::numeric_limits<float>::max();
+constexpr float kForbidden = -std::numeric_limits<float>::infinity();
+
+// A value that at least `count` of x reach, and seldom many more: the least of that many maxima.
+float floor_of_top(const Kernels& kernels, const float* x, int n, int count) {
+  const int size = n / count;
+  float floor = kLargest;
+  for (int i = 0; i < count; ++i) floor = std::min(floor, kernels.maximum(x + i * size, size));
+  return floor;
+}
+
+// The tokens still in the running, in order of id. Filters find a threshold; none sorts.
+class Candidates {
+ public:
+  Candidates(const Kernels& kernels, float* weights, int* ids, int count)
+      : kernels_(kernels), weights_(weights), ids_(ids), count_(count) {}
+
+  void keep_from(float floor) {
+    int kept = 0;
+    for (int i = 0; i < count_; ++i) {
+      if (weights_[i] < floor) i += kernels_.find_from(weights_ + i, count_ - i, floor);
+      if (i == count_) break;
+      ids_[kept] = id(i);
+      weights_[kept++] = weights_[i];
+    }
+    count_ = kept;
+    filtered_ = true;
+  }
+
+  void keep_top_k(int k) {
+    if (k >= count_) return;
+    keep_from(floor_of_top(kernels_, weights_, count_, k));
+    keep_fewest([&](float floor) { return kernels_.count_from(weights_, count_, floor) >= k; });
+  }
+
+  void keep_top_p(double p) {
+    const double total = mass(0);
+    // All the tokens below this, together, weigh less than what is to be dropped.
+    keep_from(float(std::min(1.0, (1 - p) * total / count_)));
+    keep_fewest([&](float floor) { return mass(floor) >= p * total; });
+  }
+
+  int pick(double uniform) const {
+    constexpr int kBlock = 256;
+    const auto block = [&](int i) {
+      return double(kernels_.sum_from(weights_ + i, std::min(kBlock, count_ - i), 0));
+    };
+    double left = 0;
+    for (int i = 0; i < count_; i += kBlock) left += block(i);
+    left *= uniform;
+    // Rounding can leave a little over, so both loops remember the last place that had any weight.
+    int first = 0;
+    double within = 0;
+    for (int i = 0; i < count_ && left >= 0; i += kBlock) {
+      const double weight = block(i);
+      if (weight > 0) first = i, within = left;
+      left -= weight;
+    }
+    int chosen = first;
+    for (int i = first; i < std::min(count_, first + kBlock) && within >= 0; ++i) {
+      if (weights_[i] > 0) chosen = i;
+      within -= weights_[i];
+    }
+    return id(chosen);
+  }
+
+ private:
+  int id(int i) const { return filtered_ ? ids_[i] : i; }
+  double mass(float floor) const { return kernels_.sum_from(weights_, count_, floor); }
+
+  // Weights lie in [0, 1], where floats are ordered as their bits are, so bisection is exact.
+  template <class Enough>
+  void keep_fewest(Enough enough) {
+    uint32_t low = 0, high = bit_cast<uint32_t>(1.f);
+    while (low < high) {
+      const uint32_t middle = (low + high + 1) / 2;
+      if (enough(bit_cast<float>(middle))) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    keep_from(bit_cast<float>(low));
+  }
+
+  const Kernels& kernels_;
+  float* weights_;
+  int* ids_;
+  int count_;
+  bool filtered_ = false;
+};
+
+bool needs_adjusting(const Draw& draw) {
+  return !(draw.sampling.allowed.empty() && draw.sampling.bias_ids.empty() && draw.banned.empty() &&
+           draw.prompt_ids.empty() && draw.output_ids.empty());
+}
+
+// Applies masks, biases and penalties, in vLLM's order. `counts` is working memory.
+void adjust(const Draw& draw, const float* logits, int vocab, float* out, int* counts) {
+  const Sampling& s = draw.sampling;
+  const auto set = [&](int id, double value) {
+    if (out[id] != kForbidden) out[id] = float(std::clamp<double>(value, -kLargest, kLargest));
+  };
+  if (s.allowed.empty()) {
+    std::copy_n(logits, vocab, out);
+  } else {
+    std::fill_n(out, vocab, kForbidden);
+    for (int id : s.allowed) out[id] = logits[id];
+  }
+  for (int id : draw.banned) out[id] = kForbidden;
+  for (size_t i = 0; i < s.bias_ids.size(); ++i) {
+    set(s.bias_ids[i], out[s.bias_ids[i]] + s.bias_values[i]);
+  }
+
+  const auto each_seen = [&](auto body) {
+    for (int id : draw.prompt_ids) body(id);
+    for (int id : draw.output_ids) body(id);
+  };
+  each_seen([&](int id) { counts[id] = 0; });
+  for (int id : draw.output_ids) ++counts[id];
+  each_seen([&](int id) {
+    if (counts[id] < 0) return;
+    const double x = out[id] > 0 ? out[id] / s.repetition_penalty : out[id] * s.repetition_penalty;
+    set(id, x - s.frequency_penalty * counts[id] - s.presence_penalty * (counts[id] > 0));
+    counts[id] = -1;
+  });
+}
+
+int choose(const Kernels& kernels, const Draw& draw, const float* logits, int vocab, float* work,
+           int* ids) {
+  if (needs_adjusting(draw)) {
+    adjust(draw, logits, vocab, work, ids);
+    logits = work;
+  }
+  const Sampling& s = draw.sampling;
+  const float peak = kernels.maximum(logits, vocab);
+  if (peak == kForbidden) return -1;
+  if (s.temperature == 0) return kernels.find_from(logits, vocab, peak);
+
+  // A scale of zero would turn forbidden tokens into NaN.
+  kernels.exponentiate(logits, vocab, peak, float(std::max(1 / s.temperature, 1e-30)), work);
+  Candidates candidates(kernels, work, ids, vocab);
+  if (s.min_p > 0) candidates.keep_from(float(s.min_p));
+  if (s.top_k > 0) candidates.keep_top_k(s.top_k);
+  if (s.top_p < 1) candidates.keep_top_p(s.top_p);
+  return candidates.pick(draw.uniform);
+}
+
+void score(const Kernels& kernels, const float* logits, int vocab, int top, float* work, int* ids,
+           Drawn& drawn) {
+  const float peak = kernels.maximum(logits, vocab);
+  const float log_sum = std::log(kernels.exponentiate(logits, vocab, peak, 1.f, work));
+  const auto logprob = [&](int id) { return logits[id] - peak - log_sum; };
+  drawn.logprob = logprob(drawn.token);
+  drawn.rank = 1 + kernels.count_from(logits, vocab, std::nextafter(logits[drawn.token], kLargest));
+  if (top == 0) return;
+
+  const float floor = floor_of_top(kernels, logits, vocab, top);
+  int found = 0;
+  for (int id = 0; id < vocab; ++id) {
+    if (logits[id] < floor) id += kernels.find_from(logits + id, vocab - id, floor);
+    if (id < vocab) ids[found++] = id;
+  }
+  std::partial_sort(ids, ids + top, ids + found, [&](int a, int b) {
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  });
+  drawn.top_ids.assign(ids, ids + top);
+  for (int id : drawn.top_ids) drawn.top_logprobs.push_back(logprob(id));
+}
+
+}  // namespace
+
+Drawn sample(const Kernels& kernels, const Draw& draw, const float* logits, int vocab,
+             Scratch scratch) {
+  Drawn drawn;
+  if (!kernels.all_finite(logits, vocab)) return drawn;
+  float* const work = take<float>(scratch, vocab);
+  int* const ids = take<int>(scratch, vocab);
+  drawn.token = draw.given >= 0 ? draw.given : choose(kernels, draw, logits, vocab, work, ids);
+  if (drawn.token >= 0 && draw.top_logprobs >= 0) {
+    score(kernels, logits, vocab, std::min(draw.top_logprobs, vocab), work, ids, drawn);
+  }
+  return drawn;
+}
+
+}  // namespace fl

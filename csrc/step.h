@@ -1,0 +1,51 @@
+// One step's input and output: firstlight/graph/batch.py, flattened.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+namespace fl {
+
+constexpr int kPositionAxes = 3;
+
+struct Sampling {
+  double temperature = 0, top_p = 1, min_p = 0;
+  double repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
+  int top_k = 0;
+  std::vector<int> allowed, bias_ids;
+  std::vector<double> bias_values;
+};
+
+struct Draw {
+  int row;
+  int given = -1;         // score this token instead of choosing one
+  int top_logprobs = -1;  // -1: no logprobs at all
+  double uniform = 0;
+  Sampling sampling;
+  std::vector<int> banned, prompt_ids, output_ids;
+};
+
+struct Drawn {
+  int token = -1;  // -1: the logits were not finite
+  float logprob = 0;
+  int rank = 0;
+  std::vector<int> top_ids;
+  std::vector<float> top_logprobs;
+};
+
+struct Step {
+  std::vector<Chunk> chunks;
+  std::vector<std::vector<int>> block_tables;
+  // For each row.
+  std::vector<int> tokens;
+  std::vector<int> positions;            // kPositionAxes each
+  std::vector<const float*> embeddings;  // null: look the token up
+  // In order of row.
+  std::vector<Draw> draws;
+  std::vector<Drawn> drawn;
+  // The rows that ops work on: every token, and later only those that are drawn from.
+  int rows = 0;
+};
+
+}  // namespace fl
