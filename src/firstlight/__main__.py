@@ -1,0 +1,5 @@
+import sys
+
+from firstlight.entrypoints.cli import main
+
+sys.exit(main())

@@ -1,0 +1,37 @@
+"""Memory taken from the system once, and dealt out in order."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from firstlight.errors import refusal, size_text
+
+
+class Arena:
+    """Starts as zeros, and takes no RAM until it is written to."""
+
+    def __init__(self, purpose: str, size: int) -> None:
+        try:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise refusal(
+                "allocation-refused",
+                f"The system refused the memory for the {purpose}",
+                found=str(error.strerror).lower(),
+                expected=f"{size_text(size)} of address space",
+                fix="Raise `ulimit -v`, or ask for less with --kv-cache-memory-bytes.",
+            ) from None
+        with contextlib.suppress(OSError):  # some kernels are built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = np.frombuffer(memory, np.uint8)
+        self._taken = 0
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if self._taken + size > len(self.bytes):
+            raise MemoryError("the backend asked for more memory than was planned")
+        self._taken += size
+        return self.bytes[self._taken - size : self._taken]

@@ -1,0 +1,125 @@
+"""Lays a plan out in memory, and hands its graph to the extension."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from firstlight import _native
+from firstlight.backends.cpu.arena import Arena
+from firstlight.errors import refusal
+from firstlight.footprints.cpu import CpuFootprint, row_bytes
+from firstlight.formats import DenseRows
+from firstlight.graph import ops
+from firstlight.graph.batch import Chunk, Drawn
+from firstlight.graph.weights import Weight
+from firstlight.planner.memory import Memory
+
+
+class CpuBackend:
+    def __init__(self, graph: ops.Graph, footprint: CpuFootprint, memory: Memory) -> None:
+        self._graph, self._footprint = graph, footprint
+        self._dtype = _native.DType[footprint.dtype]
+        self.arenas = {
+            "weights": Arena("weights", memory.weights_bytes),
+            "cache": Arena("cache", memory.cache_bytes),
+            "activations": Arena("activations", sum(memory.activations.values())),
+        }
+        take = self.arenas["activations"].take
+        self.buffers = {name: take(size) for name, size in memory.activations.items()}
+        self._device = self._start_threads()
+
+        self._matrices: dict[Weight, _native.Matrix] = {}
+        self._vectors: dict[Weight | None, NDArray[Any]] = {}
+        for weight in graph.weights:
+            space = self.arenas["weights"].take(footprint.weight_bytes(weight))
+            if weight.is_matrix:
+                shape = footprint.columns(weight), weight.shape[1]
+                self._matrices[weight] = _native.Matrix(self._device, space, self._dtype, *shape)
+            else:
+                self._vectors[weight] = space.view(np.float32)
+
+        # A block's layers lie together, so a cache that is little used touches few pages.
+        blocks = self.arenas["cache"].bytes.reshape(memory.blocks, memory.block_bytes)
+        ends = np.cumsum([footprint.block_bytes(cache) for cache in graph.caches])
+        self._pages = dict(zip(graph.caches, np.split(blocks, ends[:-1], axis=1), strict=True))
+
+        self._program = _native.Program(
+            self._device, memory.step_tokens, graph.vocab_size, memory.blocks, graph.hidden_size
+        )
+        for op in graph.ops:
+            self._add(op)
+
+    def load(self, weight: Weight, part: int, rows: DenseRows) -> int:
+        if weight.gated:
+            first, interleaved, turn = rows.first, 2, part
+        else:
+            first, interleaved, turn = weight.first_row(part) + rows.first, 1, 0
+        if weight.is_matrix:
+            matrix, dtype = self._matrices[weight], _native.DType[rows.dtype]
+            return self._device.pack(rows.values, dtype, matrix, first, interleaved, turn)
+        lanes = self._footprint.lanes
+        vector, lane = np.divmod(np.arange(first, first + len(rows.values)), lanes)
+        self._vectors[weight][(vector * interleaved + turn) * lanes + lane] = rows.as_float32()
+        return 0
+
+    def step(self, chunks: list[Chunk]) -> list[Drawn]:
+        return list(map(Drawn._make, self._program.step(chunks)))
+
+    def op_seconds(self) -> list[float]:
+        """The time spent in each of the graph's ops so far."""
+        return self._program.seconds()
+
+    def _start_threads(self) -> _native.Device:
+        threads = self._footprint.threads
+        try:
+            return _native.Device(self._footprint.isa, self.buffers["scratch"].reshape(threads, -1))
+        except RuntimeError as error:
+            raise refusal(
+                "threads-refused",
+                "The system refused to start the kernels' threads",
+                found=str(error).lower(),
+                expected=f"{threads} threads",
+                fix="Raise the limit on processes, or lower --cpu-threads.",
+            ) from None
+
+    def _rows(self, buffer: ops.Buffer) -> NDArray[Any]:
+        padded = self.buffers[buffer.name].reshape(-1, row_bytes(buffer.width)).view(np.float32)
+        return padded[:, : buffer.width]
+
+    def _add(self, op: ops.Op) -> None:
+        program, rows, matrices, vectors = self._program, self._rows, self._matrices, self._vectors
+        match op:
+            case ops.Embed():
+                program.embed(matrices[op.table], rows(op.out))
+            case ops.Angles():
+                program.angles(op.frequencies, op.axes, op.scale, rows(op.out))
+            case ops.Norm():
+                program.norm(rows(op.x), vectors[op.weight], op.eps, rows(op.out))
+            case ops.Linear():
+                finish = _native.Finish["gate" if op.weight.gated else "add" if op.add else "store"]
+                bias = vectors.get(op.bias)
+                program.matmul(rows(op.x), matrices[op.weight], bias, finish, rows(op.out))
+            case ops.Attention():
+                program.attention(
+                    qkv=rows(op.qkv),
+                    angles=rows(op.angles),
+                    out=rows(op.out),
+                    pages=self._pages[op.cache],
+                    dtype=self._dtype,
+                    heads=op.heads,
+                    kv_heads=op.cache.heads,
+                    head_dim=op.cache.head_dim,
+                    window=op.cache.window,
+                    scale=op.scale,
+                    query_norm=vectors.get(op.query_norm),
+                    key_norm=vectors.get(op.key_norm),
+                    eps=op.eps,
+                )
+            case ops.KeepDrawn():
+                program.keep_drawn([rows(buffer) for buffer in op.buffers])
+            case ops.Logits():
+                logits = rows(ops.Buffer("logits", self._graph.vocab_size))
+                program.logits(rows(op.x), matrices[op.weight], logits)

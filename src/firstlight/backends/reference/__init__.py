@@ -1,0 +1,1 @@
+"""Short, plain PyTorch: the oracle for the other backends."""

@@ -1,0 +1,1 @@
+"""Schedules, runs and records: from requests to tokens and text."""

@@ -1,0 +1,117 @@
+"""One of a request's n outputs: what it asks of each step, and what it makes of the answer."""
+
+from __future__ import annotations
+
+from firstlight.engine.outputs import Logprob, Logprobs, Update
+from firstlight.engine.request import Request
+from firstlight.engine.text import Detokenizer, StopStrings
+from firstlight.graph.batch import Chunk, Draw, Drawn
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.scheduler import Sequence
+
+_MASK = 2**64 - 1
+
+
+def _mix(x: int) -> int:
+    """The finaliser of SplitMix64."""
+    x = (x + 0x9E3779B97F4A7C15) & _MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+def uniform(seed: int, position: int) -> float:
+    """A random number in [0, 1). Having no state, it cannot depend on how steps were batched."""
+    return (_mix(_mix(seed) + position) >> 11) * 2.0**-53
+
+
+class Choice:
+    def __init__(self, request: Request, index: int, seed: int, tokenizer: Tokenizer) -> None:
+        self.request, self.index = request, index
+        self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt)
+        self._seed, self._tokenizer = seed, tokenizer
+        self._prompt_length = len(request.prompt_token_ids)
+        self._prompt_logprobs: list[Logprobs | None] | None = None
+        if request.prompt_logprobs is not None and index == 0:
+            self._prompt_logprobs = [None]
+            self.sequence.reusable = 0  # a cached token has no logits
+        params = request.params
+        self._text = Detokenizer(tokenizer, request.prompt_token_ids, params.skip_special_tokens)
+        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+
+    @property
+    def written(self) -> int:
+        return len(self.sequence.tokens) - self._prompt_length
+
+    def chunk(self, start: int, end: int) -> Chunk:
+        tokens = self.sequence.tokens
+        draws = []
+        if self._prompt_logprobs is not None:
+            # After a preemption, the rows that were scored already are not scored again.
+            rows = range(max(start, len(self._prompt_logprobs) - 1), min(end, len(tokens) - 1))
+            top = self.request.prompt_logprobs
+            draws = [Draw(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
+        if end == len(tokens):
+            draws.append(self._next_draw(end - 1 - start))
+        return Chunk(tokens[start:end], start, self.sequence.blocks, draws)
+
+    def _next_draw(self, offset: int) -> Draw:
+        request, tokens = self.request, self.sequence.tokens
+        sampling = request.sampling
+        draw = Draw(offset, sampling, top_logprobs=request.logprobs)
+        if sampling.temperature:
+            draw.uniform = uniform(self._seed, len(tokens))
+        if self.written < request.params.min_tokens:
+            draw.banned = list(request.eos_token_ids | request.stop_token_ids)
+        if sampling.repetition_penalty != 1:
+            draw.prompt_ids = request.prompt_token_ids
+        if draw.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
+            draw.output_ids = tokens[self._prompt_length :]
+        return draw
+
+    def record(self, draw: Draw, drawn: Drawn) -> Update | None:
+        if draw.given is not None and self._prompt_logprobs is not None:
+            self._prompt_logprobs.append(self._logprobs(drawn))
+            self.sequence.reusable = len(self._prompt_logprobs) - 1
+            return None
+        update = Update(self.request, self.index, drawn.token)
+        if self.written == 0 and self.index == 0:
+            update.cached_tokens = self.sequence.reused
+            update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+            self.sequence.reusable = None
+        if draw.top_logprobs is not None:
+            update.logprobs = self._logprobs(drawn)
+        self.sequence.tokens.append(drawn.token)
+        self._write(update)
+        return update
+
+    def _write(self, update: Update) -> None:
+        """Fills in the token's text, and whether it ends the output."""
+        request, params, token = self.request, self.request.params, update.token
+        if token in request.eos_token_ids and not params.ignore_eos:
+            update.finish_reason = "stop"
+        elif token in request.stop_token_ids:
+            update.finish_reason, update.stop_reason = "stop", token
+        elif self.written == request.max_tokens:
+            update.finish_reason = "length"
+        if not params.detokenize:
+            return
+        hidden = update.finish_reason == "stop" and not params.include_stop_str_in_output
+        text = "" if hidden else self._text.push(token)
+        if update.finish_reason:
+            text += self._text.flush()
+        update.text, stop = self._stops.push(text, active=self.written > params.min_tokens)
+        if stop is not None:
+            update.finish_reason, update.stop_reason = "stop", stop
+        elif update.finish_reason:
+            update.text += self._stops.flush()
+
+    def _logprobs(self, drawn: Drawn) -> Logprobs:
+        def entry(token: int, logprob: float, rank: int) -> Logprob:
+            text = self._tokenizer.token_text(token) if self.request.params.detokenize else None
+            return Logprob(logprob, rank, text)
+
+        entries = {drawn.token: entry(drawn.token, drawn.logprob, drawn.rank)}
+        for rank, token in enumerate(drawn.top_ids, 1):
+            entries[token] = entry(token, drawn.top_logprobs[rank - 1], rank)
+        return entries

@@ -1,0 +1,69 @@
+"""Turns tokens into text as they come, never showing part of a character or of a stop string."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from firstlight.inputs.tokenizer import Tokenizer
+
+_UNFINISHED = "\ufffd"
+
+
+class Detokenizer:
+    """A token's text depends on the one before it, so a short window of tokens is decoded."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer, self._skip_special = tokenizer, skip_special
+        # A character is at most four tokens, so one of these windows starts on a whole one.
+        windows = [list(prompt[-size:]) for size in range(4, 8)]
+        self._window = next((w for w in windows if self._decode(w)[:1] != _UNFINISHED), windows[0])
+        self._settled = len(self._window)
+        self._shown = len(self._decode(self._window))
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        new = text.rstrip(_UNFINISHED)[self._shown :]
+        self._shown += len(new)
+        if new and not text.endswith(_UNFINISHED):
+            recent = self._window[self._settled :]
+            if shown := len(self._decode(recent)):
+                self._window, self._shown = recent, shown
+            self._settled = len(self._window)
+        return new
+
+    def flush(self) -> str:
+        """What was held back in the hope that it would become a character."""
+        return self._decode(self._window)[self._shown :]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(token_ids, self._skip_special)
+
+
+class StopStrings:
+    """Passes text through, less the tail that could still turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops, self._include = stops, include
+        self._reach = max(map(len, stops), default=1) - 1
+        self._held = ""
+
+    def push(self, text: str, *, active: bool = True) -> tuple[str, str | None]:
+        """Returns the text that is safe to show, and the stop string that ended it, if any."""
+        old, held = len(self._held), self._held + text
+        found = [
+            (at + len(stop), at, stop)
+            for stop in (self._stops if active else ())
+            if (at := held.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        if found:
+            # The one that is complete first, so that how the text was split does not matter.
+            end, start, stop = min(found)
+            self._held = ""
+            return held[: end if self._include else start], stop
+        safe = max(0, len(held) - self._reach)
+        self._held = held[safe:]
+        return held[:safe], None
+
+    def flush(self) -> str:
+        return self._held

@@ -1,0 +1,154 @@
+"""Offline generation, as with vLLM's class of the same name."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from firstlight.engine.engine import Engine
+from firstlight.engine.outputs import RequestOutput
+from firstlight.engine.request import Request, make_request
+from firstlight.engine.startup import prepare
+from firstlight.entrypoints.progress import progress_bar
+from firstlight.errors import FirstlightError, bad_field, show
+from firstlight.inputs.chat import ChatTemplate, Message
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.planner.report import describe
+from firstlight.settings import SamplingParams, Settings
+from firstlight.worker import Worker
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Takes any option of `firstlight serve` as a keyword, such as `max_model_len=4096`.
+
+    Raises FirstlightError, with every problem that it found, if the model cannot start.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._startup = prepare(Settings.read({"model": model, **options}))
+        self.plan = self._startup.plan
+        print(describe(self.plan), file=sys.stderr, flush=True)
+        self.llm_engine = Engine(self._startup, Worker(self.plan))
+        self._request_ids = itertools.count()
+        self._lock = threading.Lock()
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._startup.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._startup.generation.defaults)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the results in the same order.
+
+        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. Every prompt is
+        checked before any runs.
+        """
+        several = isinstance(prompts, list | tuple) and not (
+            prompts and isinstance(prompts[0], Integral)
+        )
+        every: Sequence[Any] = prompts if several else [prompts]  # type: ignore[assignment]
+        return self._run([_read_prompt(prompt) for prompt in every], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        template = self._startup.chat_template
+        if chat_template is not None:
+            template = ChatTemplate(chat_template, self._startup.tokenizer.special_tokens)
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(conversation, list | tuple) for conversation in messages
+        )
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [
+            template.render(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+            )
+            for conversation in conversations
+        ]
+        return self._run(prompts, sampling_params, use_tqdm, add_special_tokens=False)
+
+    def _run(
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        params: Params,
+        show_progress: bool,
+        *,
+        add_special_tokens: bool = True,
+    ) -> list[RequestOutput]:
+        requests = [
+            make_request(self._startup, prompt, own, add_special_tokens=add_special_tokens)
+            for prompt, own in zip(prompts, self._params_for(len(prompts), params), strict=True)
+        ]
+        with self._lock:
+            try:
+                return self._complete(requests, show_progress)
+            finally:
+                # After Ctrl-C, the next call must not inherit this one's work.
+                for request in requests:
+                    self.llm_engine.abort(request)
+
+    def _complete(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
+        outputs = {r: RequestOutput.empty(str(next(self._request_ids)), r) for r in requests}
+        for request in requests:
+            self.llm_engine.add(request)
+        with progress_bar(sum(r.params.n for r in requests), show_progress) as advance:
+            while self.llm_engine.busy:
+                updates = self.llm_engine.step()
+                for update in updates:
+                    if update.failure:
+                        raise FirstlightError(update.failure)
+                    outputs[update.request].add(update)
+                advance(sum(update.finish_reason is not None for update in updates), len(updates))
+        return list(outputs.values())
+
+    def _params_for(self, count: int, params: Params) -> Sequence[SamplingParams]:
+        params = self.get_default_sampling_params() if params is None else params
+        if isinstance(params, SamplingParams):
+            return [params] * count
+        if (
+            not isinstance(params, list | tuple)
+            or len(params) != count
+            or not all(isinstance(own, SamplingParams) for own in params)
+        ):
+            expected = f"one SamplingParams, or a list of {count}: one for each prompt"
+            raise bad_field("sampling_params", found=show(params), expected=expected)
+        return params
+
+
+def _read_prompt(prompt: Any) -> str | Sequence[int]:
+    value = prompt
+    if isinstance(prompt, Mapping) and set(prompt) <= {"prompt", "prompt_token_ids"}:
+        value = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, str | list | tuple):
+        expected = "text, token ids, or a dict with only prompt or prompt_token_ids"
+        raise bad_field("prompt", found=show(prompt), expected=expected, fix="Pass one of those.")
+    return value

@@ -1,0 +1,91 @@
+"""POST /v1/completions"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from firstlight.engine.request import make_request
+from firstlight.engine.startup import Startup
+from firstlight.entrypoints.openai.protocol import CompletionBody
+from firstlight.entrypoints.openai.reply import Json, Reply, finite, prompt_logprobs_json
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+    body: CompletionBody
+
+    def __init__(self, body: CompletionBody, model: str, startup: Startup) -> None:
+        # This is how clients score a text. The engine always makes a token, which we then drop.
+        self._prompt_only = body.echo and body.max_tokens == 0
+        self._offsets: Counter[tuple[str, int]] = Counter()
+        scores_prompt = body.echo and body.prompt_logprobs is None
+        params = body.sampling_params(
+            startup.generation.defaults,
+            max_tokens=1 if self._prompt_only else body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
+        )
+        requests = [
+            make_request(
+                startup,
+                prompt,
+                params,
+                add_special_tokens=body.add_special_tokens,
+                cache_salt=body.cache_salt,
+            )
+            for prompt in body.prompts()
+        ]
+        super().__init__(body, model, requests, startup.tokenizer)
+
+    def completion_tokens(self) -> int:
+        return 0 if self._prompt_only else super().completion_tokens()
+
+    def choice(self, output: RequestOutput, piece: CompletionOutput, first: bool) -> Json:
+        body = self.body
+        fields: Json = {}
+        if self._prompt_only:
+            piece = CompletionOutput(piece.index)
+            fields |= {"finish_reason": "length", "stop_reason": None}
+            if body.return_token_ids:
+                fields["token_ids"] = []
+        text, tokens = piece.text, piece.token_ids
+        logprobs: list[Logprobs | None] = list(piece.logprobs or ())
+        if first and body.echo:
+            prompt = output.prompt
+            text = (
+                self.tokenizer.decode(output.prompt_token_ids) if prompt is None else prompt
+            ) + text
+            tokens = output.prompt_token_ids + tokens
+            logprobs = (output.prompt_logprobs or []) + logprobs
+        if first and body.return_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if first and body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = prompt_logprobs_json(output)
+        key = (output.request_id, piece.index)
+        scored = None if body.logprobs is None else self._logprobs(key, tokens, logprobs)
+        return fields | {"text": text, "logprobs": scored}
+
+    def _logprobs(
+        self, choice: tuple[str, int], tokens: Sequence[int], positions: Sequence[Logprobs | None]
+    ) -> Json:
+        offsets, chosen, tops = [], [], []
+        for token, entries in zip(tokens, positions, strict=True):
+            offsets.append(self._offsets[choice])
+            # Counting the bytes that begin a character is right even where a token splits one.
+            self._offsets[choice] += sum(
+                b & 0xC0 != 0x80 for b in self.tokenizer.token_bytes(token)
+            )
+            chosen.append(finite(entries[token].logprob) if entries else None)
+            top: Json = {}
+            for other, entry in (entries or {}).items():
+                top.setdefault(self.token_name(other), finite(entry.logprob))
+            tops.append(top or None)
+        return {
+            "tokens": list(map(self.token_name, tokens)),
+            "token_logprobs": chosen,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }

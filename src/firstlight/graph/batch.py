@@ -1,0 +1,84 @@
+"""What goes into one step, and what comes out.
+
+A step is a list of chunks. It carries all that a backend needs, so the cache is the only state that
+a backend keeps, and tokens are rolled back just by starting the next chunk earlier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Temperature 0 takes the likeliest token. top_k 0 and an empty `allowed` restrict nothing."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    allowed: Sequence[int] = ()
+    bias_ids: Sequence[int] = ()
+    bias_values: Sequence[float] = ()
+
+
+GREEDY = Sampling()
+
+
+@dataclass(slots=True)
+class Draw:
+    """Chooses the token after the chunk's row `offset`, or scores the `given` one.
+
+    The random number comes with the draw, so no backend has random state. The tokens so far are
+    needed only for penalties.
+    """
+
+    offset: int
+    sampling: Sampling = GREEDY
+    uniform: float = 0.0
+    given: int | None = None
+    top_logprobs: int | None = None
+    banned: Sequence[int] = ()
+    prompt_ids: Sequence[int] = ()
+    output_ids: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, the first of which has index `start` in it.
+
+    `blocks[i]` caches its i-th block of tokens. `positions` are three lists, one for each rope
+    axis. Each of `embeddings` replaces the table's rows from an offset onwards.
+    """
+
+    token_ids: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    draws: Sequence[Draw] = ()
+    positions: Sequence[Sequence[int]] | None = None
+    embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Drawn(NamedTuple):
+    """`token` is NO_TOKEN where the logits were not finite. Logprobs are of the raw logits."""
+
+    token: int
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]

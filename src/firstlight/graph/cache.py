@@ -1,0 +1,24 @@
+"""What a layer remembers of earlier tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+BLOCK_TOKENS = 32
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """Keys and values. With a `window`, a token sees only that many, itself included."""
+
+    heads: int
+    head_dim: int
+    window: int | None = None
+
+    def block_elements(self, value_align: int = 1) -> int:
+        value_dim = -(-self.head_dim // value_align) * value_align
+        return BLOCK_TOKENS * self.heads * (self.head_dim + value_dim)

@@ -1,0 +1,161 @@
+"""Renders a conversation with the model's Jinja template, in a sandbox."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from firstlight.checkpoint import Config, read_json, read_text
+from firstlight.errors import bad_field, refusal, show
+
+if TYPE_CHECKING:
+    import jinja2
+
+Message = Mapping[str, Any]
+
+_CONTINUE_HERE = "\ue000continue\ue000"
+
+
+def _in_config(config: Config) -> str | None:
+    stored = config.values.get("chat_template")
+    if isinstance(stored, list):
+        entries = (entry for entry in stored if isinstance(entry, dict))
+        stored = next((e.get("template") for e in entries if e.get("name") == "default"), stored)
+    if stored is not None and not isinstance(stored, str):
+        raise config.refuse("chat_template", "a template, or a list with one named default")
+    return stored
+
+
+def find_template(folder: Path, tokenizer_config: Config, override: str | None) -> str | None:
+    if override is not None:
+        is_text = "{" in override and not os.path.exists(override)
+        return override if is_text else read_text(Path(override))
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    older = read_json(folder / "chat_template.json", optional=True)
+    return _in_config(tokenizer_config) or _in_config(older)
+
+
+def _compile(source: str) -> jinja2.Template:
+    """With the dialect that transformers gives its templates."""
+    import jinja2.ext
+    import jinja2.sandbox
+
+    class Generation(jinja2.ext.Extension):
+        """{% generation %} marks what the assistant wrote, which matters only in training."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        raise refusal(
+            "bad-chat-template",
+            "The chat template does not compile",
+            found=f"{str(error)[:200]} (line {getattr(error, 'lineno', 1)})",
+            expected="a Jinja template",
+            fix="Correct it, or give another with --chat-template.",
+        ) from None
+
+
+def content_text(content: Any, where: str = "content") -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        fix = "Send the message's text as a string."
+        raise bad_field(where, found=show(content), expected="text or a list of parts", fix=fix)
+    texts = []
+    for part in content:
+        is_text = isinstance(part, Mapping) and part.get("type") == "text"
+        text = part.get("text") if is_text else part
+        if not isinstance(text, str):
+            fix = "This model reads only text: remove other parts."
+            raise bad_field(where, found=show(part), expected="a part of type text", fix=fix)
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    fix = 'Send a list such as [{"role": "user", "content": "Hello"}].'
+    if not isinstance(messages, list | tuple) or not messages:
+        raise bad_field("messages", found=show(messages), expected="one or more messages", fix=fix)
+    plain = []
+    for i, message in enumerate(messages):
+        where = f"messages[{i}]"
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise bad_field(where, found=show(message), expected="an object with a role", fix=fix)
+        if message.get("content") is None and message["role"] != "assistant":
+            raise bad_field(where, found=show(message), expected="a message with content", fix=fix)
+        present = {key: value for key, value in message.items() if value is not None}
+        plain.append(
+            present | {"content": content_text(message.get("content"), f"{where}.content")}
+        )
+    return plain
+
+
+class ChatTemplate:
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self._template = None if source is None else _compile(source)
+        self._special_tokens = special_tokens
+
+    @property
+    def exists(self) -> bool:
+        return self._template is not None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if self._template is None:
+            raise bad_field(
+                "messages",
+                found="a model with no chat template",
+                expected="a chat model",
+                fix="Send a plain prompt, or start with --chat-template.",
+            )
+        if add_generation_prompt and continue_final_message:
+            raise bad_field(
+                "continue_final_message",
+                found="both it and add_generation_prompt",
+                expected="only one of them",
+                fix="Set add_generation_prompt to false.",
+            )
+        plain = _normalise(messages)
+        if continue_final_message:
+            plain[-1]["content"] += _CONTINUE_HERE
+        context = {"tools": None, "documents": None, **self._special_tokens, **(variables or {})}
+        context |= {"messages": plain, "add_generation_prompt": add_generation_prompt}
+        try:
+            text = self._template.render(context)
+            return text[: text.rindex(_CONTINUE_HERE)] if continue_final_message else text
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise bad_field(
+                "messages",
+                found=f"a conversation that the template rejects with {show(str(error), 300)}",
+                expected="one that the model's template accepts",
+                fix="Check the roles and their order.",
+            ) from None

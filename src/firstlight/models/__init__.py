@@ -1,0 +1,33 @@
+"""Model families: each turns a config into a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+
+from firstlight.checkpoint import Config
+from firstlight.errors import refusal, show
+from firstlight.graph.ops import Graph
+from firstlight.models import llama, mistral, qwen
+from firstlight.models.decoder import Decoder
+
+# By model_type: the one architecture of that type that generates text, and its builder.
+FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
+    "llama": ("LlamaForCausalLM", llama.llama),
+    "mistral": ("MistralForCausalLM", mistral.mistral),
+    "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+}
+
+
+def build_graph(config: Config, stored: Container[str] = ()) -> Graph:
+    """`stored` names the checkpoint's tensors, where they are known."""
+    model_type, named = config.text("model_type"), config.texts("architectures")
+    if model_type not in FAMILIES or (named and FAMILIES[model_type][0] not in named):
+        raise refusal(
+            "unknown-architecture",
+            "Firstlight does not run this kind of model",
+            found=f"model_type {show(model_type)}, architectures {show(named)}",
+            expected=", ".join(architecture for architecture, _ in FAMILIES.values()),
+            fix="Choose a model of one of those families.",
+        )
+    return FAMILIES[model_type][1](config).graph(stored)

@@ -1,0 +1,101 @@
+"""Rotary position frequencies, in the spellings of transformers 4 and 5."""
+
+from __future__ import annotations
+
+import math
+
+from firstlight.checkpoint import Config
+from firstlight.graph.ops import Angles, Buffer
+
+MAX_POSITIONS = 2**30
+
+
+def read_rope(config: Config, head_dim: int) -> tuple[Angles, int]:
+    """The op that computes the angles, and how many positions the model was made for."""
+    rope = _section(config)
+    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
+        holder = rope if "partial_rotary_factor" in rope else config
+        raise holder.refuse("partial_rotary_factor", "1, as this family rotates whole heads")
+    outer_theta = config.section("rope_parameters").number("rope_theta", 10_000.0)
+    theta = rope.number("rope_theta", config.number("rope_theta", outer_theta))
+    if theta <= 1:
+        raise (rope if "rope_theta" in rope else config).refuse("rope_theta", "a number above 1")
+    frequencies = [theta ** (-i / head_dim) for i in range(0, head_dim, 2)]
+    positions = config.count("max_position_embeddings", low=2, high=MAX_POSITIONS)
+    original = rope.count("original_max_position_embeddings", positions, high=MAX_POSITIONS)
+    scale = 1.0
+
+    key = "rope_type" if "rope_type" in rope else "type"
+    match rope.text(key, "default"):
+        case "default":
+            pass
+        case "linear":
+            factor = rope.number("factor")
+            frequencies = [frequency / factor for frequency in frequencies]
+            positions = max(positions, int(original * factor))
+        case "llama3":
+            frequencies = _llama3(rope, frequencies, original)
+        case "yarn":
+            factor = rope.number("factor", positions / original)
+            frequencies = _yarn(rope, frequencies, original, factor, theta)
+            scale = rope.number("attention_factor", _yarn_scale(rope, factor))
+            positions = max(positions, int(original * factor))
+        case _:
+            fix = "Remove the scaling to serve the model at its original length."
+            raise rope.refuse(key, "default, linear, llama3 or yarn", fix)
+    axes = (0,) * len(frequencies)
+    angles = Angles(tuple(frequencies), axes, scale, Buffer("angles", head_dim))
+    return angles, min(positions, MAX_POSITIONS)
+
+
+def _section(config: Config) -> Config:
+    key = "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
+    rope = config.section(key)
+    by_layer_type = [name for name, value in rope.values.items() if isinstance(value, dict)]
+    if not by_layer_type:
+        return rope
+    if any(rope.values[name] != rope.values[by_layer_type[0]] for name in by_layer_type):
+        raise config.refuse(key, "the same rope for every kind of layer")
+    return rope.section(by_layer_type[0])
+
+
+def _blend(frequency: float, factor: float, kept: float) -> float:
+    kept = min(1.0, max(0.0, kept))
+    return frequency * kept + frequency / factor * (1 - kept)
+
+
+def _llama3(rope: Config, frequencies: list[float], original: int) -> list[float]:
+    """Slows the frequencies that turn only a few times over the original context."""
+    factor = rope.number("factor")
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high < low:
+        raise rope.refuse("high_freq_factor", f"at least low_freq_factor, which is {low}")
+    span = max(high - low, 1e-9)
+    return [_blend(f, factor, (original * f / math.tau - low) / span) for f in frequencies]
+
+
+def _yarn(
+    rope: Config, frequencies: list[float], original: int, factor: float, theta: float
+) -> list[float]:
+    """Keeps the fast frequencies and slows the slow ones, with a ramp over the pairs between."""
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (times * math.tau), theta)
+
+    low = pair_that_turns(rope.number("beta_fast", 32.0))
+    high = pair_that_turns(rope.number("beta_slow", 1.0))
+    if rope.switch("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    span = high - low or 0.001
+    return [_blend(f, factor, 1 - (i - low) / span) for i, f in enumerate(frequencies)]
+
+
+def _yarn_scale(rope: Config, factor: float) -> float:
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        return magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
+    return magnitude(1)

@@ -1,0 +1,159 @@
+"""Continuous batching, first come first served.
+
+There is no prefill or decode phase. A sequence has some tokens and has computed some of them, and
+each step spends a budget on closing the gaps. Chunked prompts, prefix hits and resuming after
+preemption are all that one case.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
+from firstlight.scheduler.blocks import BlockPool, chain_hash
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Its owner appends to `tokens` and sets `reusable`. The scheduler writes the other fields."""
+
+    tokens: list[int]
+    # How many leading tokens may come from the prefix cache. None: all that can.
+    reusable: int | None = None
+    # Sequences share cached prefixes only if their salts are equal.
+    salt: bytes = b""
+    computed: int = 0
+    # How many tokens the prefix cache supplied when it first ran.
+    reused: int | None = None
+    # Entries before `first_held` fell out of the window and are no longer this sequence's.
+    blocks: list[int] = field(default_factory=list)
+    first_held: int = 0
+    hashes: list[bytes] = field(default_factory=list)
+
+    def prefix_hash(self, block: int) -> bytes:
+        while len(self.hashes) <= block:
+            start = len(self.hashes) * BLOCK_TOKENS
+            parent = self.hashes[-1] if self.hashes else chain_hash(self.salt, [])
+            self.hashes.append(chain_hash(parent, self.tokens[start : start + BLOCK_TOKENS]))
+        return self.hashes[block]
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    start: int
+    end: int
+
+
+class Scheduler:
+    def __init__(
+        self,
+        *,
+        blocks: int,
+        max_sequences: int,
+        step_tokens: int,
+        window: int | None = None,
+        prefix_caching: bool = True,
+    ) -> None:
+        self.pool = BlockPool(blocks)
+        self.running: list[Sequence] = []
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.preemptions = 0
+        self._max_sequences = max_sequences
+        self._step_tokens = step_tokens
+        self._window = window
+        self._prefix_caching = prefix_caching
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        else:
+            self.running.remove(sequence)
+            self._release(sequence, len(sequence.blocks))
+
+    def schedule(self) -> list[Work]:
+        """The next step. Its tokens count as computed from now on, so it must then be run."""
+        for sequence in self.running:
+            self._release(sequence, self._first_visible_block(sequence.computed))
+        step: list[Work] = []
+        budget = self._step_tokens
+        preemptions = self.preemptions
+        while budget and len(step) < len(self.running):
+            sequence = self.running[len(step)]
+            end = min(len(sequence.tokens), sequence.computed + budget)
+            if blocks_for(end) - len(sequence.blocks) > self.pool.free:
+                self._preempt_newest()
+                continue
+            budget -= end - sequence.computed
+            step.append(self._advance(sequence, end))
+        # Whatever was just preempted is first in line, and would only be preempted again.
+        while budget and self.waiting and self.preemptions == preemptions:
+            sequence = next(iter(self.waiting))
+            if len(self.running) == self._max_sequences or not self._admit(sequence):
+                break
+            end = min(len(sequence.tokens), sequence.computed + budget)
+            budget -= end - sequence.computed
+            step.append(self._advance(sequence, end))
+        return step
+
+    def _first_visible_block(self, position: int) -> int:
+        return 0 if self._window is None else max(0, position + 1 - self._window) // BLOCK_TOKENS
+
+    def _advance(self, sequence: Sequence, end: int) -> Work:
+        start, sequence.computed = sequence.computed, end
+        while len(sequence.blocks) < blocks_for(end):
+            sequence.blocks.append(self.pool.allocate())
+        if self._prefix_caching:
+            # A backend caches a whole step before it attends, so later work in it may share these.
+            for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+                self.pool.remember(sequence.blocks[block], sequence.prefix_hash(block))
+        return Work(sequence, start, end)
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        limit = len(sequence.tokens) - 1  # the last token must run, for its logits
+        if sequence.reusable is not None:
+            limit = min(limit, sequence.reusable)
+        hits: list[int] = []
+        for index in range(limit // BLOCK_TOKENS if self._prefix_caching else 0):
+            if (block := self.pool.find(sequence.prefix_hash(index))) is None:
+                break
+            hits.append(block)
+        return hits
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts a sequence only if its whole prompt has room, so as not to waste half of one."""
+        hits = self._cached_prefix(sequence)
+        computed = len(hits) * BLOCK_TOKENS
+        first_held = self._first_visible_block(computed)
+        end = len(sequence.tokens)
+        if self._window is not None:
+            end = min(end, computed + self._step_tokens)
+        idle_hits = sum(self.pool.holders[block] == 0 for block in hits[first_held:])
+        if blocks_for(end) - len(hits) + idle_hits > self.pool.free:
+            return False
+        for block in hits[first_held:]:
+            self.pool.share(block)
+        sequence.blocks, sequence.first_held, sequence.computed = hits, first_held, computed
+        if sequence.reused is None:
+            sequence.reused = computed
+        del self.waiting[sequence]
+        self.running.append(sequence)
+        return True
+
+    def _preempt_newest(self) -> None:
+        sequence = self.running.pop()
+        self._release(sequence, len(sequence.blocks))
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
+
+    def _release(self, sequence: Sequence, end: int) -> None:
+        if end > sequence.first_held:
+            # Last block first, so that a prefix is evicted from its tail and stays usable.
+            for block in reversed(sequence.blocks[sequence.first_held : end]):
+                self.pool.release(block)
+            sequence.first_held = end

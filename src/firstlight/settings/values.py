@@ -1,0 +1,87 @@
+"""Readers of one option's value, given as text on a command line or as an object in Python.
+
+Each returns the value, or raises ValueError whose message says what it expected.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any
+
+Reader = Callable[[Any], Any]
+
+_SUFFIXED = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])", re.ASCII)
+
+
+def integer(low: int, high: int = 2**31 - 1) -> Reader:
+    """As in vLLM, a lower-case suffix is decimal (32k) and an upper-case one binary (32K)."""
+
+    def read(value: Any) -> int:
+        if isinstance(value, str):
+            if match := _SUFFIXED.fullmatch(value):
+                base = 1000 if match[2].islower() else 1024
+                value = int(Decimal(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
+            elif re.fullmatch(r"-?\d[\d_]{0,30}", value, re.ASCII):
+                value = int(value.replace("_", ""))
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, Integral)
+            or not low <= int(value) <= high
+        ):
+            raise ValueError(f"a whole number from {low:,} to {high:,}")
+        return int(value)
+
+    return read
+
+
+def length_or_auto(value: Any) -> int | None:
+    if value in ("auto", "-1", -1):
+        return None
+    try:
+        return int(integer(2)(value))
+    except ValueError as error:
+        raise ValueError(f"auto, or {error}") from None
+
+
+def share(value: Any) -> float:
+    try:
+        number = float(value) if isinstance(value, str | Real) else 0.0
+    except ValueError:
+        number = 0.0
+    if isinstance(value, bool) or not 0 < number <= 1:
+        raise ValueError("a number above 0 and at most 1")
+    return number
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "false", "1", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "1")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("some text")
+    return value
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+
+
+def choice(*words: str, **synonyms: str) -> Reader:
+    def read(value: Any) -> str:
+        word = str(value).removeprefix("torch.")  # LLM(dtype=torch.bfloat16)
+        word = synonyms.get(word, word)
+        if word not in words:
+            raise ValueError(f"one of {', '.join([*words, *synonyms])}")
+        return word
+
+    return read
