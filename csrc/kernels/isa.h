@@ -41,6 +41,15 @@ using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
 
+// Has the value computed here, into a register. Left alone, GCC reorders a tile and spills its sums.
+FL_INLINE void pin([[maybe_unused]] Floats& x) {
+#if defined(FL_NEON)
+  asm volatile("" : "+w"(x));
+#elif defined(__x86_64__) && !defined(FL_EMULATE)
+  asm volatile("" : "+v"(x));
+#endif
+}
+
 // a * b + c
 FL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(FL_PORTABLE)

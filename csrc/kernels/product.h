@@ -27,6 +27,9 @@ FL_INLINE void convert(const float* from, int n, BFloat16* to) {
   }
 }
 
+// How far a tile's prefetches lead its reads. On Zen 3, twice this is slower, and so is none.
+constexpr int kLeadBytes = 64 * kPanel;
+
 template <class W>
 struct Product {
   const Input<W>* x;
@@ -56,12 +59,17 @@ FL_INLINE Floats load_weights(const W* w, int position_in_run) {
 
 template <class W, int kRows, int kVectors>
 __attribute__((noinline)) void tile(const Product<W>& p, int row, int vector) {
+  constexpr int kVectorsInLine = 64 / (kLanes * kRun<W> * sizeof(W));
   const auto offset = [stride = p.panel_stride](int v) {
     return v / kPanelVectors * stride + v % kPanelVectors * kLanes * kRun<W>;
   };
-  const size_t x_stride = p.x_stride, w_step = p.w_step, out_stride = p.out_stride;
+  const size_t depth = p.depth, w_step = p.w_step, out_stride = p.out_stride;
   const size_t ahead_step = p.ahead_step;
-  const Input<W>* x = p.x + row * x_stride;
+  const Input<W>* x[kRows];
+  FL_UNROLL for (int r = 0; r < kRows; ++r) {
+    x[r] = p.x + (row + r) * p.x_stride;
+    asm("" : "+r"(x[r]));  // one pointer a row, not one for each address that the loop reads
+  }
   const W* w = p.w + offset(vector);
   const char* ahead = p.ahead;
   float* const out = p.out + row * out_stride + vector * kLanes;
@@ -72,16 +80,20 @@ __attribute__((noinline)) void tile(const Product<W>& p, int row, int vector) {
       sums[r][v] = p.resume ? load(out + r * out_stride + v * kLanes) : Floats{};
     }
   }
-  for (const Input<W>* end = x + p.depth; x < end; x += kRun<W>, w += w_step) {
+  for (size_t run = 0; run < depth; run += kRun<W>, w += w_step) {
     __builtin_prefetch(ahead, 0, 2);
     ahead += ahead_step;
+    FL_UNROLL for (int v = 0; v < kVectors; v += lesser(kPanelVectors, kVectorsInLine)) {
+      __builtin_prefetch(reinterpret_cast<const char*>(w + offset(v)) + kLeadBytes);
+    }
     if constexpr (kUsesPairDot<W>) {
       Words columns[kVectors];
       FL_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load<Words>(w + offset(v));
       FL_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Words input = load<uint32_t>(x + r * x_stride) + Words{};
+        const Words input = load<uint32_t>(x[r] + run) + Words{};
         FL_UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = pair_dot(input, columns[v], sums[r][v]);
+          pin(sums[r][v]);
         }
       }
     } else {
@@ -91,9 +103,10 @@ __attribute__((noinline)) void tile(const Product<W>& p, int row, int vector) {
         Floats columns[kVectors];
         FL_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load_weights(w + offset(v), k);
         FL_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats input = splat(x[r * x_stride + k]);
+          const Floats input = splat(x[r][run + k]);
           FL_UNROLL for (int v = 0; v < kVectors; ++v) {
             sums[r][v] = multiply_add(input, columns[v], sums[r][v]);
+            pin(sums[r][v]);
           }
         }
       }

@@ -10,14 +10,14 @@ constexpr float kInfinity = __builtin_inff();
 
 template <class Vector = Floats>
 FL_INLINE Vector load(const void* from) {
-  Vector v;
-  __builtin_memcpy(&v, from, sizeof v);
-  return v;
+  typedef Vector Loose __attribute__((aligned(1), may_alias));
+  return *static_cast<const Loose*>(from);
 }
 
 template <class Vector>
 FL_INLINE void store(void* to, Vector v) {
-  __builtin_memcpy(to, &v, sizeof v);
+  typedef Vector Loose __attribute__((aligned(1), may_alias));
+  *static_cast<Loose*>(to) = v;
 }
 
 // Subtracting zero changes no value, so this compiles to a bare broadcast.

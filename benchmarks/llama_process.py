@@ -1,0 +1,71 @@
+"""llama.cpp, driven through its batch API. Reads a job from each line, and answers on a line.
+
+Run as: python -m benchmarks.llama_process MODEL.gguf THREADS
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+
+
+def _context(model: Any, threads: int, job: dict[str, Any]) -> Any:
+    """A context of just the job's size, which is llama.cpp's best case."""
+    prompts = job["prompts"]
+    params = llama.llama_context_default_params()
+    params.n_seq_max = len(prompts)
+    params.n_ctx = len(prompts) * (len(prompts[0]) + job["new_tokens"])
+    params.n_threads = params.n_threads_batch = threads
+    params.flash_attn_type = int(job["flash_attention"])
+    return llama.llama_init_from_model(model, params)
+
+
+def _run(model: Any, threads: int, job: dict[str, Any]) -> dict[str, Any]:
+    prompts: list[list[int]] = job["prompts"]
+    context = _context(model, threads, job)
+    vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    batch = llama.llama_batch_init(sum(map(len, prompts)), 0, 1)
+
+    def step(inputs: list[list[int]], position: int) -> list[int]:
+        row, last_rows = 0, []
+        for sequence, tokens in enumerate(inputs):
+            for offset, token in enumerate(tokens):
+                batch.token[row], batch.pos[row] = token, position + offset
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                batch.logits[row] = offset == len(tokens) - 1
+                row += 1
+            last_rows.append(row - 1)
+        batch.n_tokens = row
+        if status := llama.llama_decode(context, batch):
+            raise SystemExit(f"llama_decode failed with status {status}")
+        rows = (llama.llama_get_logits_ith(context, last) for last in last_rows)
+        return [int(np.ctypeslib.as_array(logits, (vocab,)).argmax()) for logits in rows]
+
+    started = time.perf_counter()
+    steps = [step(prompts, 0)]
+    first = time.perf_counter() - started
+    for position in range(len(prompts[0]), len(prompts[0]) + job["new_tokens"] - 1):
+        steps.append(step([[token] for token in steps[-1]], position))
+    last = time.perf_counter() - started
+    llama.llama_batch_free(batch)
+    llama.llama_free(context)
+    return {"first": first, "last": last, "tokens": list(zip(*steps, strict=True))}
+
+
+def main() -> None:
+    llama.llama_backend_init()
+    params = llama.llama_model_default_params()
+    model = llama.llama_model_load_from_file(sys.argv[1].encode(), params)
+    build = f"{llama.__version__}, {llama.llama_print_system_info().decode().strip(' |')}"
+    for line in sys.stdin:
+        answer = _run(model, int(sys.argv[2]), json.loads(line))
+        print(json.dumps(answer | {"build": build}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
