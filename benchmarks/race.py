@@ -1,4 +1,4 @@
-"""Races Firstlight, over HTTP, against llama.cpp in process. `docs/performance.md` has the method."""
+"""Races Firstlight against llama.cpp. `docs/performance.md` has the method."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from firstlight.inputs.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
+_CONTEXT_TOKENS = 4  # the most that one character can take
 
 
 class Detokenizer:
@@ -14,9 +15,11 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
-        # A character is at most four tokens, so one of these windows starts on a whole one.
-        windows = [list(prompt[-size:]) for size in range(4, 8)]
-        self._window = next((w for w in windows if self._decode(w)[:1] != _UNFINISHED), windows[0])
+        start = max(0, len(prompt) - _CONTEXT_TOKENS)
+        for _ in range(_CONTEXT_TOKENS):
+            if start and b"\x80" <= tokenizer.token_bytes(prompt[start]) < b"\xc0":
+                start -= 1  # that token begins in the middle of a character
+        self._window = list(prompt[start:])
         self._settled = len(self._window)
         self._shown = len(self._decode(self._window))
 

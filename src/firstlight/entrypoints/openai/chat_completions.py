@@ -15,6 +15,7 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    opens_with_empty_chunk = True  # OpenAI's client would count its logprobs twice
     body: ChatBody
 
     def __init__(self, body: ChatBody, model: str, startup: Startup) -> None:

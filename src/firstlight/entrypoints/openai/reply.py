@@ -45,6 +45,7 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    opens_with_empty_chunk: ClassVar[bool] = False
 
     def __init__(
         self, body: Body, model: str, requests: list[Request], tokenizer: Tokenizer
@@ -87,14 +88,15 @@ class Reply(ABC):
             output = self._outputs[update.request]
             first = not output.outputs[update.index].token_ids
             output.add(update)
+            if first and self.opens_with_empty_chunk:
+                opening = self._stream_chunk(
+                    self._choice(output, CompletionOutput(update.index), first=True)
+                )
+                yield opening | self.prompt_fields(output) if update.index == 0 else opening
+                first = False
             piece = CompletionOutput(update.index)
             piece.add(update)
-            chunk = self._chunk([self._choice(output, piece, first)])
-            if first and update.index == 0:
-                chunk |= self.prompt_fields(output)
-            if self._options.include_usage:
-                chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-            yield chunk
+            yield self._stream_chunk(self._choice(output, piece, first))
 
     def last_chunks(self) -> Iterator[Json]:
         if self._options.include_usage:
@@ -102,6 +104,12 @@ class Reply(ABC):
 
     def completion_tokens(self) -> int:
         return sum(len(c.token_ids) for output in self._outputs.values() for c in output.outputs)
+
+    def _stream_chunk(self, choice: Json) -> Json:
+        chunk = self._chunk([choice])
+        if self._options.include_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return chunk
 
     def _chunk(self, choices: list[Json]) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": choices}

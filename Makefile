@@ -1,0 +1,48 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run install test test-arm bench profile
+
+# Serves MODEL, with any flags in ARGS. It installs only what serving needs.
+run: .venv/package.stamp
+	$(BIN)/firstlight serve "$(MODEL)" $(ARGS)
+
+install: .venv/package.stamp .venv/dev.stamp
+
+test: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	tools/foreign_builds.sh emulated
+	$(BIN)/pytest $(ARGS)
+
+test-arm: install
+	tools/foreign_builds.sh arm
+	$(BIN)/pytest tests/test_foreign_isas.py -k neon
+
+bench: .venv/package.stamp .venv/bench.stamp
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+profile: .venv/package.stamp
+	$(BIN)/python -m benchmarks.op_profile $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/package.stamp: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*) | $(BIN)/pip
+	@echo "Compiling the kernels and installing Firstlight. This takes a minute or two."
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev.stamp: requirements-dev.txt | $(BIN)/pip
+	$(PIP) --requirement $<
+	@touch $@
+
+# From source, so that llama.cpp is built for this processor.
+.venv/bench.stamp: | $(BIN)/pip
+	@echo "Compiling llama.cpp. This takes about 8 minutes on two cores."
+	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
+	@touch $@

@@ -1,0 +1,59 @@
+import functools
+
+import pytest
+
+from firstlight import LLM, FirstlightError, _native
+from firstlight.checkpoint import locate
+from tests.support import checkpoints
+
+
+@pytest.fixture(scope="session")
+def variant(tmp_path_factory):
+    """The folder of one of the tiny models, by name."""
+
+    @functools.cache
+    def build(name):
+        model_type, config, _ = checkpoints.VARIANTS[name]
+        return checkpoints.write_checkpoint(tmp_path_factory.mktemp(name), model_type, **config)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny(variant):
+    return variant("llama2")
+
+
+@pytest.fixture
+def scratch(tiny, tmp_path):
+    """A copy of the tiny model, to damage."""
+    return checkpoints.copy_checkpoint(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    return LLM(tiny, max_logprobs=-1, max_model_len=256)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    source = locate(checkpoints.SMOLLM2, None)
+    source.fetch_weights()
+    return source.folder
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request):
+    return request.param
+
+
+@pytest.fixture
+def refused():
+    """Starts a model that must be refused, and gives the text of each problem by its code."""
+
+    def start(model, **options):
+        with pytest.raises(FirstlightError) as caught:
+            LLM(model, **options)
+        return {problem.code: str(problem) for problem in caught.value.problems}
+
+    return start

@@ -1,0 +1,132 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 320
+EOS = 1
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+_CORPUS = ["the quick brown fox jumps over the lazy dog and then naps in the warm sun"] * 2
+_BASE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 0,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+
+
+def _rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10_000.0, **fields}}
+
+
+_SHORT = {"original_max_position_embeddings": 128}
+_LLAMA3 = _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT)
+_SLIDING = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+
+# name: (model_type, config, a change to config.json that makes it a slightly different model)
+VARIANTS = {
+    "llama2": ("llama", {"num_key_value_heads": 6}, {"rms_norm_eps": 1e-2}),
+    "llama3": ("llama", {**_LLAMA3, "tie_word_embeddings": True}, _rope("default")),
+    "llama-linear-biased": (
+        "llama",
+        {**_rope("linear", factor=4.0), "attention_bias": True, "mlp_bias": True},
+        _rope("linear", factor=3.9),
+    ),
+    "mistral": ("mistral", {"sliding_window": 40, "head_dim": 24}, {"sliding_window": 41}),
+    "qwen2": ("qwen2", _SLIDING, {"use_sliding_window": False}),
+    "qwen2.5-yarn": (
+        "qwen2",
+        _rope("yarn", factor=8.0, **_SHORT),
+        _rope("yarn", factor=8.0, attention_factor=1.0, **_SHORT),
+    ),
+    "qwen3": ("qwen3", {"head_dim": 128}, _rope("default", rope_theta=11_000.0)),
+}
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_CORPUS, trainer)
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: a mark for each space, and a token for each byte of an unknown character."""
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"▁abcdefghijklmnopqrstuvwxyz", "▁t", "he", "▁the"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return tokenizer
+
+
+def write_checkpoint(folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", **config):
+    """Weights keep activations near unit size. transformers' own are so small as to hide errors."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_BASE | config)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(0, 1.3 * parameter.shape[-1] ** -0.5)
+            else:
+                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
+    model.to(torch.bfloat16).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    tokens = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
+    return folder
+
+
+def copy_checkpoint(source, target, **config):
+    shutil.copytree(source, target)
+    edit_json(target / "config.json", **config)
+    return target
+
+
+def edit_json(path: Path, **changes):
+    """A value of ... removes its key."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)

@@ -1,0 +1,71 @@
+"""Runs that many tests share. This file imports no torch, so it also runs under an emulator."""
+
+import random
+
+import numpy as np
+
+from firstlight import LLM, SamplingParams
+
+
+def random_tokens(count, seed=0, vocab=320):
+    return random.Random(seed).choices(range(2, vocab), k=count)
+
+
+def generate(llm, prompt, **params):
+    [output] = llm.generate([prompt], SamplingParams(**params), use_tqdm=False)
+    return output
+
+
+def all_logprobs(model, prompt, new_tokens, **options):
+    """The prompt with a greedy continuation, and the whole distribution before each later token."""
+    llm = LLM(model, max_logprobs=-1, max_num_seqs=1, **options)
+    params = {"temperature": 0, "ignore_eos": True, "detokenize": False, "max_tokens": new_tokens}
+    output = generate(llm, prompt, logprobs=-1, prompt_logprobs=-1, **params)
+    [choice] = output.outputs
+    positions = output.prompt_logprobs[1:] + choice.logprobs
+    table = [[entries[token].logprob for token in range(len(entries))] for entries in positions]
+    return prompt + choice.token_ids, np.array(table)
+
+
+def answers_by_situation(model, **options):
+    """The same requests' tokens and logprobs, under each circumstance that must not change them."""
+    shared = random_tokens(300)
+    prompts = [shared[:n] + random_tokens(5, seed=n) for n in (300, 270, 64, 1, 123, 250)]
+    sampling = [
+        {"temperature": 0},
+        {"seed": 1, "top_k": 20, "repetition_penalty": 1.2},
+        {"seed": 2, "top_p": 0.8, "n": 2},
+        {"seed": 3, "min_p": 0.05, "frequency_penalty": 0.5},
+        {"seed": 4, "prompt_logprobs": 2},
+        {"seed": 5},
+    ]
+    params = [SamplingParams(max_tokens=40, ignore_eos=True, logprobs=3, **own) for own in sampling]
+
+    def run(together=True, repeats=1, **settings):
+        llm = LLM(model, **{"enable_prefix_caching": False, **options, **settings})
+        groups = [slice(None)] if together else [slice(i, i + 1) for i in range(len(prompts))]
+        for _ in range(repeats):
+            outputs = [
+                o for g in groups for o in llm.generate(prompts[g], params[g], use_tqdm=False)
+            ]
+        return llm, outputs
+
+    llm, alone = run(together=False)
+    situations = {"alone": alone, "in a crowd": run()[1]}
+    situations["on three threads"] = run(cpu_threads=3)[1]
+    situations["chunked"] = run(max_num_batched_tokens=7, cpu_threads=1)[1]
+    _, situations["from the prefix cache"] = run(repeats=2, enable_prefix_caching=True)
+    assert situations["from the prefix cache"][0].num_cached_tokens == 288
+    for caching in (False, True):
+        tight, situations[f"preempted, caching {caching}"] = run(
+            kv_cache_memory_bytes=(6 if llm.plan.graph.window else 12)
+            * llm.plan.memory.block_bytes,
+            max_model_len=352,
+            max_num_batched_tokens=50,
+            enable_prefix_caching=caching,
+        )
+        assert tight.llm_engine.scheduler.preemptions > 0
+    return {
+        name: [repr((output.prompt_logprobs, output.outputs)) for output in outputs]
+        for name, outputs in situations.items()
+    }

@@ -1,0 +1,107 @@
+"""Every family's logprobs, against transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from firstlight import LLM, SamplingParams
+from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors, write_checkpoint
+from tests.support.oracle import error_ratios
+from tests.support.runs import all_logprobs, random_tokens
+
+# Long enough to pass the window, a segment of keys and the rope's original length.
+PROMPT = random_tokens(280)
+each_variant = pytest.mark.parametrize("name", VARIANTS)
+
+
+def worst_ratio(folder, truth=None, dtype="bfloat16", **options):
+    tokens, logprobs = all_logprobs(folder, PROMPT, 24, dtype=dtype, **options)
+    return max(error_ratios(truth or folder, tokens, logprobs, len(PROMPT), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@each_variant
+def test_kernels_match_transformers(variant, name, isa, dtype):
+    assert worst_ratio(variant(name), dtype=dtype, cpu_isa=isa) <= 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@each_variant
+def test_reference_backend_matches_transformers(variant, name, dtype):
+    assert (
+        worst_ratio(variant(name), dtype=dtype, backend="reference", max_num_batched_tokens=99) <= 1
+    )
+
+
+@each_variant
+def test_a_slightly_wrong_model_fails_the_comparison(variant, name, tmp_path):
+    wrong = copy_checkpoint(variant(name), tmp_path / "wrong", **VARIANTS[name][2])
+    assert worst_ratio(wrong, truth=variant(name)) > 1.5
+
+
+@each_variant
+def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
+    rope = json.loads((variant(name) / "config.json").read_text())["rope_parameters"]
+    theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    old = copy_checkpoint(
+        variant(name),
+        tmp_path / "old",
+        **dict.fromkeys(("rope_parameters", "dtype", "layer_types"), ...),
+        torch_dtype="bfloat16",
+        rope_theta=int(theta),
+        rope_scaling=None if kind == "default" else {"type": kind, **rope},
+    )
+    assert np.array_equal(
+        all_logprobs(old, PROMPT, 2)[1], all_logprobs(variant(name), PROMPT, 2)[1]
+    )
+
+
+def test_rope_scaling_added_by_hand_wins_and_lengthens_the_context(variant, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    folder = copy_checkpoint(variant("qwen3"), tmp_path / "long", rope_scaling=yarn)
+    assert LLM(folder).plan.memory.max_model_len == 4096
+    spelled_anew = copy_checkpoint(
+        variant("qwen3"), tmp_path / "new", rope_parameters=yarn | {"rope_theta": 10_000.0}
+    )
+    assert worst_ratio(folder, truth=spelled_anew) <= 1
+
+
+@pytest.mark.parametrize("stored", ["float16", "float32"])
+def test_shards_of_each_stored_type(tmp_path, stored):
+    folder = write_checkpoint(tmp_path, dtype=getattr(torch, stored), shard="100KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    assert LLM(folder).plan.footprint.dtype == stored
+    assert worst_ratio(folder, dtype=stored) <= 1
+    assert worst_ratio(folder, dtype="bfloat16") <= 1
+
+
+def test_a_stored_head_is_used_even_if_the_config_ties_it(tiny, tmp_path):
+    folder = copy_checkpoint(tiny, tmp_path / "tied", tie_word_embeddings=True)
+    assert worst_ratio(folder, truth=tiny) <= 1
+
+
+def test_tied_embeddings_may_be_stored_as_the_head(variant, tmp_path):
+    folder = copy_checkpoint(variant("llama3"), tmp_path / "head")
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert worst_ratio(folder, truth=variant("llama3")) <= 1
+
+
+def test_smollm2_matches_transformers(smollm2, isa):
+    text = (
+        "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote in his log:"
+    )
+    prompt = transformers.AutoTokenizer.from_pretrained(smollm2).encode(text)
+    tokens, logprobs = all_logprobs(smollm2, prompt, 12, cpu_isa=isa)
+    assert max(error_ratios(smollm2, tokens, logprobs, len(prompt))) <= 1
+
+
+def test_smollm2_is_prompted_as_transformers_prompts_it(smollm2):
+    messages = [{"role": "user", "content": "What is the capital of France? Héllo 🙂"}]
+    [output] = LLM(smollm2).chat(messages, SamplingParams(temperature=0), use_tqdm=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert output.prompt_token_ids == expected
+    assert "Paris" in output.outputs[0].text

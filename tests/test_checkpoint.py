@@ -1,0 +1,174 @@
+"""Damaged and unusual checkpoints are refused by name, or read rightly."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from firstlight import LLM, FirstlightError
+from firstlight.engine.startup import prepare
+from firstlight.settings import Settings
+from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.runs import generate
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+@pytest.mark.parametrize(
+    ("code", "change"),
+    [
+        ("missing-tensor", lambda t: t.pop(NORM)),
+        ("tensor-shape", lambda t: t.update({NORM: torch.ones(95)})),
+        ("tensor-type", lambda t: t.update({NORM: torch.ones(96, dtype=torch.int8)})),
+        ("unexpected-tensor", lambda t: t.update({f"{NORM}_scale": torch.ones(1)})),
+    ],
+)
+def test_every_tensor_is_accounted_for(scratch, refused, code, change):
+    edit_tensors(scratch, change)
+    assert NORM in refused(scratch)[code]
+
+
+def test_a_missing_head_is_never_made_up(scratch, refused):
+    edit_tensors(scratch, lambda t: t.pop("lm_head.weight"))
+    assert "lm_head.weight [320, 96]" in refused(scratch)["missing-tensor"]
+
+
+def test_stored_rope_frequencies_are_skipped_with_a_note(scratch):
+    name = "model.layers.0.self_attn.rotary_emb.inv_freq"
+    edit_tensors(scratch, lambda t: t.update({name: torch.ones(8)}))
+    assert name in " ".join(LLM(scratch).plan.notes)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_weights_that_overflow_float16_are_refused(scratch, refused, backend):
+    edit_tensors(scratch, lambda t: t["lm_head.weight"][3, :2].fill_(1e6))
+    assert "2 values" in refused(scratch, dtype="half", backend=backend)["weight-overflow"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("damage", "codes"),
+    [
+        (lambda data: data[: len(data) // 2], {"truncated-file", "damaged-file"}),
+        (lambda data: b"", {"truncated-file", "damaged-file"}),
+        (lambda data: b"<!DOCTYPE html><html>Sign in</html>", {"damaged-file"}),
+        (lambda data: b"[" * 100_000, {"damaged-file"}),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0", {"lfs-pointer"}),
+    ],
+)
+def test_a_damaged_file_is_named(scratch, refused, name, damage, codes):
+    (scratch / name).write_bytes(damage((scratch / name).read_bytes()))
+    [(code, text)] = refused(scratch).items()
+    assert code in codes and name in text
+
+
+def test_each_missing_shard_is_named(tmp_path):
+    shards = sorted(write_checkpoint(tmp_path, shard="100KB").glob("*.safetensors"))
+    for shard in shards[1:3]:
+        shard.unlink()
+    with pytest.raises(FirstlightError) as caught:
+        LLM(tmp_path)
+    assert [p.what for p in caught.value.problems] == [f"{s} cannot be read" for s in shards[1:3]]
+
+
+def test_an_index_cannot_point_outside_its_folder(scratch, refused):
+    (scratch / "model.safetensors").rename(scratch.parent / "x.safetensors")
+    index = {"weight_map": {NORM: "../x.safetensors"}}
+    (scratch / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "weight_map" in refused(scratch)["bad-config"]
+
+
+def test_pickled_weights_are_not_opened(scratch, refused):
+    (scratch / "model.safetensors").rename(scratch / "pytorch_model.bin")
+    assert "pytorch_model.bin" in refused(scratch)["no-weights"]
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "words"),
+    [
+        ({"model_type": "gemma3"}, "unknown-architecture", "gemma3"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "unknown-architecture", "Sequence"),
+        (
+            {"quantization_config": {"quant_method": "bitsandbytes"}},
+            "unknown-format",
+            "bitsandbytes",
+        ),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "bad-config", "rope_scaling.type"),
+        ({"partial_rotary_factor": 0.5}, "bad-config", "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "bad-config", "hidden_act"),
+        ({"hidden_size": ...}, "bad-config", "hidden_size"),
+        ({"num_key_value_heads": 4}, "bad-config", "num_key_value_heads"),
+        ({"num_hidden_layers": 10**9}, "bad-config", "num_hidden_layers"),
+        ({"num_hidden_layers": 1}, "unexpected-tensor", "model.layers.1."),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(scratch, refused, change, code, words):
+    edit_json(scratch / "config.json", **change)
+    assert words in refused(scratch)[code]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_by_windows_editors(scratch, llm, encoding):
+    for path in scratch.glob("*.json"):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert (
+        generate(LLM(scratch), "the fox", seed=1).outputs
+        == generate(llm, "the fox", seed=1).outputs
+    )
+
+
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    0.5,
+    3,
+    10**400,
+    1e308,
+    float("nan"),
+    "",
+    "x",
+    [],
+    [[]],
+    [1, 2],
+    {},
+    {"a": {}},
+]
+
+
+def mutate(value, rng):
+    if not value or not isinstance(value, dict | list):
+        return rng.choice(JUNK)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = mutate(value[key], rng) if rng.random() < 0.7 else rng.choice(JUNK)
+    return value
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2.5-yarn", "qwen2"])
+def test_junk_anywhere_gives_a_plan_or_a_refusal(variant, name, tmp_path):
+    rng, outcomes = random.Random(0), set()
+    files = {path.name: path.read_bytes() for path in variant(name).iterdir()}
+    for _ in range(250):
+        target = rng.choice(["config.json"] * 3 + sorted(files))
+        data = files[target]
+        if target.endswith(".json"):
+            data = json.dumps(mutate(json.loads(data), rng)).encode()
+        else:
+            end = 8 + int.from_bytes(data[:8], "little")
+            header = json.dumps(mutate(json.loads(data[8:end]), rng)).encode()
+            data = len(header).to_bytes(8, "little") + header + data[end:]
+        for file, content in (files | {target: data}).items():
+            (tmp_path / file).write_bytes(content)
+        try:
+            prepare(Settings.read({"model": tmp_path}))
+            outcomes.add("plan")
+        except FirstlightError:
+            outcomes.add("refusal")
+    assert outcomes == {"plan", "refusal"}
+
+
+def test_a_wrong_path_gets_a_suggestion(scratch, refused):
+    assert f"Did you mean {scratch}?" in refused(f"{scratch}l")["model-not-found"]
+    assert "folder that holds config.json" in refused(scratch / "config.json")["model-not-found"]

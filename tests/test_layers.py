@@ -1,0 +1,53 @@
+"""Each package imports from its own row or above, without cycles."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+SOURCE = Path(__file__).parent.parent / "src/firstlight"
+ROWS = [
+    {"_native", "errors", "settings", "checkpoint", "hardware", "graph"},
+    {"models", "formats", "inputs", "footprints"},
+    {"planner", "scheduler"},
+    {"backends"},
+    {"worker"},
+    {"engine"},
+    {"entrypoints"},
+]
+
+
+def imports():
+    found = {}
+    for path in (p for p in SOURCE.rglob("*.py") if not p.match("firstlight/__*")):
+        package = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        names = []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names += [(prefix + alias.name).split(".") for alias in node.names]
+        used = {parts[1] for parts in names if parts[0] == "firstlight"}
+        found.setdefault(package, set()).update(used - {package, "__version__"})
+    return found
+
+
+def test_imports_point_upwards():
+    row = {package: index for index, packages in enumerate(ROWS) for package in packages}
+    graph = imports()
+    assert [(a, b) for a, used in graph.items() for b in used if row[b] > row[a]] == []
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(row)
+
+
+def test_planning_needs_no_numpy_and_the_cpu_path_no_torch(tiny):
+    script = f"""
+import sys
+from firstlight.engine.startup import prepare
+from firstlight.settings import Settings
+prepare(Settings.read(dict(model={str(tiny)!r}, backend="reference")))
+print(sorted({{"numpy", "torch"}} & set(sys.modules)))
+import firstlight.entrypoints.openai.server
+firstlight.LLM({str(tiny)!r}).generate("a")
+print(sorted({{"torch", "transformers", "huggingface_hub"}} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n[]\n"

@@ -1,0 +1,91 @@
+"""What is planned is what is used, measured without the plan's arithmetic."""
+
+import mmap
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from firstlight import LLM, SamplingParams
+from firstlight.engine.startup import prepare
+from firstlight.hardware.cgroup import read_table
+from firstlight.settings import Settings, flag_name
+from tests.support.checkpoints import write_checkpoint
+from tests.support.runs import random_tokens
+from tests.support.servers import serving
+
+UNTOUCHED = 0xFFFFFFFF  # a NaN, which no kernel writes
+
+
+def high_water(memory):
+    return 4 * (int(np.flatnonzero(memory.view("u4") != UNTOUCHED)[-1]) + 1)
+
+
+def test_every_buffer_is_filled_to_its_end(tmp_path, isa):
+    folder = write_checkpoint(tmp_path, vocab_size=30_016, intermediate_size=256, hidden_size=192)
+    limits = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 200}
+    llm = LLM(folder, cpu_isa=isa, cpu_threads=1, max_logprobs=-1, **limits)
+    backend, planned = llm.llm_engine.runner.backend, llm.plan.memory
+    sizes = {name: len(arena.bytes) for name, arena in backend.arenas.items()}
+    assert sum(sizes.values()) == planned.total_bytes - sum(planned.reserves.values())
+
+    for name in ("cache", "activations"):
+        backend.arenas[name].bytes[:] = 0xFF
+    params = SamplingParams(max_tokens=2, prompt_logprobs=0, logprobs=-1, detokenize=False)
+    llm.generate([random_tokens(126, seed) for seed in range(2)], params, use_tqdm=False)
+
+    # A row is padded by less than two cache lines.
+    slack = {name: len(buffer) - high_water(buffer) for name, buffer in backend.buffers.items()}
+    assert slack.keys() == planned.activations.keys() and max(slack.values()) < 128, slack
+    # Each sequence's last token is drawn but never cached.
+    assert np.mean(backend.arenas["cache"].bytes.view("u4") != UNTOUCHED) >= 127 / 128
+    stored = load_file(folder / "model.safetensors").values()
+    assert sizes["weights"] == sum(t.numel() * (2 if t.ndim == 2 else 4) for t in stored)
+    assert (
+        np.count_nonzero(backend.arenas["weights"].bytes.view("u4")) > 0.999 * sizes["weights"] / 4
+    )
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_full_server_stays_within_its_plan_loading_included(smollm2, backend):
+    options = {
+        "max_model_len": 512,
+        "max_num_seqs": 4 if backend == "cpu" else 1,
+        "backend": backend,
+    }
+    planned = prepare(Settings.read({"model": smollm2, **options})).plan.memory
+    with serving(
+        smollm2, *(f"{flag_name(name)}={value}" for name, value in options.items())
+    ) as server:
+        prompts = [random_tokens(510, seed) for seed in range(options["max_num_seqs"])]
+        body = {"prompt": prompts, "echo": True, "logprobs": 0, "ignore_eos": True}
+        httpx.post(f"{server.url}/v1/completions", json=body, timeout=600).raise_for_status()
+        peak = 1024 * read_table(Path(f"/proc/{server.process.pid}/status"))["VmHWM"]
+    assert peak <= planned.total_bytes
+    if backend == "cpu":
+        reserve = sum(planned.reserves.values())
+        assert peak >= planned.total_bytes - reserve and reserve <= 256 * 2**20
+
+
+def test_the_cache_takes_no_ram_until_it_is_used(tiny):
+    before = psutil.Process().memory_info().rss
+    llm = LLM(tiny, max_num_seqs=10**6, kv_cache_memory_bytes="1G")
+    llm.generate("hello", use_tqdm=False)
+    assert llm.plan.memory.cache_bytes > 2**30 - mmap.PAGESIZE * 64
+    assert psutil.Process().memory_info().rss - before < 64 * 2**20
+
+
+def test_dropping_an_engine_returns_its_memory_and_threads(smollm2):
+    process = psutil.Process()
+    llm = LLM(smollm2, cpu_threads=5)
+    threads, loaded, weights = (
+        process.num_threads(),
+        process.memory_info().rss,
+        llm.plan.memory.weights_bytes,
+    )
+    del llm
+    assert threads - process.num_threads() >= 4
+    assert loaded - process.memory_info().rss > 0.95 * weights
