@@ -22,10 +22,12 @@ It needs Python 3.11. Fixture names after the producer limit the run to those.
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -353,35 +355,43 @@ def restore_expert_layout(tensors: Tensors, architecture: str) -> Tensors:
     return tensors
 
 
-def expected_logits(source: Path, tensors: Tensors) -> torch.Tensor:
+def replace_weights(source: Path, tensors: Tensors) -> None:
     original = load_file(source / "model.safetensors")
     for name, weight in original.items():
         # Misreading a layout gives an error near 1, and 4-bit rounding one near 0.1.
         error = (tensors[name] - weight).norm() / weight.float().norm()
         assert error < 0.25, f"{name} is {error:.2f} away from its source"
     save_file({name: tensors[name] for name in original}, source / "model.safetensors")
-    model = AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+
+
+def write_logits(source: Path, path: Path) -> None:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
+    assert not any(report.values()), report
     with torch.no_grad():
-        return model(torch.tensor([TOKENS])).logits[0]
+        np.save(path, model(torch.tensor([TOKENS])).logits[0].numpy())
 
 
-def write_fixture(fixture: Path, form: Format, architecture: str) -> None:
+def write_fixture(fixture: Path, form: Format, architecture: str, unpatched: Executor) -> None:
     # The producers drop logs into the working directory.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         source, target = Path(scratch, "source"), Path(scratch, "target")
-        write_source(architecture, source)
+        unpatched.submit(write_source, architecture, source).result()
         form.quantize(source, target)
         (weights,) = target.rglob("model.safetensors")  # auto-round adds a folder of its own.
         saved = weights.parent
         tensors = restore_expert_layout(dequantized_tensors(saved, form), architecture)
-        logits = expected_logits(source, tensors)
+        replace_weights(source, tensors)
         fixture.mkdir(parents=True, exist_ok=True)
+        unpatched.submit(write_logits, source, fixture / "expected.npy").result()
         for name in KEPT_FILES:
             if (saved / name).exists():
                 shutil.copyfile(saved / name, fixture / name)
-        np.save(fixture / "expected.npy", logits.numpy())
 
 
 def main() -> None:
@@ -395,9 +405,13 @@ def main() -> None:
         for name, form in PRODUCERS[arguments.producer].items()
         for architecture in form.architectures
     }
-    for name in arguments.names or fixtures:
-        write_fixture(FIXTURES / name, *fixtures[name])
-        print(f"wrote {name}", flush=True)
+    # The producers patch transformers' expert classes for good, so the source and the reference
+    # are made in a process that never imports them.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as unpatched:
+        unpatched.submit(os.getpid).result()  # Start it here: the scratch directories vanish.
+        for name in arguments.names or fixtures:
+            write_fixture(FIXTURES / name, *fixtures[name], unpatched)
+            print(f"wrote {name}", flush=True)
 
 
 if __name__ == "__main__":
