@@ -16,8 +16,9 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/bindings.cpp csrc/isa.cpp csrc/ops.cpp csrc/pack.cpp csrc/pool.cpp csrc/program.cpp
-  csrc/sampler.cpp)
+  csrc/bindings.cpp csrc/isa.cpp csrc/ops.cpp csrc/ops_attention.cpp csrc/ops_experts.cpp
+  csrc/pack.cpp csrc/pool.cpp csrc/program.cpp csrc/quantize.cpp csrc/sampler.cpp
+  csrc/step_reader.cpp csrc/tasks.cpp)
 target_compile_options(_native PRIVATE ${WARNINGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
@@ -45,6 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)
+  add_kernels(neondot -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION firstlight)

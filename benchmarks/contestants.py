@@ -12,6 +12,9 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from firstlight.hardware.cgroup import read_table
 
@@ -88,6 +91,7 @@ class Firstlight(Contestant):
 
 class LlamaCpp(Contestant):
     flash_attention = True
+    bits = 0.0
 
     def __init__(self, gguf: Path, threads: int) -> None:
         self._command = [sys.executable, "-m", "benchmarks.llama_process", str(gguf), str(threads)]
@@ -100,16 +104,19 @@ class LlamaCpp(Contestant):
         )
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> Timing:
+        return self._ask(prompts=prompts, new_tokens=new_tokens)
+
+    def logits(self, prompt: list[int], by_way_of: Path) -> Any:
+        self._ask(prompts=[prompt], new_tokens=1, logits_to=str(by_way_of))
+        return np.load(by_way_of)
+
+    def _ask(self, **job: Any) -> Timing:
         assert self.process.stdout is not None
-        job = {
-            "prompts": prompts,
-            "new_tokens": new_tokens,
-            "flash_attention": self.flash_attention,
-        }
+        job["flash_attention"] = self.flash_attention
         print(json.dumps(job), file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
             self._log.seek(0)
             raise SystemExit(self._log.read()[-2000:])
         answer = json.loads(line)
-        self.build = answer.pop("build")
+        self.build, self.bits = answer.pop("build"), answer.pop("bits")
         return Timing(**answer)

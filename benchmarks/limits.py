@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from firstlight.backends.cpu.arena import Arena
 from firstlight.footprints import CpuFootprint
 from firstlight.graph import ops
 from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.graph.kinds import GroupedInt
+from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 
 _BEYOND_ANY_CACHE = 2**30
@@ -26,20 +28,33 @@ class Limits:
 
     def least_seconds(self, plan: Plan, sequences: int, start: int, end: int) -> float:
         """For one step that takes each sequence from `start` tokens to `end`, and draws once."""
-        rows, flops, read = sequences * (end - start), 0.0, 0.0
+        costs = [cost for _, cost in step_costs(plan, sequences * (end - start), sequences)]
+        operations, read = map(math.fsum, zip(*costs, strict=True))
         for op in plan.graph.ops:
-            match op:
-                case ops.KeepDrawn():
-                    rows = sequences
-                case ops.Linear() | ops.Logits():
-                    flops += 2 * rows * math.prod(op.weight.shape)
-                    read += plan.footprint.weight_bytes(op.weight)
-                case ops.Attention():
-                    flops += 4 * rows * op.out.width * (start + 1 + end) / 2
-                    read += (
-                        sequences * plan.footprint.block_bytes(op.cache) * (start // BLOCK_TOKENS)
-                    )
-        return max(flops / self.flops, read / self.bytes_per_second)
+            if isinstance(op, ops.Attention):
+                operations += 4 * sequences * (end - start) * op.out.width * (start + 1 + end) / 2
+                read += sequences * plan.footprint.block_bytes(op.cache) * (start // BLOCK_TOKENS)
+        return max(operations / self.flops, read / self.bytes_per_second)
+
+
+def step_costs(plan: Plan, rows: int, draws: int) -> Iterator[tuple[ops.Op, tuple[float, float]]]:
+    """Each op, with the arithmetic on its weights and the bytes of them that it reads."""
+
+    def cost(weights: Sequence[Weight], uses: float, reads: float) -> tuple[float, float]:
+        size = sum(plan.footprint.weight_bytes(w, plan.binding.kinds[w]) for w in weights)
+        return 2 * uses * sum(math.prod(weight.shape) for weight in weights), reads * size
+
+    for op in plan.graph.ops:
+        rows = draws if isinstance(op, ops.KeepDrawn) else rows
+        if isinstance(op, ops.Linear | ops.Logits):
+            yield op, cost([op.weight], rows, 1)
+        elif isinstance(op, ops.Experts):
+            # As if experts were chosen evenly.
+            experts, top_k = len(op.down), op.hidden.rows_per_token
+            reached = experts * (1 - (1 - top_k / experts) ** rows)
+            yield op, cost([op.gate_up[0], op.down[0]], rows * top_k, reached)
+        else:
+            yield op, (0.0, 0.0)
 
 
 def _best_rate(work: Callable[[], float]) -> float:
@@ -50,7 +65,12 @@ def _best_rate(work: Callable[[], float]) -> float:
     return max(rate() for _ in range(9))
 
 
-def measure_limits(footprint: CpuFootprint) -> Limits:
+def measure_limits(plan: Plan) -> Limits:
+    """Arithmetic is measured on the instruction that the plan's narrowest weights use."""
+    footprint = plan.footprint
+    assert isinstance(footprint, CpuFootprint)
+    kinds = [kind for kind in set(plan.binding.kinds.values()) if footprint.input_bits(kind)]
+    bits = min((kind.bits for kind in kinds if isinstance(kind, GroupedInt)), default=0)
     threads = footprint.threads
     device = _native.Device(footprint.isa, np.zeros((threads, 64), np.uint8))
     memory = Arena("benchmark", _BEYOND_ANY_CACHE).bytes
@@ -61,5 +81,5 @@ def measure_limits(footprint: CpuFootprint) -> Limits:
         device.exercise_memory(rows)
         return len(memory)
 
-    flops = _best_rate(lambda: device.exercise_arithmetic(16 * threads, 500_000))
+    flops = _best_rate(lambda: device.exercise_arithmetic(bits, 16 * threads, 500_000))
     return Limits(flops, _best_rate(read))

@@ -37,7 +37,7 @@ def _run(model: Any, threads: int, job: dict[str, Any]) -> dict[str, Any]:
             for offset, token in enumerate(tokens):
                 batch.token[row], batch.pos[row] = token, position + offset
                 batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-                batch.logits[row] = offset == len(tokens) - 1
+                batch.logits[row] = offset == len(tokens) - 1 or "logits_to" in job
                 row += 1
             last_rows.append(row - 1)
         batch.n_tokens = row
@@ -52,6 +52,9 @@ def _run(model: Any, threads: int, job: dict[str, Any]) -> dict[str, Any]:
     for position in range(len(prompts[0]), len(prompts[0]) + job["new_tokens"] - 1):
         steps.append(step([[token] for token in steps[-1]], position))
     last = time.perf_counter() - started
+    if "logits_to" in job:
+        shape = (len(prompts[0]), vocab)
+        np.save(job["logits_to"], np.ctypeslib.as_array(llama.llama_get_logits(context), shape))
     llama.llama_batch_free(batch)
     llama.llama_free(context)
     return {"first": first, "last": last, "tokens": list(zip(*steps, strict=True))}
@@ -62,9 +65,10 @@ def main() -> None:
     params = llama.llama_model_default_params()
     model = llama.llama_model_load_from_file(sys.argv[1].encode(), params)
     build = f"{llama.__version__}, {llama.llama_print_system_info().decode().strip(' |')}"
+    bits = 8 * llama.llama_model_size(model) / llama.llama_model_n_params(model)
     for line in sys.stdin:
         answer = _run(model, int(sys.argv[2]), json.loads(line))
-        print(json.dumps(answer | {"build": build}), flush=True)
+        print(json.dumps(answer | {"build": build, "bits": bits}), flush=True)
 
 
 if __name__ == "__main__":

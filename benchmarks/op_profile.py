@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import math
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 
-from benchmarks.limits import measure_limits
-from benchmarks.race import MODELS, WORKLOADS
+from benchmarks.limits import measure_limits, step_costs
+from benchmarks.race import SMALL, WORKLOADS
 from firstlight import LLM, SamplingParams
 from firstlight.backends.cpu.backend import CpuBackend
-from firstlight.footprints import CpuFootprint
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn
+from firstlight.planner import Plan
 from firstlight.worker import Worker
 
 
@@ -27,8 +26,8 @@ def _label(op: ops.Op) -> str:
 class Recorder:
     """Stands between the engine and its backend. Prompt steps and later ones are kept apart."""
 
-    def __init__(self, backend: CpuBackend, graph: ops.Graph, footprint: CpuFootprint) -> None:
-        self._backend, self._graph, self._footprint = backend, graph, footprint
+    def __init__(self, backend: CpuBackend, plan: Plan) -> None:
+        self._backend, self._plan = backend, plan
         self.steps: list[tuple[int, int, list[float]]] = []
         self._start = backend.op_seconds()
 
@@ -39,27 +38,23 @@ class Recorder:
         return drawn
 
     def report(self, wall: float) -> None:
-        seconds: Counter[str] = Counter()
-        flops: Counter[str] = Counter()
-        read: Counter[str] = Counter()
+        seconds, flops, read = (defaultdict[str, float](float) for _ in range(3))
         before = self._start
         for rows, draws, after in self.steps:
             phase = "prompt" if rows > draws else "output"
-            for op, start, end in zip(self._graph.ops, before, after, strict=True):
+            costs = step_costs(self._plan, rows, draws)
+            for (op, cost), start, end in zip(costs, before, after, strict=True):
                 key = f"{phase} {_label(op)}"
-                seconds[key] += end - start  # type: ignore[assignment]
-                if isinstance(op, ops.KeepDrawn):
-                    rows = draws
-                elif isinstance(op, ops.Linear | ops.Logits):
-                    flops[key] += 2 * rows * math.prod(op.weight.shape)
-                    read[key] += self._footprint.weight_bytes(op.weight)
+                seconds[key] += end - start
+                flops[key] += cost[0]
+                read[key] += cost[1]
             before = after
-        seconds["Python"] = wall - seconds.total()  # type: ignore[assignment]
-        for key, spent in seconds.most_common():
+        seconds["Python"] = wall - sum(seconds.values())
+        for key, spent in sorted(seconds.items(), key=lambda item: -item[1]):
             line = f"  {key:<28}{spent * 1e3:>10.1f} ms{spent / wall:>7.1%}"
-            if key in flops:
+            if flops[key]:
                 line += (
-                    f"{flops[key] / spent / 1e9:>8.1f} GFLOP/s{read[key] / spent / 1e9:>7.1f} GB/s"
+                    f"{flops[key] / spent / 1e9:>8.1f} GOP/s{read[key] / spent / 1e9:>7.1f} GB/s"
                 )
             if spent > wall / 1000:
                 print(line)
@@ -67,22 +62,27 @@ class Recorder:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=MODELS[0])
+    parser.add_argument("model", nargs="?", default=SMALL)
     parser.add_argument("--only", nargs="+", choices=[work.name for work in WORKLOADS])
     parser.add_argument("--cpu-isa", default="auto")
+    parser.add_argument("--quantization")
     args = parser.parse_args()
-    llm = LLM(args.model, enable_prefix_caching=False, cpu_isa=args.cpu_isa)
-    worker, graph, footprint = llm.llm_engine.runner, llm.plan.graph, llm.plan.footprint
+    llm = LLM(
+        args.model,
+        enable_prefix_caching=False,
+        cpu_isa=args.cpu_isa,
+        quantization=args.quantization,
+    )
+    worker = llm.llm_engine.runner
     assert isinstance(worker, Worker) and isinstance(worker.backend, CpuBackend)
-    assert isinstance(footprint, CpuFootprint)
-    limits = measure_limits(footprint)
-    print(f"Machine: {limits.flops / 1e9:,.0f} GFLOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s")
+    limits = measure_limits(llm.plan)
+    print(f"Machine: {limits.flops / 1e9:,.0f} GOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s")
 
-    ids = range(graph.vocab_size)
+    ids = range(llm.plan.graph.vocab_size)
     for work in (work for work in WORKLOADS if not args.only or work.name in args.only):
         prompts = [random.Random(i).choices(ids, k=work.prompt) for i in range(work.clients)]
         params = SamplingParams(temperature=0, max_tokens=work.new_tokens, ignore_eos=True)
-        llm.llm_engine.runner = recorder = Recorder(worker.backend, graph, footprint)
+        llm.llm_engine.runner = recorder = Recorder(worker.backend, llm.plan)
         started = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False)
         wall = time.perf_counter() - started

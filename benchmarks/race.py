@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import random
 import time
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 from benchmarks.contestants import Contestant, Firstlight, LlamaCpp, Timing
-from benchmarks.gguf_file import write_gguf
+from benchmarks.divergence import divergences
+from benchmarks.gguf_file import gguf_for
 from benchmarks.limits import Limits, measure_limits
 from firstlight.checkpoint import locate
 from firstlight.engine.startup import Startup, prepare
-from firstlight.footprints import CpuFootprint
 from firstlight.planner import Plan
-from firstlight.settings import Settings
+from firstlight.planner.report import bits_per_weight
+from firstlight.settings import Settings, flag_name
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
-_GGUF_FOLDER = Path("build/gguf")
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each of our kinds of weight, and llama.cpp's counterpart.
+_KINDS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+_CASES = {
+    SMALL: ["bf16"],
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": list(_KINDS),
+    "ibm-granite/granite-3.1-1b-a400m-instruct": list(_KINDS),
+}
 _CHECK_TEXT = "One, two, three, four, five, six,"
 
 
@@ -51,15 +56,6 @@ WORKLOADS = [
     Workload("decode", 1, 16, 65),
     Workload("batch", 16, 128, 64),
 ]
-
-
-def _gguf_for(model: str) -> Path:
-    folder = locate(model, None).folder.resolve()
-    target = _GGUF_FOLDER / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.gguf"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_gguf(folder, target)
-    return target
 
 
 class Race:
@@ -129,41 +125,48 @@ class Race:
         return f"{label:<24}{figures}{median(ratios):>7.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
-def race(model: str, rounds: int, workloads: list[Workload], isa: str) -> None:
-    startup = prepare(Settings.read({"model": model, "cpu_isa": isa}))
+def race(model: str, weights: str, rounds: int, workloads: list[Workload], isa: str) -> None:
+    options = {"cpu_isa": isa} | ({} if weights == "bf16" else {"quantization": weights})
+    startup = prepare(Settings.read({"model": model, **options}))
     plan = startup.plan
-    assert isinstance(plan.footprint, CpuFootprint)
-    ours = Firstlight(model, ["--no-enable-prefix-caching", "--cpu-isa", isa])
-    peer = LlamaCpp(_gguf_for(model), plan.footprint.threads)
-    before = measure_limits(plan.footprint)
+    flags = [f"{flag_name(name)}={value}" for name, value in options.items()]
+    ours = Firstlight(model, ["--no-enable-prefix-caching", *flags])
+    peer = LlamaCpp(gguf_for(locate(model, None).folder, _KINDS[weights]), plan.footprint.threads)
+    before = measure_limits(plan)
     contest = Race(startup, ours, peer, rounds)
     contest.run(workloads)
-    after = measure_limits(plan.footprint)
+    after = measure_limits(plan)
     limits = Limits(
         max(before.flops, after.flops), max(before.bytes_per_second, after.bytes_per_second)
     )
 
-    print(f"\n{model}, {plan.footprint.dtype}, medians of {rounds} interleaved rounds")
+    print(f"\n{model}, {weights} against {_KINDS[weights]}, medians of {rounds} interleaved rounds")
     print(f"Firstlight: {ours.build}\nllama-cpp-python: {peer.build}")
-    print(f"Machine: {limits.flops / 1e9:,.0f} GFLOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s\n")
+    print(f"Machine: {limits.flops / 1e9:,.0f} GOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s\n")
     print(f"{'':<24}{'Firstlight':>12}{'llama.cpp':>12}{'ratio':>7} (range)      of the limit")
     print(contest.row("launch", "launch to token, s", 2))
     for work in workloads:
         share = median(contest.results[work.name, ours]) / work.ceiling(plan, limits)
         print(f"{contest.row(work.name, f'{work.name}, tokens/s', 1)}  {share:.0%}")
-    print(contest.row("memory", "peak memory, MiB", 0), flush=True)
+    print(contest.row("memory", "peak memory, MiB", 0))
+    print(f"{'bits a weight':<24}{bits_per_weight(plan):>12.2f}{peer.bits:>12.2f}", flush=True)
+    if weights != "bf16":
+        figures = divergences(model, weights, _KINDS[weights], isa)
+        print(f"{'KL from bf16':<24}{figures[0]:>12.5f}{figures[1]:>12.5f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("models", nargs="*", default=list(_CASES))
+    parser.add_argument("--weights", nargs="+", choices=list(_KINDS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=[work.name for work in WORKLOADS])
     parser.add_argument("--cpu-isa", default="auto")
     args = parser.parse_args()
     workloads = [work for work in WORKLOADS if not args.only or work.name in args.only]
     for model in args.models:
-        race(model, args.rounds, workloads, args.cpu_isa)
+        for weights in args.weights or _CASES.get(model, ["bf16"]):
+            race(model, weights, args.rounds, workloads, args.cpu_isa)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <climits>
@@ -11,7 +12,8 @@
 
 #include "isa.h"
 #include "pack.h"
-#include "program.h"
+#include "quantize.h"
+#include "step_reader.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -23,8 +25,9 @@ using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
 using Vector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using Order = nb::ndarray<int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-using Embeddings = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 const Kernels& kernels_named(const std::string& name) {
   for (const auto& [known, kernels] : supported_kernels()) {
@@ -39,80 +42,33 @@ Rows rows_of(const Buffer& b) {
 
 const float* data_of(const std::optional<Vector>& v) { return v ? v->data() : nullptr; }
 
-template <class T>
-void read(nb::handle object, const char* name, T& into) {
-  const nb::object value = object.attr(name);
-  if (!value.is_none()) into = nb::cast<T>(value);
+void require(bool condition, const char* otherwise) {
+  if (!condition) throw std::invalid_argument(otherwise);
 }
 
-Draw read_draw(nb::handle from, int first_row) {
-  Draw draw{};
-  read(from, "offset", draw.row);
-  draw.row += first_row;
-  read(from, "given", draw.given);
-  read(from, "top_logprobs", draw.top_logprobs);
-  if (draw.given >= 0) return draw;
-  read(from, "uniform", draw.uniform);
-  read(from, "banned", draw.banned);
-  read(from, "prompt_ids", draw.prompt_ids);
-  read(from, "output_ids", draw.output_ids);
-  const nb::object sampling = from.attr("sampling");
-  Sampling& s = draw.sampling;
-  read(sampling, "temperature", s.temperature);
-  read(sampling, "top_k", s.top_k);
-  read(sampling, "top_p", s.top_p);
-  read(sampling, "min_p", s.min_p);
-  read(sampling, "repetition_penalty", s.repetition_penalty);
-  read(sampling, "frequency_penalty", s.frequency_penalty);
-  read(sampling, "presence_penalty", s.presence_penalty);
-  read(sampling, "allowed", s.allowed);
-  read(sampling, "bias_ids", s.bias_ids);
-  read(sampling, "bias_values", s.bias_values);
-  return draw;
+Source source_of(const Stored& rows, DType dtype) {
+  const auto size = ptrdiff_t(rows.itemsize());
+  require(size == with_type(dtype, [](auto t) { return ptrdiff_t(sizeof t); }),
+          "an array does not hold the type that was named");
+  return {static_cast<const char*>(rows.data()), dtype, int(rows.shape(0)), int(rows.shape(1)),
+          rows.stride(0) * size, rows.stride(1) * size};
 }
 
-void read_chunk(nb::handle from, int hidden, Step& step) {
-  const auto tokens = nb::cast<std::vector<int>>(from.attr("token_ids"));
-  const int start = nb::cast<int>(from.attr("start")), count = int(tokens.size());
-  step.block_tables.push_back(nb::cast<std::vector<int>>(from.attr("blocks")));
-  step.chunks.push_back({step.rows, start, count, step.block_tables.back().data()});
-  step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
-
-  std::vector<std::vector<int>> positions;
-  read(from, "positions", positions);
-  for (int t = 0; t < count; ++t) {
-    for (int axis = 0; axis < kPositionAxes; ++axis) {
-      step.positions.push_back(positions.empty() ? start + t : positions.at(axis).at(t));
-    }
-  }
-  step.embeddings.resize(step.rows + count);
-  for (nb::handle span : from.attr("embeddings")) {
-    const int offset = nb::cast<int>(span[0]);
-    const auto rows = nb::cast<Embeddings>(span[1], /*convert=*/false);
-    if (offset < 0 || offset + int(rows.shape(0)) > count || int(rows.shape(1)) != hidden) {
-      throw std::invalid_argument("embeddings do not fit their chunk");
-    }
-    for (size_t t = 0; t < rows.shape(0); ++t) {
-      step.embeddings[step.rows + offset + t] = rows.data() + t * hidden;
-    }
-  }
-  for (nb::handle draw : from.attr("draws")) step.draws.push_back(read_draw(draw, step.rows));
-  step.rows += count;
+Groups groups_of(const Table& scales, const std::optional<Table>& zeros, int size, int rows,
+                 int depth) {
+  const auto fits = [&](const Table& t) {
+    return size > 0 && int(t.shape(0)) == rows && int(t.shape(1)) == ceil_div(depth, size);
+  };
+  require(fits(scales) && (!zeros || fits(*zeros)), "scales or zeros do not fit their rows");
+  return {scales.data(), zeros ? zeros->data() : nullptr, size};
 }
 
-nb::list run_step(Program& program, nb::list chunks) {
-  Step step;
-  step.block_tables.reserve(chunks.size());
-  for (nb::handle chunk : chunks) read_chunk(chunk, program.limits.hidden, step);
-  {
-    nb::gil_scoped_release release;
-    program.run(step);
-  }
-  nb::list results;
-  for (const Drawn& d : step.drawn) {
-    results.append(nb::make_tuple(d.token, d.logprob, d.rank, d.top_ids, d.top_logprobs));
-  }
-  return results;
+Cache cache_of(const ByteRows& pages, DType dtype, int heads, int head_dim, bool latent) {
+  const Cache cache{reinterpret_cast<char*>(pages.data()), size_t(pages.stride(0)), dtype, heads,
+                    head_dim, latent};
+  const size_t needed = heads * with_type(dtype, [&](auto t) { return head_size(cache) * sizeof t; });
+  require(needed == pages.shape(1), "the plan and the kernels disagree on a block's size");
+  return cache;
 }
 
 void bind_device(nb::module_& m) {
@@ -126,23 +82,11 @@ void bind_device(nb::module_& m) {
           "isa"_a, "scratch"_a.noconvert(), nb::keep_alive<1, 3>())
       .def_prop_ro("lanes", [](const Device& self) { return self.kernels.lanes; })
       .def_prop_ro("panel", [](const Device& self) { return self.kernels.panel; })
-      .def("pack",
-           [](Device& self, Stored rows, DType dtype, const Matrix& matrix, int first,
-              int interleaved, int turn) {
-             const auto size = ptrdiff_t(rows.itemsize());
-             if (int(rows.shape(1)) != matrix.depth || size != (dtype == DType::float32 ? 4 : 2)) {
-               throw std::invalid_argument("rows to pack have the wrong width or type");
-             }
-             nb::gil_scoped_release release;
-             const Source source{static_cast<const char*>(rows.data()), dtype, int(rows.shape(0)),
-                                 rows.stride(0) * size, rows.stride(1) * size};
-             return pack(self, source, matrix, {first, interleaved, turn});
-           })
       .def("exercise_arithmetic",
-           [](Device& self, int tasks, int rounds) {
+           [](Device& self, int bits, int tasks, int rounds) {
              std::vector<double> done(tasks);
              self.run(tasks, [&](int t, Scratch) {
-               done[t] = self.kernels.exercise_arithmetic(rounds);
+               done[t] = self.kernels.exercise_arithmetic(bits, rounds);
              });
              return done[0] * tasks;
            })
@@ -151,26 +95,77 @@ void bind_device(nb::module_& m) {
           self.kernels.exercise_memory(rows.data() + t * rows.stride(0), rows.shape(1));
         });
       });
+}
 
+void bind_weights(nb::module_& m) {
+  using Place = std::tuple<int, int, int>;
+  const auto placement = [](Place p) {
+    return Placement{std::get<0>(p), std::get<1>(p), std::get<2>(p)};
+  };
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, const Device& device, Bytes memory, DType dtype, int columns,
-             int depth) {
-            const Matrix matrix{memory.data(), dtype, columns, depth, device.kernels.panel};
-            const size_t needed = ceil_div(columns, matrix.panel) * with_type(dtype, [&](auto t) {
-                                    return panel_size<decltype(t)>(matrix) * sizeof t;
-                                  });
-            if (needed != memory.size()) {
-              throw std::invalid_argument("the plan and the kernels disagree on a matrix's size");
-            }
+          [](Matrix* self, const Device& device, Bytes memory, int columns, int depth, DType dtype,
+             int bits, int group, std::optional<Order> order, bool integer_inputs) {
+            const Kernels& kernels = device.kernels;
+            const Matrix matrix{reinterpret_cast<char*>(memory.data()), dtype, columns, depth,
+                                kernels.panel, bits, group, order ? order->data() : nullptr,
+                                integer_inputs};
+            require(!bits || ((bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128)),
+                    "the kernels lack that kind of integer");
+            require(!integer_inputs || (bits == 4 ? kernels.integer_dot_4 : kernels.integer_dot_8),
+                    "the plan and the kernels disagree on integer inputs");
+            const size_t needed = ceil_div(columns, matrix.panel) * panel_bytes(matrix);
+            require((needed + 63) / 64 * 64 == memory.size(),
+                    "the plan and the kernels disagree on a matrix's size");
             new (self) Matrix(matrix);
           },
-          "device"_a, "memory"_a.noconvert(), "dtype"_a, "columns"_a, "depth"_a,
-          nb::keep_alive<1, 3>());
+          "device"_a, "memory"_a.noconvert(), "columns"_a, "depth"_a, "dtype"_a = DType::float32,
+          "bits"_a = 0, "group"_a = 0, "order"_a.noconvert() = nb::none(),
+          "integer_inputs"_a = false, nb::keep_alive<1, 3>());
+
+  m.def("pack_floats", [=](Device& device, Stored rows, DType dtype, const Matrix& matrix,
+                           Place place) {
+    require(int(rows.shape(1)) == matrix.depth && !matrix.bits, "rows do not fit the matrix");
+    nb::gil_scoped_release release;
+    return pack_floats(device, source_of(rows, dtype), matrix, placement(place));
+  });
+  m.def("pack_scales", [=](Device& device, Table scales, int group, const Matrix& matrix,
+                           Place place) {
+    require(matrix.dtype == DType::float8, "only float8 has separate scales");
+    const int rows = int(scales.shape(0));
+    pack_scales(device, rows, groups_of(scales, {}, group, rows, matrix.depth), matrix,
+                placement(place));
+  });
+  m.def("pack_codes", [=](Device& device, Stored codes, Table scales, Table zeros, int group,
+                          const Matrix& matrix, Place place) {
+    const Source source = source_of(codes, DType::float8);
+    require(matrix.bits && source.element_stride == 1 &&
+                source.depth >= ceil_div(matrix.depth * matrix.bits, 8),
+            "codes do not fit the matrix");
+    const Groups groups = groups_of(scales, zeros, group, source.rows, matrix.depth);
+    nb::gil_scoped_release release;
+    pack_codes(device, source, groups, matrix, placement(place));
+  });
+  m.def("quantize", [](Stored rows, DType dtype, int bits, int group, int threads, ByteRows codes,
+                       Buffer scales, Buffer zeros) {
+    const Source source = source_of(rows, dtype);
+    const auto is = [&](const auto& array, int width) {
+      return int(array.shape(0)) == source.rows && int(array.shape(1)) == width &&
+             array.stride(0) == width;
+    };
+    const int groups = ceil_div(source.depth, group);
+    require(is(codes, ceil_div(source.depth * (bits ? bits : 8), 8)) && is(scales, groups) &&
+                is(zeros, groups),
+            "the arrays do not fit the rows");
+    nb::gil_scoped_release release;
+    quantize(source, bits, group, threads, {codes.data(), scales.data(), zeros.data()});
+  });
 }
 
 void bind_program(nb::module_& m) {
+  using MaybeVector = std::optional<Vector>;
+  using Matrices = std::vector<Matrix>;
   nb::class_<Program>(m, "Program")
       .def(
           "__init__",
@@ -178,8 +173,8 @@ void bind_program(nb::module_& m) {
             new (self) Program(device, {rows, vocab, blocks, hidden});
           },
           nb::keep_alive<1, 2>())
-      .def("embed", [](Program& self, const Matrix& table,
-                       Buffer out) { self.add(embed_op(table, rows_of(out))); })
+      .def("embed", [](Program& self, const Matrix& table, float scale,
+                       Buffer out) { self.add(embed_op(table, scale, rows_of(out))); })
       .def("angles",
            [](Program& self, std::vector<float> frequencies, std::vector<int> axes, float scale,
               Buffer out) { self.add(angles_op(frequencies, axes, scale, rows_of(out))); })
@@ -189,31 +184,56 @@ void bind_program(nb::module_& m) {
            })
       .def(
           "matmul",
-          [](Program& self, Buffer x, const Matrix& weight, std::optional<Vector> bias,
+          [](Program& self, Buffer x, const Matrix& weight, MaybeVector bias, float scale,
              Finish finish, Buffer out) {
-            self.add(matmul_op({rows_of(x), rows_of(out), weight, data_of(bias), 1.f, finish}));
+            self.add(matmul_op({rows_of(x), rows_of(out), weight, data_of(bias), scale, finish}));
           },
-          "x"_a, "weight"_a, "bias"_a.none(), "finish"_a, "out"_a)
+          "x"_a, "weight"_a, "bias"_a.none(), "scale"_a, "finish"_a, "out"_a)
       .def(
           "attention",
           [](Program& self, Buffer qkv, Buffer angles, Buffer out, ByteRows pages, DType dtype,
              int heads, int kv_heads, int head_dim, std::optional<int> window, float scale,
-             std::optional<Vector> query_norm, std::optional<Vector> key_norm, float eps) {
-            const Cache cache{reinterpret_cast<char*>(pages.data()), size_t(pages.stride(0)), dtype,
-                              kv_heads, head_dim};
-            const size_t needed = kv_heads * with_type(dtype, [&](auto t) {
-                                    return head_size(cache) * sizeof t;
-                                  });
-            if (needed != pages.shape(1)) {
-              throw std::invalid_argument("the plan and the kernels disagree on a block's size");
-            }
-            self.add(attention_op({rows_of(qkv), rows_of(angles), rows_of(out), cache,
+             MaybeVector query_norm, MaybeVector key_norm, float eps) {
+            self.add(attention_op({rows_of(qkv), rows_of(angles), rows_of(out),
+                                   cache_of(pages, dtype, kv_heads, head_dim, false),
                                    data_of(query_norm), data_of(key_norm), eps, scale, heads,
-                                   window.value_or(INT_MAX)}));
+                                   window.value_or(INT_MAX), head_dim, head_dim}));
           },
           "qkv"_a, "angles"_a, "out"_a, "pages"_a, "dtype"_a, "heads"_a, "kv_heads"_a,
           "head_dim"_a, "window"_a.none(), "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(),
           "eps"_a)
+      .def(
+          "latent_attention",
+          [](Program& self, Buffer queries, Buffer latent, Buffer angles, Buffer absorbed,
+             Buffer out, ByteRows pages, DType dtype, Matrices key_maps, Matrices value_maps,
+             Vector norm, float eps, float scale, bool interleaved) {
+            const int heads = int(key_maps.size()), dim = int(latent.shape(1));
+            const Attention inner{rows_of(absorbed), rows_of(angles), rows_of(absorbed),
+                                  cache_of(pages, dtype, 1, dim, true), nullptr, norm.data(), eps,
+                                  scale, heads, INT_MAX, int(absorbed.shape(1)) / heads,
+                                  key_maps.at(0).columns};
+            self.add(latent_attention_op({inner, rows_of(queries), rows_of(latent), rows_of(out),
+                                          key_maps, value_maps, interleaved}));
+          },
+          "queries"_a, "latent"_a, "angles"_a, "absorbed"_a, "out"_a, "pages"_a, "dtype"_a,
+          "key_maps"_a, "value_maps"_a, "norm"_a, "eps"_a, "scale"_a, "interleaved"_a)
+      .def(
+          "route",
+          [](Program& self, Buffer logits, Buffer out, MaybeVector bias, bool sigmoid,
+             bool normalize, int groups, int kept_groups, int group_best, float scale) {
+            self.add(route_op({rows_of(logits), rows_of(out), data_of(bias), sigmoid, normalize,
+                               groups, kept_groups, group_best, scale}));
+          },
+          "logits"_a, "out"_a, "bias"_a.none(), "sigmoid"_a, "normalize"_a, "groups"_a,
+          "kept_groups"_a, "group_best"_a, "scale"_a)
+      .def(
+          "experts",
+          [](Program& self, Buffer x, Buffer routes, Buffer hidden, Buffer results, Buffer out,
+             Matrices gate_up, Matrices down) {
+            self.add(experts_op({rows_of(x), rows_of(routes), rows_of(hidden), rows_of(results),
+                                 rows_of(out), gate_up, down}));
+          },
+          "x"_a, "routes"_a, "hidden"_a, "results"_a, "out"_a, "gate_up"_a, "down"_a)
       .def("keep_drawn",
            [](Program& self, std::vector<Buffer> buffers) {
              std::vector<Rows> rows;
@@ -221,8 +241,8 @@ void bind_program(nb::module_& m) {
              self.add(keep_drawn_op(rows));
            })
       .def("logits",
-           [](Program& self, Buffer x, const Matrix& weight, Buffer out) {
-             self.add(logits_op({rows_of(x), rows_of(out), weight, nullptr, 1.f, Finish::store}));
+           [](Program& self, Buffer x, const Matrix& weight, float scale, Buffer out) {
+             self.add(logits_op({rows_of(x), rows_of(out), weight, nullptr, scale, Finish::store}));
            })
       .def("step", &run_step)
       .def("seconds", &Program::seconds);
@@ -238,7 +258,8 @@ NB_MODULE(_native, m) {
   nb::enum_<DType>(m, "DType")
       .value("bfloat16", DType::bfloat16)
       .value("float16", DType::float16)
-      .value("float32", DType::float32);
+      .value("float32", DType::float32)
+      .value("float8_e4m3", DType::float8);
   nb::enum_<Finish>(m, "Finish")
       .value("store", Finish::store)
       .value("add", Finish::add)
@@ -249,5 +270,6 @@ NB_MODULE(_native, m) {
     return names;
   });
   bind_device(m);
+  bind_weights(m);
   bind_program(m);
 }

@@ -2,11 +2,14 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace fl {
 
-extern const Kernels scalar_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels, neon_kernels;
+extern const Kernels scalar_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels;
+extern const Kernels neon_kernels, neondot_kernels;
 
 std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> found;
@@ -25,6 +28,7 @@ std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
   if (avx512) found.emplace_back("avx512", &avx512_kernels);
   if (avx2) found.emplace_back("avx2", &avx2_kernels);
 #elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neondot", &neondot_kernels);
   found.emplace_back("neon", &neon_kernels);
 #endif
   found.emplace_back("scalar", &scalar_kernels);

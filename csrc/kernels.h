@@ -36,6 +36,7 @@ struct Matmul {
   const float* bias;
   float scale;
   Finish finish;
+  const int* gather = nullptr;  // if not null, row r of `out` comes from row gather[r] of `x`
 };
 
 struct Attention {
@@ -44,6 +45,7 @@ struct Attention {
   const float *query_norm, *key_norm;
   float eps, scale;
   int heads, window;
+  int head_stride, out_dim;  // in `qkv` and `out` alike; a latent's output is only part of it
 };
 
 // One sequence's consecutive tokens within a step.
@@ -54,6 +56,7 @@ struct Chunk {
 
 struct Kernels {
   int lanes, panel, tile_rows;
+  bool integer_dot_4, integer_dot_8;  // whether it can use integer inputs with such weights
 
   void (*matmul)(const Matmul&, Range rows, Range columns, Scratch);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
@@ -72,8 +75,12 @@ struct Kernels {
   // The index of the first value that is at least `floor`, or n.
   int (*find_from)(const float* x, int n, float floor);
 
-  // Yardsticks for benchmarks. The first returns the floating-point operations that it did.
-  double (*exercise_arithmetic)(int rounds);
+  // Chooses a scale, a zero and one byte of code for each of n weights.
+  void (*fit_group)(const float* x, int n, int bits, uint8_t* codes, float* scale, float* zero);
+
+  // Yardsticks for benchmarks. The first returns the operations that it did, on floats or on the
+  // integers that go with weights of `bits` bits.
+  double (*exercise_arithmetic)(int bits, int rounds);
   float (*exercise_memory)(const float* x, size_t n);
 };
 

@@ -14,6 +14,8 @@ constexpr int kValueAlign = 16;
 constexpr int kBlockRows = 96;      // sixteen register tiles share each fetch of a weight
 constexpr int kBlockColumns = 256;  // the block's sums take 96 KiB of L2
 constexpr int kBlockDepth = 512;    // its inputs take 192 KiB more
+// Twice the columns for integer weights: each task quantises its own inputs, which this repays.
+constexpr int kGroupedBlockColumns = 2 * kBlockColumns;
 constexpr int kAttentionRows = 48;  // eight register tiles share each fetch of a page
 // Keys are cut at multiples of this, never by batch or thread count, which fixes the roundings.
 constexpr int kSegmentKeys = 256;
@@ -37,35 +39,69 @@ static constexpr size_t lane_index(int depth, int column, int columns) {
   return (size_t(depth / kRun<T>) * columns + column) * kRun<T> + depth % kRun<T>;
 }
 
-// A weight matrix: consecutive panels of `panel` output columns, each laid out as above.
+// A weight matrix: consecutive panels of `panel` output columns.
+//
+// Floats lie in a panel as above. Float8 is followed by a float32 scale for each column and `group`
+// of the depth. Integers of `bits` bits are 32-bit words, [word][column]: for each group a header,
+// and then its codes.
 struct Matrix {
-  void* data;
+  char* data;
   DType dtype;
   int columns, depth, panel;
+  int bits, group;
+  const int* order;     // if not null, element k multiplies input order[k]
+  bool integer_inputs;  // inputs may be quantised for speed
 };
 
-template <class T>
-static constexpr size_t panel_size(const Matrix& m) {
-  return size_t(round_up(m.depth, kRun<T>)) * m.panel;
+// A weight is (code - zero) * scale. The header is the scale with the zero in its low byte, which
+// leaves room for any 16-bit scale exactly. A 4-bit zero counts in sixteenths.
+static constexpr float zero_step(int bits) { return bits == 4 ? 1.f / 16 : 1.f; }
+constexpr uint32_t kZeroMask = 0xff;
+
+// Where a word keeps its code i, such that masking its bytes (for 4 bits) or its halves (for 8) leaves
+// consecutive codes.
+static constexpr int code_shift(int bits, int i) {
+  return bits == 4 ? i % 4 * 8 + i / 4 * 4 : i % 2 * 16 + i / 2 * 8;
+}
+
+static constexpr int group_words(const Matrix& m) { return 1 + m.group * m.bits / 32; }
+static constexpr int float8_depth(const Matrix& m) { return round_up(m.depth, 8); }
+
+static constexpr size_t panel_bytes(const Matrix& m) {
+  const size_t groups = m.group ? ceil_div(m.depth, m.group) : 0;
+  if (m.bits) return groups * group_words(m) * 4 * m.panel;
+  if (m.dtype == DType::float8) return (float8_depth(m) + 4 * groups) * m.panel;
+  if (m.dtype == DType::bfloat16) return size_t(round_up(m.depth, 2)) * 2 * m.panel;
+  return size_t(m.depth) * (m.dtype == DType::float32 ? 4 : 2) * m.panel;
 }
 
 // Where a column starts. Its element `k` is `lane_index(k, 0, m.panel)` further on.
 template <class T>
 static inline T* column_start(const Matrix& m, int column) {
-  return static_cast<T*>(m.data) + column / m.panel * panel_size<T>(m) + column % m.panel * kRun<T>;
+  char* const panel = m.data + column / m.panel * panel_bytes(m);
+  return reinterpret_cast<T*>(panel) + column % m.panel * kRun<T>;
+}
+
+static inline float* float8_scales(const Matrix& m, int column, int group) {
+  Float8* const end = column_start<Float8>(m, column - column % m.panel) + float8_depth(m) * m.panel;
+  return reinterpret_cast<float*>(end) + group * m.panel + column % m.panel;
 }
 
 // One layer's share of the paged cache. In each block a head has a page of keys (a column is a
-// token) and then a page of values (a column is a dimension).
+// token) and then a page of values (a column is a dimension). A latent cache has no page of keys:
+// its values serve as both.
 struct Cache {
   char* data;
   size_t block_stride;
   DType dtype;
   int heads, head_dim;
+  bool latent;
 };
 
+static constexpr int key_page_size(const Cache& c) { return c.latent ? 0 : kPageTokens * c.head_dim; }
+
 static constexpr size_t head_size(const Cache& c) {
-  return size_t(kPageTokens) * (c.head_dim + round_up(c.head_dim, kValueAlign));
+  return key_page_size(c) + size_t(kPageTokens) * round_up(c.head_dim, kValueAlign);
 }
 
 template <class T>
@@ -77,7 +113,15 @@ static inline T* key_page(const Cache& c, int block, int head) {
 
 template <class T>
 static inline T* value_page(const Cache& c, int block, int head) {
-  return key_page<T>(c, block, head) + kPageTokens * c.head_dim;
+  return key_page<T>(c, block, head) + key_page_size(c);
+}
+
+template <class T>
+static inline void write_value(const Cache& c, T* page, int slot, const float* value) {
+  T* const row = page + lane_index<T>(slot, 0, round_up(c.head_dim, kValueAlign));
+  // A pair is read whole, and a weight of zero would not cancel a stale NaN in its second half.
+  if (kRun<T> == 2 && slot % 2 == 0) __builtin_memset(row, 0, 2 * c.head_dim * sizeof(T));
+  for (int d = 0; d < c.head_dim; ++d) narrow(value[d], row[d * kRun<T>]);
 }
 
 }  // namespace fl

@@ -15,13 +15,17 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
-enum class DType { bfloat16, float16, float32 };
+struct Float8 {  // E4M3: no infinities, and 448 at most
+  uint8_t bits;
+};
+enum class DType { bfloat16, float16, float32, float8 };
 
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>
 static inline auto with_type(DType dtype, Body body) {
   if (dtype == DType::bfloat16) return body(BFloat16{});
   if (dtype == DType::float16) return body(Float16{});
+  if (dtype == DType::float8) return body(Float8{});
   return body(float{});
 }
 
@@ -40,6 +44,10 @@ static inline float widen(Float16 x) {
   if (rest >= 0x7c00) return bit_cast<float>(sign | 0x7f800000 | rest << 13);
   if (rest < 0x0400) return bit_cast<float>(sign | bit_cast<uint32_t>(float(rest) * 0x1p-24f));
   return bit_cast<float>(sign | ((rest << 13) + ((127 - 15) << 23)));
+}
+static inline float widen(Float8 x) {
+  if ((x.bits & 0x7f) == 0x7f) return __builtin_nanf("");
+  return widen(Float16{uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)}) * 256;
 }
 
 // Each rounds to nearest, ties to even.
@@ -64,6 +72,15 @@ static inline void narrow(float x, Float16& out) {
     rest = (bits + 0xfff + (bits >> 13 & 1) - ((127 - 15) << 23)) >> 13;
   }
   out.bits = uint16_t(sign | rest);
+}
+// What is too large becomes the largest value.
+static inline void narrow(float x, Float8& out) {
+  const uint32_t sign = bit_cast<uint32_t>(x) >> 24 & 0x80;
+  const float size = __builtin_fabsf(x) > 448.f ? 448.f : __builtin_fabsf(x);
+  const uint32_t bits = bit_cast<uint32_t>(size);
+  const uint32_t subnormal = bit_cast<uint32_t>(size + 0x1p14f) - bit_cast<uint32_t>(0x1p14f);
+  const uint32_t normal = (bits + 0x7ffff + (bits >> 20 & 1) - ((127 - 7) << 23)) >> 20;
+  out.bits = uint8_t(sign | (x != x ? 0x7f : size < 0x1p-6f ? subnormal : normal));
 }
 
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }

@@ -11,11 +11,35 @@ namespace fl {
 
 using Op = std::function<void(Device&, Step&)>;
 
-Op embed_op(Matrix table, Rows out);
+struct LatentAttention {
+  Attention absorbed;  // its queries and its output share one buffer
+  Rows queries, latent, out;
+  std::vector<Matrix> key_maps, value_maps;  // for each head, into the latent and out of it
+  bool interleaved;
+};
+
+// A row of `out` gets the chosen experts, as floats, and then their weights.
+struct Route {
+  Rows logits, out;
+  const float* bias;
+  bool sigmoid, normalize;
+  int groups, kept_groups, group_best;
+  float scale;
+};
+
+struct Experts {
+  Rows x, routes, hidden, results, out;
+  std::vector<Matrix> gate_up, down;
+};
+
+Op embed_op(Matrix table, float scale, Rows out);
 Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
 Op norm_op(Rows x, const float* weight, float eps, Rows out);
 Op matmul_op(Matmul matmul);
 Op attention_op(Attention attention);
+Op latent_attention_op(LatentAttention attention);
+Op route_op(Route route);
+Op experts_op(Experts experts);
 Op keep_drawn_op(std::vector<Rows> buffers);
 Op logits_op(Matmul head);
 

@@ -16,7 +16,8 @@ template <class From, class To>
 size_t copy_run(const char* from, ptrdiff_t stride, Range depth, To* column, int panel) {
   int k = depth.begin;
   if constexpr (std::is_same_v<From, To>) {
-    if (stride == sizeof(From)) {
+    // Float8 goes the long way, to be checked: the kernels would read its NaN as a number.
+    if (stride == sizeof(From) && !std::is_same_v<To, Float8>) {
       for (; k + kRun<To> <= depth.end; k += kRun<To>) {
         std::memcpy(column + size_t(k) * panel, from + k * sizeof(From), kRun<To> * sizeof(To));
       }
@@ -27,38 +28,67 @@ size_t copy_run(const char* from, ptrdiff_t stride, Range depth, To* column, int
     From value;
     std::memcpy(&value, from + k * stride, sizeof value);
     To& to = column[lane_index<To>(k, 0, panel)];
-    narrow(widen(value), to);
-    overflows += std::isinf(widen(to)) && !std::isinf(widen(value));
+    if constexpr (std::is_same_v<From, Float8> && std::is_same_v<To, Float8>) {
+      to = value;
+      overflows += (value.bits & 0x7f) == 0x7f;
+    } else {
+      narrow(widen(value), to);
+      overflows += std::isinf(widen(to)) && !std::isinf(widen(value));
+    }
   }
   return overflows;
 }
 
-}  // namespace
-
-size_t pack(Device& device, const Source& source, const Matrix& matrix, Placement placement) {
+// Calls body(first row, count, their columns in the matrix) for blocks of rows, in parallel.
+template <class Body>
+void each_block(Device& device, int rows, const Matrix& matrix, Placement placement, Body body) {
   const int lanes = device.kernels.lanes;
   const auto column_of = [&](int row) {
     const int output = placement.first + row;
     return (output / lanes * placement.interleaved + placement.turn) * lanes + output % lanes;
   };
-  if (placement.first < 0 || column_of(source.rows - 1) >= matrix.columns) {
+  if (placement.first < 0 || column_of(rows - 1) >= matrix.columns) {
     throw std::out_of_range("rows to pack lie outside the matrix");
   }
+  device.run(ceil_div(rows, kTaskRows), [&](int task, Scratch) {
+    const int first = task * kTaskRows, count = std::min(kTaskRows, rows - first);
+    int columns[kTaskRows];
+    for (int r = 0; r < count; ++r) columns[r] = column_of(first + r);
+    body(first, count, columns);
+  });
+}
+
+size_t group_index(Groups groups, int depth, int row, int k) {
+  return size_t(row) * ceil_div(depth, groups.size) + k / groups.size;
+}
+
+// From codes in order to the places that code_shift names, by swapping fields.
+uint32_t arrange(uint32_t word, int bits) {
+  const auto swap = [&](uint32_t mask, int distance) {
+    const uint32_t differing = (word ^ word >> distance) & mask;
+    word ^= differing | differing << distance;
+  };
+  swap(0x0000ff00, 8);
+  if (bits == 4) swap(0x00f000f0, 4);
+  return word;
+}
+
+}  // namespace
+
+size_t pack_floats(Device& device, const Source& source, const Matrix& matrix, Placement placement) {
   std::atomic<size_t> overflows{0};
   with_type(source.dtype, [&](auto from) {
     with_type(matrix.dtype, [&](auto to) {
       using To = decltype(to);
-      device.run(ceil_div(source.rows, kTaskRows), [&](int task, Scratch) {
-        const int first = task * kTaskRows, rows = std::min(kTaskRows, source.rows - first);
-        To* columns[kTaskRows];
-        for (int r = 0; r < rows; ++r) columns[r] = column_start<To>(matrix, column_of(first + r));
+      each_block(device, source.rows, matrix, placement, [&](int first, int rows, int* columns) {
+        To* starts[kTaskRows];
+        for (int r = 0; r < rows; ++r) starts[r] = column_start<To>(matrix, columns[r]);
         size_t count = 0;
         for (int k = 0; k < matrix.depth; k += kTaskDepth) {
           const Range depth{k, std::min(matrix.depth, k + kTaskDepth)};
           for (int r = 0; r < rows; ++r) {
             count += copy_run<decltype(from)>(source.data + (first + r) * source.row_stride,
-                                              source.element_stride, depth, columns[r],
-                                              matrix.panel);
+                                              source.element_stride, depth, starts[r], matrix.panel);
           }
         }
         overflows += count;
@@ -66,6 +96,44 @@ size_t pack(Device& device, const Source& source, const Matrix& matrix, Placemen
     });
   });
   return overflows;
+}
+
+void pack_scales(Device& device, int rows, Groups groups, const Matrix& matrix, Placement placement) {
+  each_block(device, rows, matrix, placement, [&](int first, int count, int* columns) {
+    for (int r = 0; r < count; ++r) {
+      for (int k = 0; k < matrix.depth; k += matrix.group) {
+        const float scale = groups.scales[group_index(groups, matrix.depth, first + r, k)];
+        *float8_scales(matrix, columns[r], k / matrix.group) = scale;
+      }
+    }
+  });
+}
+
+void pack_codes(Device& device, const Source& source, Groups groups, const Matrix& matrix,
+                Placement placement) {
+  const int bits = matrix.bits, words = group_words(matrix);
+  each_block(device, source.rows, matrix, placement, [&](int first, int rows, int* columns) {
+    uint32_t* next[kTaskRows];
+    for (int r = 0; r < rows; ++r) next[r] = column_start<uint32_t>(matrix, columns[r]);
+    for (int k = 0; k < matrix.depth; k += matrix.group) {
+      for (int r = 0; r < rows; next[r++] += words * matrix.panel) {
+        const size_t index = group_index(groups, matrix.depth, first + r, k);
+        const float scale = groups.scales[index];
+        const uint32_t rounded = bit_cast<uint32_t>(scale) + (std::isfinite(scale) ? 0x80 : 0);
+        next[r][0] = (rounded & ~kZeroMask) | uint8_t(groups.zeros[index] / zero_step(bits));
+        const char* row = source.data + (first + r) * source.row_stride;
+        for (int w = 1, at = k * bits / 8; w < words && at < source.depth; ++w, at += 4) {
+          uint32_t word = 0;
+          if (at + 4 <= source.depth) {
+            std::memcpy(&word, row + at, 4);
+          } else {
+            std::memcpy(&word, row + at, source.depth - at);
+          }
+          next[r][w * matrix.panel] = arrange(word, bits);
+        }
+      }
+    }
+  });
 }
 
 }  // namespace fl

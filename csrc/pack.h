@@ -9,7 +9,7 @@ namespace fl {
 struct Source {
   const char* data;
   DType dtype;
-  int rows;
+  int rows, depth;
   ptrdiff_t row_stride, element_stride;
 };
 
@@ -19,7 +19,17 @@ struct Placement {
   int first, interleaved, turn;
 };
 
-// Returns how many finite values were too large for the matrix's type.
-size_t pack(Device& device, const Source& source, const Matrix& matrix, Placement placement);
+// A scale, and perhaps a zero, for each row and each `size` of its inputs.
+struct Groups {
+  const float *scales, *zeros;
+  int size;
+};
+
+// Returns how many values the matrix's type cannot hold.
+size_t pack_floats(Device& device, const Source& source, const Matrix& matrix, Placement placement);
+void pack_scales(Device& device, int rows, Groups groups, const Matrix& matrix, Placement placement);
+// The source's bytes hold unsigned codes in order, from the low bits up.
+void pack_codes(Device& device, const Source& source, Groups groups, const Matrix& matrix,
+                Placement placement);
 
 }  // namespace fl

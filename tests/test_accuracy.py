@@ -73,7 +73,7 @@ def test_rope_scaling_added_by_hand_wins_and_lengthens_the_context(variant, tmp_
 def test_shards_of_each_stored_type(tmp_path, stored):
     folder = write_checkpoint(tmp_path, dtype=getattr(torch, stored), shard="100KB")
     assert len(list(folder.glob("*.safetensors"))) > 2
-    assert LLM(folder).plan.footprint.dtype == stored
+    assert LLM(folder).plan.binding.dtype == stored
     assert worst_ratio(folder, dtype=stored) <= 1
     assert worst_ratio(folder, dtype="bfloat16") <= 1
 

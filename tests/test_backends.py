@@ -123,9 +123,9 @@ def test_conversions_agree_with_torch_on_every_boundary(dtype):
     def convert(values, source, target):
         memory = np.zeros((len(values), device.panel), "u4" if target == "float32" else "u2")
         matrix = _native.Matrix(
-            device, memory.view("u1").ravel(), _native.DType[target], 1, len(values)
+            device, memory.view("u1").ravel(), 1, len(values), _native.DType[target]
         )
-        device.pack(values[None], _native.DType[source], matrix, 0, 1, 0)
+        _native.pack_floats(device, values[None], _native.DType[source], matrix, (0, 1, 0))
         return (
             memory.reshape(-1, 2 * device.panel)[:, :2].ravel()
             if target == "bfloat16"
@@ -139,7 +139,7 @@ def test_conversions_agree_with_torch_on_every_boundary(dtype):
     exact = wide[wide.isfinite()].double().sort().values
     ties = ((exact[1:] + exact[:-1]) / 2).float()
     near = [ties.nextafter(torch.tensor(limit)) for limit in (-torch.inf, torch.inf)]
-    values = torch.cat([ties, *near, torch.tensor([65519.9, 65520.0, 3.4e38])])
+    values = torch.cat([ties, *near, torch.tensor([65519.9, 65520.0, 3.4e38])]).repeat(4)
     expected = values.to(getattr(torch, dtype)).view(torch.uint16)
     assert np.array_equal(convert(values.numpy(), "float32", dtype), expected)
 

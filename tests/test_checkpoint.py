@@ -146,7 +146,9 @@ def mutate(value, rng):
     return value
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen2.5-yarn", "qwen2"])
+@pytest.mark.parametrize(
+    "name", ["llama3", "qwen2.5-yarn", "qwen2", "qwen2-moe", "deepseek-v2-lite"]
+)
 def test_junk_anywhere_gives_a_plan_or_a_refusal(variant, name, tmp_path):
     rng, outcomes = random.Random(0), set()
     files = {path.name: path.read_bytes() for path in variant(name).iterdir()}

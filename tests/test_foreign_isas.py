@@ -11,16 +11,17 @@ import pytest
 
 from tests.support.checkpoints import VARIANTS
 from tests.support.oracle import error_ratios
+from tests.support.quantized import EXACT, ROUNDED, TOKENS, producers_checkpoint, typical_error
 from tests.support.runs import random_tokens
 
 ROOT = Path(__file__).parent.parent
 ARM = ROOT / "build/arm"
 
 
-@pytest.fixture(params=["avx512", "avx512bf16", "neon"])
+@pytest.fixture(params=["avx512", "avx512bf16", "neon", "neondot"])
 def run(request):
     isa, env = request.param, dict(os.environ)
-    if isa == "neon":
+    if isa.startswith("neon"):
         build, target = ARM, "make test-arm"
         python = ["qemu-aarch64", "-L", ARM / "root", ARM / "root/usr/bin/python3"]
         env["PYTHONPATH"] = f"{ROOT / 'src'}:{ARM / 'packages'}"
@@ -52,7 +53,24 @@ def test_smollm2_matches_transformers(run, smollm2):
     assert max(error_ratios(smollm2, tokens, np.array(logprobs), 8)) <= 1
 
 
-@pytest.mark.parametrize("name", ["llama3", "mistral"])
-def test_same_bits_in_every_situation(run, variant, name):
-    answers = run("answers_by_situation", variant(name))
+@pytest.mark.parametrize("name", ["gptq-actorder-moe", "ct-w8a16-dense", "fp8-moe", "awq-deepseek"])
+def test_quantised_checkpoints(run, name, tmp_path):
+    folder, expected = producers_checkpoint(name, tmp_path)
+    for rounds, tolerance in ((False, EXACT), (True, ROUNDED)):
+        options = {"dtype": "float32", "quantize_activations": rounds}
+        _, logprobs = run("all_logprobs", folder, TOKENS, 1, **options)
+        assert typical_error(np.array(logprobs), expected) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama3", {}),
+        ("mistral", {"quantization": "int8"}),
+        ("deepseek-v2", {"quantization": "int4"}),
+    ],
+    ids=str,
+)
+def test_same_bits_in_every_situation(run, variant, name, options):
+    answers = run("answers_by_situation", variant(name), **options)
     assert [name for name, answer in answers.items() if answer != answers["alone"]] == []

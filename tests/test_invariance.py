@@ -6,16 +6,21 @@ from tests.support.runs import answers_by_situation
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
+    ("name", "options"),
     [
-        ("llama3", "bfloat16"),
-        ("llama2", "float16"),
-        ("mistral", "bfloat16"),
-        ("qwen2", "float32"),
-        ("qwen3", "bfloat16"),
+        ("llama3", {}),
+        ("llama2", {"dtype": "float16"}),
+        ("mistral", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
+        ("qwen2", {"dtype": "float32"}),
+        ("qwen3", {"quantization": "int4", "quantize_activations": False}),
+        ("qwen2-moe", {"quantization": "fp8"}),
+        ("granite-moe", {}),
+        ("deepseek-v2", {"quantization": "int4"}),
+        ("deepseek-v3", {"kv_cache_dtype": "fp8"}),
     ],
+    ids=str,
 )
-def test_same_bits_in_every_situation(variant, name, dtype, isa):
-    answers = answers_by_situation(variant(name), dtype=dtype, cpu_isa=isa)
+def test_same_bits_in_every_situation(variant, name, options, isa):
+    answers = answers_by_situation(variant(name), cpu_isa=isa, **options)
     assert [name for name, answer in answers.items() if answer != answers["alone"]] == []
     assert len(set(answers["alone"])) == len(answers["alone"])

@@ -76,7 +76,7 @@ def test_the_plan_and_progress_go_to_standard_error(tiny, capsys):
 
 
 def test_options_are_checked_as_on_the_command_line(tiny, refused):
-    assert LLM(tiny, dtype=torch.float16).plan.footprint.dtype == "float16"
+    assert LLM(tiny, dtype=torch.float16).plan.binding.dtype == "float16"
     problems = refused(tiny, max_model_length=5, dtype="int3")
     assert "Did you mean max_model_len?" in problems["unknown-option"]
     assert "int3" in problems["bad-option"]

@@ -1,6 +1,7 @@
 """What is planned is what is used, measured without the plan's arithmetic."""
 
 import mmap
+from itertools import starmap
 from pathlib import Path
 
 import httpx
@@ -24,10 +25,22 @@ def high_water(memory):
     return 4 * (int(np.flatnonzero(memory.view("u4") != UNTOUCHED)[-1]) + 1)
 
 
-def test_every_buffer_is_filled_to_its_end(tmp_path, isa):
-    folder = write_checkpoint(tmp_path, vocab_size=30_016, intermediate_size=256, hidden_size=192)
+@pytest.mark.parametrize("quantization", [None, "int4", "int8", "fp8"])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v2"])
+def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
+    """Sizes are multiples of every panel, so that the count of weights is exact too."""
+    sizes = {"vocab_size": 64_000, "intermediate_size": 256, "hidden_size": 256}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": True}
+    if family == "deepseek_v2":
+        # The last layer sees only the rows that are drawn from, which here is all of them.
+        sizes |= {"n_routed_experts": 64, "num_experts_per_tok": 8, "first_k_dense_replace": 1}
+        sizes |= dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 256)
+        sizes |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 64)
+    folder = write_checkpoint(tmp_path, family, **sizes)
     limits = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 200}
-    llm = LLM(folder, cpu_isa=isa, cpu_threads=1, max_logprobs=-1, **limits)
+    llm = LLM(
+        folder, cpu_isa=isa, cpu_threads=1, max_logprobs=-1, quantization=quantization, **limits
+    )
     backend, planned = llm.llm_engine.runner.backend, llm.plan.memory
     sizes = {name: len(arena.bytes) for name, arena in backend.arenas.items()}
     assert sum(sizes.values()) == planned.total_bytes - sum(planned.reserves.values())
@@ -42,20 +55,29 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa):
     assert slack.keys() == planned.activations.keys() and max(slack.values()) < 128, slack
     # Each sequence's last token is drawn but never cached.
     assert np.mean(backend.arenas["cache"].bytes.view("u4") != UNTOUCHED) >= 127 / 128
-    stored = load_file(folder / "model.safetensors").values()
-    assert sizes["weights"] == sum(t.numel() * (2 if t.ndim == 2 else 4) for t in stored)
-    assert (
-        np.count_nonzero(backend.arenas["weights"].bytes.view("u4")) > 0.999 * sizes["weights"] / 4
-    )
+
+    def size(name, tensor):
+        if tensor.ndim == 1 or name.endswith("gate.weight"):
+            return 4 * tensor.numel()
+        layers, table = {"int4": (4.5, 8.5), "int8": (8.5, 8.5), "fp8": (8.125, 16)}.get(
+            quantization, (16, 16)
+        )
+        return tensor.numel() * (16 if "kv_b" in name else table if "embed" in name else layers) / 8
+
+    assert sizes["weights"] == sum(starmap(size, load_file(folder / "model.safetensors").items()))
+    assert np.mean(backend.arenas["weights"].bytes.view("u4") != 0) > 0.999
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_full_server_stays_within_its_plan_loading_included(smollm2, backend):
+@pytest.mark.parametrize(
+    ("backend", "quantization"), [("cpu", None), ("cpu", "int4"), ("reference", None)]
+)
+def test_a_full_server_stays_within_its_plan_loading_included(smollm2, backend, quantization):
     options = {
         "max_model_len": 512,
         "max_num_seqs": 4 if backend == "cpu" else 1,
         "backend": backend,
     }
+    options |= {"quantization": quantization} if quantization else {}
     planned = prepare(Settings.read({"model": smollm2, **options})).plan.memory
     with serving(
         smollm2, *(f"{flag_name(name)}={value}" for name, value in options.items())

@@ -2,7 +2,7 @@
 # Builds the extension for instruction sets that this processor may lack, for
 # tests/test_foreign_isas.py. Run it from the repository's root.
 #
-#   emulated  The AVX-512 kernels, with their three instructions replaced by portable C++.
+#   emulated  The AVX-512 kernels, with their few own instructions replaced by portable C++.
 #   arm       The NEON kernels and an arm64 Python, for qemu. It needs Debian's
 #             g++-aarch64-linux-gnu, qemu-user and mmdebstrap.
 set -euo pipefail
@@ -30,7 +30,7 @@ arm)
   if [ ! -e build/arm/packages ]; then
     "$python" -m pip install --quiet --target build/arm/packages --python-version 3.11 \
       --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
-      --no-deps numpy tokenizers jinja2 markupsafe
+      --no-deps numpy 'tokenizers<1' jinja2 markupsafe
   fi
   build build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter $root/usr/include" \

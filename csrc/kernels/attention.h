@@ -18,8 +18,7 @@ FL_INLINE void rotate(float* __restrict head, const float* __restrict angles, in
 
 template <class T>
 void write_page(const Attention& op, const Chunk& chunk, int kv_head, Range tokens) {
-  const int dim = op.cache.head_dim, value_width = round_up(dim, kValueAlign);
-  const int group = op.heads / op.cache.heads;
+  const int dim = op.cache.head_dim, group = op.heads / op.cache.heads;
   const int block = chunk.blocks[(chunk.start + tokens.begin) / kPageTokens];
   T* const keys = key_page<T>(op.cache, block, kv_head);
   T* const values = value_page<T>(op.cache, block, kv_head);
@@ -41,10 +40,7 @@ void write_page(const Attention& op, const Chunk& chunk, int kv_head, Range toke
     for (int d = 0; d < dim; d += kRun<T>) {
       for (int i = 0; i < kRun<T>; ++i) narrow(key[d + i], key_column[d * kPageTokens + i]);
     }
-    T* const value_row = values + lane_index<T>(slot, 0, value_width);
-    // A pair is read whole, and a weight of zero would not cancel a stale NaN in its second half.
-    if (kRun<T> == 2 && slot % 2 == 0) __builtin_memset(value_row, 0, 2 * dim * sizeof(T));
-    for (int d = 0; d < dim; ++d) narrow(value[d], value_row[d * kRun<T>]);
+    write_value(op.cache, values, slot, value);
   }
 }
 
@@ -83,6 +79,49 @@ void merge(Partial& total, float* values, Partial next, const float* next_values
   total = {rises ? next.peak : total.peak, total.sum * keep + next.sum * admit};
 }
 
+// Scores against a latent cache. Its pages have no layout with a token to a lane, so the sides are
+// swapped: a lane owns a query, and the page is broadcast.
+template <class T>
+class LatentScorer {
+ public:
+  LatentScorer(int rows, int dim, Scratch& scratch)
+      : rows_(rows),
+        lanes_(round_up(rows, kLanes)),
+        dim_(dim),
+        width_(round_up(dim, kValueAlign)),
+        queries_(take<float>(scratch, dim * lanes_)),
+        page_(take<float>(scratch, kPageTokens * width_)),
+        scores_(take<float>(scratch, kPageTokens * lanes_)) {
+    __builtin_memset(queries_, 0, dim * lanes_ * sizeof(float));
+  }
+
+  void set_query(int row, const float* query) {
+    for (int d = 0; d < dim_; ++d) queries_[d * lanes_ + row] = query[d];
+  }
+
+  void score(const T* page, int tokens, float* out) {
+    for (int t = 0; t < tokens; ++t) {
+      const T* from = page + lane_index<T>(t - t % kRun<T>, 0, width_);
+      for (int d = 0; d < dim_; d += kLanes) {
+        store(page_ + t * width_ + d, load_weights(from + d * kRun<T>, t % kRun<T>));
+      }
+    }
+    Product<float> p{};
+    p.x = page_, p.x_stride = width_, p.depth = dim_;
+    p.w = queries_, p.w_step = lanes_, p.panel_stride = kPanel;
+    p.out = scores_, p.out_stride = lanes_;
+    p.ahead = reinterpret_cast<const char*>(page);
+    multiply(p, tokens, lanes_ / kLanes, 0);
+    for (int r = 0; r < rows_; ++r) {
+      for (int t = 0; t < tokens; ++t) out[r * kSegmentKeys + t] = scores_[t * lanes_ + r];
+    }
+  }
+
+ private:
+  const int rows_, lanes_, dim_, width_;
+  float *const queries_, *const page_, *const scores_;
+};
+
 template <class T>
 void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range rows,
                  Scratch scratch) {
@@ -92,7 +131,7 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
   const auto token = [&](int r) { return (rows.begin + r) / group; };
   const auto head_in = [&](const Rows& buffer, int r) {
     const int head = kv_head * group + (rows.begin + r) % group;
-    return buffer.data + (chunk.first_row + token(r)) * buffer.stride + head * dim;
+    return buffer.data + (chunk.first_row + token(r)) * buffer.stride + head * op.head_stride;
   };
   const auto visible = [&](int r) {
     const int end = chunk.start + token(r) + 1;
@@ -105,18 +144,24 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
     return value_page<T>(op.cache, chunk.blocks[key / kPageTokens], kv_head);
   };
 
-  auto* const queries = take<Input<T>>(scratch, count * width);
+  const bool latent = op.cache.latent;
+  const float scale = op.scale * kUnit<T>;
   float* const scores = take<float>(scratch, count * kSegmentKeys);
   float* const segment_values = take<float>(scratch, count * width);
   float* const total_values = take<float>(scratch, count * width);
   Input<T>* weights;
   if constexpr (kUsesPairDot<T>) {
     weights = take<BFloat16>(scratch, count * kSegmentKeys);
-    for (int r = 0; r < count; ++r) convert(head_in(op.qkv, r), dim, queries + r * width);
   } else {
     weights = scores;
-    for (int r = 0; r < count; ++r) {
-      __builtin_memcpy(queries + r * width, head_in(op.qkv, r), dim * sizeof(float));
+  }
+  auto* const queries = take<Input<T>>(scratch, latent ? 0 : count * width);
+  LatentScorer<T> scorer(latent ? count : 0, latent ? dim : 0, scratch);
+  for (int r = 0; r < count; ++r) {
+    if (latent) {
+      scorer.set_query(r, head_in(op.qkv, r));
+    } else {
+      convert(head_in(op.qkv, r), dim, queries + r * width);
     }
   }
   Partial segment[kAttentionRows], total[kAttentionRows] = {};
@@ -131,6 +176,10 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
     p.x = queries, p.x_stride = width, p.depth = dim;
     p.w_step = kPageTokens * kRun<T>, p.out_stride = kSegmentKeys;
     for (int key = span.begin; key < span.end; key += kPageTokens) {
+      if (latent) {
+        scorer.score(values(key), lesser(kPageTokens, span.end - key), scores + key - base);
+        continue;
+      }
       p.w = keys(key), p.out = scores + key - base;
       const int next = key + kPageTokens;
       p.ahead = reinterpret_cast<const char*>(next < span.end ? keys(next) : values(span.begin));
@@ -141,7 +190,7 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       const Range seen = visible(r);
       float* const row = scores + r * kSegmentKeys;
       const Range within{greater(seen.begin, span.begin) - base, lesser(seen.end, span.end) - base};
-      segment[r] = weigh(row, computed, within, op.scale);
+      segment[r] = weigh(row, computed, within, scale);
       if constexpr (kUsesPairDot<T>) {
         convert(row + computed.begin, computed.end - computed.begin,
                 weights + r * kSegmentKeys + computed.begin);
@@ -156,19 +205,19 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       const int next = key + kPageTokens;
       p.ahead = reinterpret_cast<const char*>(next < span.end ? values(next)
                                                               : keys(next < end ? next : key));
-      multiply(p, count, ceil_div(dim, kLanes), page_bytes);
+      multiply(p, count, ceil_div(op.out_dim, kLanes), page_bytes);
     }
 
     for (int r = 0; r < count; ++r) {
-      merge(total[r], total_values + r * width, segment[r], segment_values + r * width, dim,
-            op.scale);
+      merge(total[r], total_values + r * width, segment[r], segment_values + r * width, op.out_dim,
+            scale);
     }
   }
 
   for (int r = 0; r < count; ++r) {
     float* const out = head_in(op.out, r);
-    const float scale = 1.f / total[r].sum;
-    for (int d = 0; d < dim; ++d) out[d] = total_values[r * width + d] * scale;
+    const float share = kUnit<T> / total[r].sum;
+    for (int d = 0; d < op.out_dim; ++d) out[d] = total_values[r * width + d] * share;
   }
 }
 

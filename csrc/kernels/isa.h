@@ -1,8 +1,12 @@
-// All that differs between instruction sets: four tile constants and three instructions.
+// All that differs between instruction sets: a few constants, and a few instructions.
 // The rest is written once, in the compiler's vector types.
 #pragma once
 
 #include "../kernels.h"
+
+#ifdef FL_NEONDOT
+#define FL_NEON
+#endif
 
 #if defined(FL_EMULATE) || defined(FL_SCALAR)
 #define FL_PORTABLE
@@ -36,13 +40,30 @@ constexpr bool kHasPairDot = true;
 constexpr bool kHasPairDot = false;
 #endif
 
+// Whether integer products beat widening the weights, for each size of weight.
+#if defined(FL_SCALAR) || defined(FL_NEON)
+constexpr bool kHasShortDot = false;
+#else
+constexpr bool kHasShortDot = true;
+#endif
+#if defined(FL_AVX512BF16) || defined(FL_NEONDOT)
+constexpr bool kHasWideByteDot = true;  // its sums have 32 bits, not 16
+#else
+constexpr bool kHasWideByteDot = false;
+#endif
+constexpr bool kHasByteDot = kHasShortDot || kHasWideByteDot;
+
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using ShortPairs = int16_t __attribute__((vector_size(kLanes * 4)));
+using WrappingPairs = uint16_t __attribute__((vector_size(kLanes * 4)));
 
 // Has the value computed here, into a register. Left alone, GCC reorders a tile and spills its sums.
-FL_INLINE void pin([[maybe_unused]] Floats& x) {
+template <class Vector>
+FL_INLINE void pin([[maybe_unused]] Vector& x) {
 #if defined(FL_NEON)
   asm volatile("" : "+w"(x));
 #elif defined(__x86_64__) && !defined(FL_EMULATE)
@@ -85,6 +106,65 @@ FL_INLINE Floats pair_dot(Words a, Words b, Floats c) {
   c = multiply_add((Floats)(a & 0xffff0000u), (Floats)(b & 0xffff0000u), c);
   return multiply_add((Floats)(a << 16), (Floats)(b << 16), c);
 #endif
+}
+
+FL_INLINE Shorts extend_signs(const void* bytes) {
+#if defined(FL_PORTABLE) || defined(FL_NEON)
+  Bytes narrow;
+  __builtin_memcpy(&narrow, bytes, sizeof narrow);
+  return __builtin_convertvector(narrow, Shorts);
+#elif defined(FL_AVX2)
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(bytes)));
+#else
+  return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(bytes)));
+#endif
+}
+
+// c + the dot product of each lane's two 16-bit integers in a and b.
+FL_INLINE Ints short_dot(Words a, Words b, Ints c) {
+#if defined(FL_PORTABLE) || defined(FL_NEON)
+  return c + ((Ints)a >> 16) * ((Ints)b >> 16) + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16);
+#elif defined(FL_AVX2)
+  return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(FL_AVX512)
+  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#else
+  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+#endif
+}
+
+// c + the dot product of each lane's four codes, from 0 to 15, with its four signed bytes.
+// Unless kHasWideByteDot, a lane holds two 16-bit sums, which wrap around.
+FL_INLINE Ints byte_dot(Words codes, Words x, Ints c) {
+#if defined(FL_NEONDOT)
+  return vdotq_s32(c, (int8x16_t)codes, (int8x16_t)x);
+#elif defined(FL_PORTABLE) || defined(FL_NEON)
+  const ShortPairs low = (ShortPairs)(codes & 0x00ff00ff) * ((ShortPairs)(x << 8 & 0xff00ff00) >> 8);
+  const ShortPairs pairs = low + ((ShortPairs)codes >> 8) * ((ShortPairs)x >> 8);
+  if (kHasWideByteDot) return short_dot((Words)pairs, Words{} + 0x00010001, c);
+  return (Ints)((WrappingPairs)c + (WrappingPairs)pairs);
+#elif defined(FL_AVX2)
+  return (Ints)((WrappingPairs)c + (WrappingPairs)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
+#elif defined(FL_AVX512)
+  return (Ints)((WrappingPairs)c + (WrappingPairs)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x));
+#else
+  return (Ints)_mm512_dpbusd_epi32((__m512i)c, (__m512i)codes, (__m512i)x);
+#endif
+}
+
+// Stores each lane in a narrower integer type that it fits.
+template <class T>
+FL_INLINE void store_narrowed(T* to, Ints x) {
+#if defined(FL_AVX2) && !defined(FL_PORTABLE)
+  // GCC would take this one apart lane by lane.
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+  const __m128i narrow = sizeof(T) == 1 ? _mm_packs_epi16(shorts, shorts) : shorts;
+#else
+  typedef T Narrow __attribute__((vector_size(kLanes * sizeof(T))));
+  const Narrow narrow = __builtin_convertvector(x, Narrow);
+#endif
+  __builtin_memcpy(to, &narrow, kLanes * sizeof(T));
 }
 
 }  // namespace

@@ -6,19 +6,35 @@
 namespace fl {
 namespace {
 
-double exercise_arithmetic(int rounds) {
+// `step` is one instruction's worth of `terms` multiply-adds in each lane.
+template <class Sum, class Step>
+double exercise(int rounds, int terms, Step step) {
   constexpr int kSums = kTileRows * kPanelVectors;
   volatile float opaque = 0.f;
-  const Floats x = splat(opaque);
-  Floats sums[kSums];
-  FL_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = splat(opaque);
+  Words x = (Words)splat(opaque);
+  Sum sums[kSums];
+  FL_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = (Sum)splat(opaque);
   for (int round = 0; round < rounds; ++round) {
     FL_UNROLL for (int i = 0; i < kSums; ++i) {
-      sums[i] = kHasPairDot ? pair_dot((Words)x, (Words)x, sums[i]) : multiply_add(x, x, sums[i]);
+      pin(x);  // or the same product would be computed only once
+      sums[i] = step(x, sums[i]);
+      pin(sums[i]);
     }
   }
-  FL_UNROLL for (int i = 0; i < kSums; ++i) opaque = sum_lanes(sums[i]);
-  return double(rounds) * kSums * kLanes * (kHasPairDot ? 4 : 2);
+  FL_UNROLL for (int i = 0; i < kSums; ++i) opaque = sum_lanes((Floats)sums[i]);
+  return 2.0 * rounds * kSums * kLanes * terms;
+}
+
+double exercise_arithmetic(int bits, int rounds) {
+  if (bits == 4 && kHasByteDot) {
+    return exercise<Ints>(rounds, 4, [](Words x, Ints sum) { return byte_dot(x, x, sum); });
+  }
+  if (bits == 8 && kHasShortDot) {
+    return exercise<Ints>(rounds, 2, [](Words x, Ints sum) { return short_dot(x, x, sum); });
+  }
+  return exercise<Floats>(rounds, kHasPairDot ? 2 : 1, [](Words x, Floats sum) {
+    return kHasPairDot ? pair_dot(x, x, sum) : multiply_add((Floats)x, (Floats)x, sum);
+  });
 }
 
 float exercise_memory(const float* x, size_t n) {

@@ -1,81 +1,168 @@
 // One block of activations times a packed weight matrix.
 #pragma once
 
+#include "grouped.h"
 #include "product.h"
 
 namespace fl {
 namespace {
 
-// A panel's slice of this depth stays in L1 while every row of the block passes over it.
-constexpr int kSliceDepth = kPanel > 32 ? kBlockDepth / 2 : kBlockDepth;
+struct Block {
+  const Matmul& op;
+  int first_row, rows, first_column, width;
+  float* sums;
+  int sums_stride;
+  char* staged;  // inputs, where the tiles cannot read them as they are
 
-void finish_block(const Matmul& op, Range rows, Range columns, const float* sums, size_t stride) {
-  const bool gated = op.finish == Finish::gate;
-  const int end = lesser(columns.end, round_up(op.out.width, kLanes) * (gated ? 2 : 1));
-  for (int row = rows.begin; row < rows.end; ++row, sums += stride) {
-    float* out = op.out.data + row * op.out.stride;
-    const auto y = [&](int column) {
-      const Floats sum = load(sums + column - columns.begin);
-      return (op.bias ? sum + load(op.bias + column) : sum) * op.scale;
-    };
-    for (int c = columns.begin; c < end; c += gated ? 2 * kLanes : kLanes) {
-      if (gated) {
-        store(out + c / 2, silu(y(c)) * y(c + kLanes));
-      } else {
-        store(out + c, op.finish == Finish::add ? load(out + c) + y(c) : y(c));
-      }
+  const float* x(int row) const {
+    return op.x.data + (op.gather ? op.gather[first_row + row] : first_row + row) * op.x.stride;
+  }
+};
+
+// Walks the block by slices of the depth and stripes of columns. stage(k, length) readies a slice's
+// inputs, weights(column, k) locates a piece, and work(...) multiplies it.
+template <class P, class Stage, class Weights, class Work>
+FL_INLINE void sweep(const Block& block, P& p, int depth, int slice, Stage stage, Weights weights,
+                     Work work) {
+  // A single tile of rows reuses no weight, so it just streams them.
+  const bool streams = block.rows <= kTileRows;
+  const int stripe = streams ? block.width : kPanel;
+  const auto address = [&](int c, int k) { return reinterpret_cast<const char*>(weights(c, k)); };
+  for (int k = 0; k < depth; k += slice) {
+    const int length = lesser(slice, depth - k);
+    stage(k, length);
+    for (int c = 0; c < block.width; c += stripe) {
+      // The hardware cannot foresee the jump to the next piece.
+      const bool more_columns = c + stripe < block.width;
+      const int next_k = more_columns || k + slice >= depth ? k : k + slice;
+      p.ahead = address(more_columns ? c + stripe : 0, next_k);
+      const auto ahead_bytes = address(0, lesser(depth, next_k + slice)) - address(0, next_k);
+      p.out = block.sums + c;
+      work(c, k, length, stripe / kLanes, streams ? 0 : int(ahead_bytes));
     }
   }
 }
 
 template <class W>
-void matmul_block(const Matmul& op, Range rows, Range columns, Scratch scratch) {
-  const int count = rows.end - rows.begin, width = columns.end - columns.begin;
-  const int depth = round_up(op.weight.depth, kRun<W>);
-  // A single tile of rows reuses no weight, so it streams them in slices as long as staging allows.
-  const bool streams = count <= kTileRows;
-  const int slice = streams ? kSliceDepth * (kBlockRows / count) : kSliceDepth;
-  const int stripe = streams ? width : kPanel;
-
+void multiply_floats(const Block& block) {
+  const Matrix& m = block.op.weight;
   Product<W> p{};
   p.w_step = kPanel * kRun<W>;
-  p.panel_stride = panel_size<W>(op.weight);
-  p.out_stride = width;
-  float* const sums = take<float>(scratch, size_t(count) * width);
-  BFloat16* const staged = take<BFloat16>(scratch, kBlockRows * (kBlockDepth + 32));
-  const auto weights = [&](int column, int k) {
-    return column_start<W>(op.weight, columns.begin + column) + size_t(k) * kPanel;
-  };
+  p.panel_stride = panel_bytes(m) / sizeof(W);
+  p.out_stride = block.width;
+  const Input<W>* inputs = nullptr;
+  const int slice = kSliceDepth * (block.rows <= kTileRows ? kBlockRows / block.rows : 1);
+  const size_t stride = slice + 64 / sizeof(Input<W>);
 
-  for (int k = 0; k < depth; k += slice) {
-    p.depth = lesser(slice, depth - k);
-    p.resume = k > 0;
-    const float* x = op.x.data + rows.begin * op.x.stride + k;
-    if constexpr (kUsesPairDot<W>) {
-      p.x = staged;
-      p.x_stride = slice + 32;
-      for (int r = 0; r < count; ++r) convert(x + r * op.x.stride, p.depth, staged + r * p.x_stride);
-    } else {
-      p.x = x;
-      p.x_stride = op.x.stride;
+  const auto stage = [&](int k, int length) {
+    if constexpr (!kUsesPairDot<W>) {
+      if (!block.op.gather) {
+        inputs = block.x(0) + k, p.x_stride = block.op.x.stride;
+        return;
+      }
     }
-    for (int c = 0; c < width; c += stripe) {
-      p.w = weights(c, k);
-      p.out = sums + c;
-      // The hardware cannot foresee the jump to the next slice.
-      const bool more_columns = c + stripe < width;
-      const int next_k = more_columns || k + slice >= depth ? k : k + slice;
-      p.ahead = reinterpret_cast<const char*>(weights(more_columns ? c + stripe : 0, next_k));
-      const int ahead_bytes = lesser(slice, depth - next_k) * kPanel * int(sizeof(W));
-      multiply(p, count, stripe / kLanes, streams ? 0 : ahead_bytes);
+    auto* const staged = reinterpret_cast<Input<W>*>(block.staged);
+    for (int r = 0; r < block.rows; ++r) convert(block.x(r) + k, length, staged + r * stride);
+    inputs = staged, p.x_stride = stride;
+  };
+  const auto weights = [&](int column, int k) {
+    return column_start<W>(m, block.first_column + column) + size_t(k) * kPanel;
+  };
+  const auto work = [&](int column, int k, int length, int vectors, int ahead_bytes) {
+    if constexpr (!std::is_same_v<W, Float8>) {
+      p.x = inputs, p.w = weights(column, k), p.depth = length, p.resume = k > 0;
+      multiply(p, block.rows, vectors, ahead_bytes);
+    } else {
+      // Each group is scaled by itself. A few panels go through all their groups together, so that
+      // their weights are read in order.
+      const int step = lesser(vectors, widest_tile(block.rows));
+      float* const out = p.out;
+      for (int v = 0; v < vectors; v += step) {
+        for (int at = k; at < k + length; at += m.group) {
+          const int c = column + v * kLanes;
+          p.x = inputs + at - k, p.w = weights(c, at), p.out = out + v * kLanes;
+          p.scales = float8_scales(m, block.first_column + c, at / m.group);
+          p.depth = lesser(m.group, k + length - at), p.resume = at > 0;
+          multiply(p, block.rows, lesser(step, vectors - v), ahead_bytes ? p.depth * kPanel : 0);
+          p.ahead += ahead_bytes ? p.depth * kPanel : 0;
+        }
+      }
+    }
+  };
+  sweep(block, p, round_up(m.depth, kRun<W>), slice, stage, weights, work);
+}
+
+template <int kBits, class X>
+void multiply_integers(const Block& block, Scratch scratch) {
+  using P = GroupedProduct<kBits, X>;
+  const Matrix& m = block.op.weight;
+  auto* const staged = reinterpret_cast<X*>(block.staged);
+  auto* const terms = take<SpanTerms>(scratch, block.rows * P::kTermsStride);
+  P p{};
+  p.x = staged, p.terms = terms, p.group = m.group;
+  p.panel_stride = panel_bytes(m) / sizeof(uint32_t);
+  for (int r = 0; r < block.rows; ++r) {
+    __builtin_memset(block.sums + r * P::kOutStride, 0, sizeof(float) * block.width);
+  }
+
+  const auto stage = [&](int k, int length) {
+    for (int r = 0; r < block.rows; ++r) {
+      prepare_row(m, block.x(r), k, length, staged + r * P::kInputStride, terms + r * P::kTermsStride);
+    }
+  };
+  const auto weights = [&](int column, int k) {
+    const size_t words = size_t(k / m.group) * group_words(m);
+    return column_start<uint32_t>(m, block.first_column + column) + words * kPanel;
+  };
+  const auto work = [&](int column, int k, int length, int vectors, int ahead_bytes) {
+    p.w = weights(column, k), p.depth = length;
+    multiply(p, block.rows, vectors, ahead_bytes);
+  };
+  sweep(block, p, round_up(m.depth, m.group), P::kSlice, stage, weights, work);
+}
+
+void finish(const Block& block) {
+  const Matmul& op = block.op;
+  const int interleaved = op.finish == Finish::gate ? 2 : 1;
+  const int first = block.first_column / interleaved;
+  const int end = lesser(op.out.width, first + block.width / interleaved);
+  for (int r = 0; r < block.rows; ++r) {
+    float* const out = op.out.data + (block.first_row + r) * op.out.stride;
+    const auto y = [&](int column) {
+      const Floats sum = load(block.sums + r * block.sums_stride + column - block.first_column);
+      return (op.bias ? sum + load(op.bias + column) : sum) * op.scale;
+    };
+    for (int c = first; c < end; c += kLanes) {
+      Floats value = interleaved == 2 ? silu(y(2 * c)) * y(2 * c + kLanes) : y(c);
+      if (op.finish == Finish::add) value += load(out + c);
+      if (c + kLanes <= end) {
+        store(out + c, value);
+      } else {
+        for (int i = 0; c + i < end; ++i) out[c + i] = value[i];
+      }
     }
   }
-  finish_block(op, rows, columns, sums, width);
 }
 
 void matmul(const Matmul& op, Range rows, Range columns, Scratch scratch) {
-  with_type(op.weight.dtype,
-            [&](auto w) { matmul_block<decltype(w)>(op, rows, columns, scratch); });
+  const int count = rows.end - rows.begin, width = columns.end - columns.begin;
+  const int stride = op.weight.bits ? GroupedProduct<4, float>::kOutStride : width;
+  float* const sums = take<float>(scratch, size_t(count) * stride);
+  char* const staged = take<char>(scratch, kBlockRows * (4 * kBlockDepth + 64));
+  const Block block{op, rows.begin, count, columns.begin, width, sums, stride, staged};
+  const Matrix& m = op.weight;
+  if (m.bits == 4 && m.integer_inputs) {
+    if constexpr (kHasByteDot) multiply_integers<4, int8_t>(block, scratch);
+  } else if (m.bits == 8 && m.integer_inputs) {
+    if constexpr (kHasShortDot) multiply_integers<8, int16_t>(block, scratch);
+  } else if (m.bits == 4) {
+    multiply_integers<4, float>(block, scratch);
+  } else if (m.bits == 8) {
+    multiply_integers<8, float>(block, scratch);
+  } else {
+    with_type(m.dtype, [&](auto w) { multiply_floats<decltype(w)>(block); });
+  }
+  finish(block);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "vector.h"
+#include "tiling.h"
 
 namespace fl {
 namespace {
@@ -27,11 +27,14 @@ FL_INLINE void convert(const float* from, int n, BFloat16* to) {
   }
 }
 
-// How far a tile's prefetches lead its reads. On Zen 3, twice this is slower, and so is none.
-constexpr int kLeadBytes = 64 * kPanel;
+FL_INLINE void convert(const float* from, int n, float* to) {
+  __builtin_memcpy(to, from, n * sizeof(float));
+}
 
 template <class W>
 struct Product {
+  int runs() const { return ceil_div(depth, kRun<W>); }
+
   const Input<W>* x;
   size_t x_stride;
   const W* w;
@@ -41,10 +44,16 @@ struct Product {
   float* out;
   size_t out_stride;
   bool resume;  // add to what `out` holds
+  // Float8 weights: the sum is multiplied by these, which lie in panels too, before it is added.
+  const float* scales;
   // Memory that the caller needs next. A tile asks for `ahead_step` bytes of it with each run.
   const char* ahead;
   size_t ahead_step;
 };
+
+// What load_weights leaves for its callers to multiply by.
+template <class W>
+constexpr float kUnit = std::is_same_v<W, Float8> ? 256.f : 1.f;
 
 template <class W>
 FL_INLINE Floats load_weights(const W* w, int position_in_run) {
@@ -52,12 +61,15 @@ FL_INLINE Floats load_weights(const W* w, int position_in_run) {
     return (Floats)(position_in_run ? load<Words>(w) & 0xffff0000u : load<Words>(w) << 16);
   } else if constexpr (std::is_same_v<W, Float16>) {
     return widen_halves(load<Shorts>(w));
+  } else if constexpr (std::is_same_v<W, Float8>) {
+    // By way of float16, whose conversion gets subnormals right at full speed.
+    return widen_halves(extend_signs(w) << 7 & 0xbf80);
   } else {
     return load(w);
   }
 }
 
-template <class W, int kRows, int kVectors>
+template <int kRows, int kVectors, class W>
 __attribute__((noinline)) void tile(const Product<W>& p, int row, int vector) {
   constexpr int kVectorsInLine = 64 / (kLanes * kRun<W> * sizeof(W));
   const auto offset = [stride = p.panel_stride](int v) {
@@ -74,10 +86,11 @@ __attribute__((noinline)) void tile(const Product<W>& p, int row, int vector) {
   const char* ahead = p.ahead;
   float* const out = p.out + row * out_stride + vector * kLanes;
 
+  const bool scaled = std::is_same_v<W, Float8> && p.scales;
   Floats sums[kRows][kVectors];
   FL_UNROLL for (int r = 0; r < kRows; ++r) {
     FL_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = p.resume ? load(out + r * out_stride + v * kLanes) : Floats{};
+      sums[r][v] = p.resume && !scaled ? load(out + r * out_stride + v * kLanes) : Floats{};
     }
   }
   for (size_t run = 0; run < depth; run += kRun<W>, w += w_step) {
@@ -114,38 +127,15 @@ __attribute__((noinline)) void tile(const Product<W>& p, int row, int vector) {
   }
   FL_UNROLL for (int r = 0; r < kRows; ++r) {
     FL_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(out + r * out_stride + v * kLanes, sums[r][v]);
+      float* const to = out + r * out_stride + v * kLanes;
+      if (scaled) {
+        const int at = vector + v;
+        const float* scales = p.scales + at / kPanelVectors * (p.panel_stride / sizeof(float));
+        const Floats scale = load(scales + at % kPanelVectors * kLanes) * kUnit<W>;
+        sums[r][v] = multiply_add(sums[r][v], scale, p.resume ? load(to) : Floats{});
+      }
+      store(to, sums[r][v]);
     }
-  }
-}
-
-// Few rows leave registers free, and need more columns in flight to hide the adder's latency.
-constexpr int widest_tile(int rows) { return rows <= 2 ? 4 : kPanelVectors; }
-
-// Covers vectors [first, end) with the widest tiles that fit.
-template <class W, int kRows, int kVectors = widest_tile(kRows)>
-FL_INLINE void tile_across(const Product<W>& p, int row, int first, int end) {
-  for (; first + kVectors <= end; first += kVectors) tile<W, kRows, kVectors>(p, row, first);
-  if constexpr (kVectors > 1) tile_across<W, kRows, kVectors / 2>(p, row, first, end);
-}
-
-template <class W, int kRows = kTileRows>
-FL_INLINE void tile_rows(const Product<W>& p, int row, int rows, int vectors) {
-  if (rows == kRows) return tile_across<W, kRows>(p, row, 0, vectors);
-  if constexpr (kRows > 1) tile_rows<W, kRows - 1>(p, row, rows, vectors);
-}
-
-// out[rows][vectors * kLanes] = x[rows][depth] · w, while fetching `ahead_bytes` at p.ahead.
-template <class W>
-void multiply(Product<W> p, int rows, int vectors, int ahead_bytes) {
-  const int tiles = ceil_div(rows, kTileRows), runs = ceil_div(p.depth, kRun<W>);
-  p.ahead_step = lesser(ceil_div(ahead_bytes, tiles * runs), 64);
-  // Rows are shared evenly: a last tile of one row would take as long as one of four.
-  for (int left = tiles, row = 0; left > 0; --left) {
-    const int count = ceil_div(rows - row, left);
-    tile_rows(p, row, count, vectors);
-    row += count;
-    p.ahead += p.ahead_step * runs;
   }
 }
 

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. Everything but the table has internal linkage, and the
 // standard library's functions are not used, so no code can leak from one set's build to another's.
 #include "attention.h"
+#include "fit.h"
 #include "limits.h"
 #include "matmul.h"
 #include "rowwise.h"
@@ -9,9 +10,10 @@ namespace fl {
 
 extern const Kernels FL_TABLE;
 const Kernels FL_TABLE = {
-    kLanes,       kPanel,     kTileRows, matmul,    norm,
-    write_cache,  attend,     all_finite, maximum,  exponentiate,
-    count_from,   sum_from,   find_from, exercise_arithmetic, exercise_memory,
+    kLanes,       kPanel,     kTileRows, kHasByteDot, kHasShortDot,
+    matmul,       norm,       write_cache, attend,
+    all_finite,   maximum,    exponentiate, count_from, sum_from, find_from,
+    fit_group,    exercise_arithmetic, exercise_memory,
 };
 
 }  // namespace fl

@@ -1,6 +1,8 @@
 // Loads, reductions and elementary functions over one vector.
 #pragma once
 
+#include <utility>
+
 #include "isa.h"
 
 namespace fl {
@@ -24,18 +26,40 @@ FL_INLINE void store(void* to, Vector v) {
 FL_INLINE Floats splat(float x) { return x - Floats{}; }
 
 FL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+FL_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+FL_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+FL_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Adding it to a float below 2^22 leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Lane i of the result is lane i ^ kDistance of v.
+template <int kDistance, int... kLane>
+FL_INLINE Floats exchange(Floats v, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(v, Ints{(kLane ^ kDistance)...});
+#endif
+}
+
+// Combines lanes until `kLeft` remain, lane i having gathered every lane i + n * kLeft.
+template <int kLeft = 1, int kDistance = kLanes / 2, class Combine>
+FL_INLINE Floats fold_lanes(Floats v, Combine combine) {
+  if constexpr (kDistance < kLeft) {
+    return v;
+  } else {
+    const Floats other = exchange<kDistance>(v, std::make_integer_sequence<int, kLanes>{});
+    return fold_lanes<kLeft, kDistance / 2>(combine(v, other), combine);
+  }
+}
 
 FL_INLINE float sum_lanes(Floats v) {
-  FL_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    FL_UNROLL for (int i = 0; i < half; ++i) v[i] += v[i + half];
-  }
-  return v[0];
+  return fold_lanes(v, [](Floats a, Floats b) { return a + b; })[0];
 }
 
 FL_INLINE float max_lanes(Floats v) {
-  float best = v[0];
-  FL_UNROLL for (int i = 1; i < kLanes; ++i) best = v[i] > best ? v[i] : best;
-  return best;
+  return fold_lanes(v, [](Floats a, Floats b) { return larger(a, b); })[0];
 }
 
 // Calls body(vector, index) along x. The last vector is filled up with `padding`.
@@ -52,7 +76,7 @@ FL_INLINE void each_vector(const float* x, int n, float padding, Body body) {
 // e^x for x up to 88, within two units in the last place. It is exactly 1 at 0, and keeps NaN.
 // Below -64 it is exactly 0, which keeps slow subnormals out of the products that follow.
 FL_INLINE Floats exponential(Floats x) {
-  const Floats rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+  const Floats rounder = splat(kRounder);
   const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
   const Floats n = shifted - rounder;
   // ln 2 in two parts, the first so short that its product with n is exact.

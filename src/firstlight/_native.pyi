@@ -6,11 +6,13 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
+_Place: TypeAlias = tuple[int, int, int]
 
 class DType(Enum):
     bfloat16 = 0
     float16 = 1
     float32 = 2
+    float8_e4m3 = 3
 
 class Finish(Enum):
     store = 0
@@ -23,28 +25,68 @@ class Device:
     lanes: int
     panel: int
     def __init__(self, isa: str, scratch: _Array) -> None: ...
-    def pack(
-        self, rows: _Array, dtype: DType, matrix: Matrix, first: int, interleaved: int, turn: int, /
-    ) -> int: ...
-    def exercise_arithmetic(self, tasks: int, rounds: int, /) -> float: ...
+    def exercise_arithmetic(self, bits: int, tasks: int, rounds: int, /) -> float: ...
     def exercise_memory(self, rows: _Array, /) -> None: ...
 
 class Matrix:
     def __init__(
-        self, device: Device, memory: _Array, dtype: DType, columns: int, depth: int
+        self,
+        device: Device,
+        memory: _Array,
+        columns: int,
+        depth: int,
+        dtype: DType = ...,
+        bits: int = 0,
+        group: int = 0,
+        order: _Array | None = None,
+        integer_inputs: bool = False,
     ) -> None: ...
+
+def pack_floats(
+    device: Device, rows: _Array, dtype: DType, matrix: Matrix, place: _Place, /
+) -> int: ...
+def pack_scales(
+    device: Device, scales: _Array, group: int, matrix: Matrix, place: _Place, /
+) -> None: ...
+def pack_codes(
+    device: Device,
+    codes: _Array,
+    scales: _Array,
+    zeros: _Array,
+    group: int,
+    matrix: Matrix,
+    place: _Place,
+    /,
+) -> None: ...
+def quantize(
+    rows: _Array,
+    dtype: DType,
+    bits: int,
+    group: int,
+    threads: int,
+    codes: _Array,
+    scales: _Array,
+    zeros: _Array,
+    /,
+) -> None: ...
 
 class Program:
     def __init__(
         self, device: Device, rows: int, vocab: int, blocks: int, hidden: int, /
     ) -> None: ...
-    def embed(self, table: Matrix, out: _Array, /) -> None: ...
+    def embed(self, table: Matrix, scale: float, out: _Array, /) -> None: ...
     def angles(
         self, frequencies: Sequence[float], axes: Sequence[int], scale: float, out: _Array, /
     ) -> None: ...
     def norm(self, x: _Array, weight: _Array, eps: float, out: _Array, /) -> None: ...
     def matmul(
-        self, x: _Array, weight: Matrix, bias: _Array | None, finish: Finish, out: _Array
+        self,
+        x: _Array,
+        weight: Matrix,
+        bias: _Array | None,
+        scale: float,
+        finish: Finish,
+        out: _Array,
     ) -> None: ...
     def attention(
         self,
@@ -62,8 +104,46 @@ class Program:
         key_norm: _Array | None,
         eps: float,
     ) -> None: ...
+    def latent_attention(
+        self,
+        queries: _Array,
+        latent: _Array,
+        angles: _Array,
+        absorbed: _Array,
+        out: _Array,
+        pages: _Array,
+        dtype: DType,
+        key_maps: Sequence[Matrix],
+        value_maps: Sequence[Matrix],
+        norm: _Array,
+        eps: float,
+        scale: float,
+        interleaved: bool,
+    ) -> None: ...
+    def route(
+        self,
+        logits: _Array,
+        out: _Array,
+        bias: _Array | None,
+        sigmoid: bool,
+        normalize: bool,
+        groups: int,
+        kept_groups: int,
+        group_best: int,
+        scale: float,
+    ) -> None: ...
+    def experts(
+        self,
+        x: _Array,
+        routes: _Array,
+        hidden: _Array,
+        results: _Array,
+        out: _Array,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+    ) -> None: ...
     def keep_drawn(self, buffers: Sequence[_Array], /) -> None: ...
-    def logits(self, x: _Array, weight: Matrix, out: _Array, /) -> None: ...
+    def logits(self, x: _Array, weight: Matrix, scale: float, out: _Array, /) -> None: ...
     def step(
         self, chunks: list[Any], /
     ) -> list[tuple[int, float, int, list[int], list[float]]]: ...

@@ -38,6 +38,26 @@ def _rope(kind, **fields):
 _SHORT = {"original_max_position_embeddings": 128}
 _LLAMA3 = _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT)
 _SLIDING = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+_GRANITE = {
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_QWEN_MOE = {"moe_intermediate_size": 40, "num_experts_per_tok": 4}
+_GROUPS = {"n_group": 8, "topk_group": 3}
+_DEEPSEEK = {
+    **_rope("yarn", factor=8.0, mscale=0.707, mscale_all_dim=0.707, **_SHORT),
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "num_experts_per_tok": 6,
+}
 
 # name: (model_type, config, a change to config.json that makes it a slightly different model)
 VARIANTS = {
@@ -56,6 +76,45 @@ VARIANTS = {
         _rope("yarn", factor=8.0, attention_factor=1.0, **_SHORT),
     ),
     "qwen3": ("qwen3", {"head_dim": 128}, _rope("default", rope_theta=11_000.0)),
+    "granite": ("granite", _GRANITE, {"residual_multiplier": 0.55}),
+    "mixtral": ("mixtral", {"num_local_experts": 8}, {"num_experts_per_tok": 1}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        {
+            **_QWEN_MOE,
+            "num_experts": 12,
+            "shared_expert_intermediate_size": 72,
+            "mlp_only_layers": [0],
+        },
+        {"norm_topk_prob": True},
+    ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {**_QWEN_MOE, "num_experts": 16, "norm_topk_prob": True},
+        {"norm_topk_prob": False},
+    ),
+    "granite-moe": ("granitemoe", {**_GRANITE, "intermediate_size": 48}, {"logits_scaling": 1.5}),
+    "deepseek-v2-lite": (
+        "deepseek_v2",
+        {**_DEEPSEEK, "q_lora_rank": None, "n_routed_experts": 8},
+        _rope("yarn", factor=8.0, **_SHORT),
+    ),
+    "deepseek-v2": (
+        "deepseek_v2",
+        {
+            **_DEEPSEEK,
+            **_GROUPS,
+            "n_routed_experts": 160,
+            "topk_method": "group_limited_greedy",
+            "routed_scaling_factor": 16.0,
+        },
+        {"topk_method": "greedy"},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        {**_DEEPSEEK, **_GROUPS, "n_routed_experts": 384, "routed_scaling_factor": 1.0},
+        {"rope_interleave": False},
+    ),
 }
 
 
@@ -95,7 +154,9 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def write_checkpoint(folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", **config):
+def write_checkpoint(
+    folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", fused=False, **config
+):
     """Weights keep activations near unit size. transformers' own are so small as to hide errors."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_BASE | config)))
@@ -106,7 +167,16 @@ def write_checkpoint(folder, model_type="llama", dtype=torch.bfloat16, shard="1G
                 parameter.normal_(0, 1.3 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
-    model.to(torch.bfloat16).to(dtype).save_pretrained(folder, max_shard_size=shard)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1)
+    model.to(torch.bfloat16).to(dtype).save_pretrained(
+        folder, max_shard_size=shard, save_original_format=not fused
+    )
+    return add_tokenizer(folder)
+
+
+def add_tokenizer(folder):
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
     tokens = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Protocol
 
 from firstlight.footprints import CpuFootprint
-from firstlight.formats import DenseRows
+from firstlight.formats.rows import Rows
 from firstlight.graph.batch import Chunk, Drawn
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 
 
 class Backend(Protocol):
-    def load(self, weight: Weight, part: int, rows: DenseRows) -> int:
-        """Copies in some rows of one part. Returns how many values overflowed the stored type."""
+    def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        """Copies in one part's rows from `first`. Returns how many values its type cannot hold."""
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         """Caches every chunk before any attends, and answers the draws in order."""
@@ -23,7 +23,7 @@ def create_backend(plan: Plan) -> Backend:
     if isinstance(plan.footprint, CpuFootprint):
         from firstlight.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(plan.graph, plan.footprint, plan.memory)
+        return CpuBackend(plan, plan.footprint)
     from firstlight.backends.reference.backend import ReferenceBackend
 
-    return ReferenceBackend(plan.graph, plan.footprint.dtype, plan.memory)
+    return ReferenceBackend(plan)

@@ -14,6 +14,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -47,6 +48,9 @@ def locate(model: str, revision: str | None) -> Source:
                 fix="Leave --revision out.",
             )
         return Source(path)
+    if model.lower().endswith(".gguf"):
+        fix = "Use the model's safetensors release. For a small one, add --quantization int4."
+        raise _not_found(model, "a GGUF file", fix)
     if os.path.exists(path):
         raise _not_found(model, "a file", "Name the folder that holds config.json.")
     if not _HUB_NAME.fullmatch(model) or len(model) > 200:

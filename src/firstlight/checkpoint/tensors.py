@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,28 +41,44 @@ class StoredTensor:
     path: Path
     offset: int
     size: int
+    # The file holds the transpose of `shape`.
+    transposed: bool = False
 
-    def windows(self, max_bytes: int) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Yields (first row, rows). A window is unmapped when its array is dropped."""
+    def slab(self, index: int, transposed: bool) -> StoredTensor:
+        """Entry `index` along the first axis."""
+        size, shape = (
+            self.size // self.shape[0],
+            self.shape[:0:-1] if transposed else self.shape[1:],
+        )
+        offset = self.offset + index * size
+        return StoredTensor(self.name, self.dtype, shape, self.path, offset, size, transposed)
+
+    def array(self) -> NDArray[Any]:
+        """A view of the file, which is unmapped when the array is dropped."""
+        values = self._map(self.offset, self.size)
+        return values.reshape(self.shape[::-1]).T if self.transposed else values.reshape(self.shape)
+
+    def rows(self, first: int, end: int) -> NDArray[Any]:
+        if self.transposed:
+            return self.array()[first:end]
+        row_bytes = self.size // self.shape[0]
+        values = self._map(self.offset + first * row_bytes, (end - first) * row_bytes)
+        return values.reshape(-1, *self.shape[1:])
+
+    def _map(self, start: int, length: int) -> NDArray[Any]:
         import numpy as np
 
-        row_bytes = self.size // self.shape[0]
-        step = max(1, max_bytes // row_bytes)
+        skip = start % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
         try:
             with self.path.open("rb") as file:
-                _require_length(self.path, os.fstat(file.fileno()).st_size, self.offset + self.size)
-                for first in range(0, self.shape[0], step):
-                    length = min(step, self.shape[0] - first) * row_bytes
-                    start = self.offset + first * row_bytes
-                    skip = start % mmap.ALLOCATIONGRANULARITY
-                    flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
-                    window = mmap.mmap(
-                        file.fileno(), skip + length, flags, mmap.PROT_READ, offset=start - skip
-                    )
-                    rows = np.frombuffer(window, _CARRIERS[self.dtype], offset=skip)
-                    yield first, rows.reshape(-1, *self.shape[1:])
+                _require_length(self.path, os.fstat(file.fileno()).st_size, start + length)
+                window = mmap.mmap(
+                    file.fileno(), skip + length, flags, mmap.PROT_READ, offset=start - skip
+                )
         except OSError as error:
             raise config.unreadable(self.path, error) from None
+        return np.frombuffer(window, _CARRIERS[self.dtype], offset=skip)
 
 
 def _require_length(path: Path, found: int, needed: int) -> None:
@@ -145,7 +160,9 @@ def read_headers(folder: Path) -> dict[str, StoredTensor]:
             f"{folder} has no weights that Firstlight reads",
             found=listing(others) or "no weight files",
             expected=f"{SINGLE_FILE}, or shards with {INDEX_FILE}",
-            fix="Use the model's safetensors release, or save it again with transformers.",
+            fix="Use the model's safetensors release. For a small one, add --quantization int4."
+            if any(".gguf" in name for name in others)
+            else "Use the model's safetensors release, or save it again with transformers.",
         )
     problems = Problems()
     tensors: dict[str, StoredTensor] = {}

@@ -89,7 +89,7 @@ class Engine:
         for block in choice.sequence.blocks[choice.sequence.first_held :]:
             self.scheduler.pool.forget(block)
         self.abort(choice.request)
-        half = self.startup.plan.footprint.dtype == "float16"
+        half = self.startup.plan.footprint.cache_dtype == "float16"
         problem = Problem(
             "non-finite-logits",
             "The model's output is not a number",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from firstlight.checkpoint import locate, read_headers, read_json
 from firstlight.errors import Problems
+from firstlight.formats import read_quantization
 from firstlight.hardware import Cpu, probe_cpu
 from firstlight.inputs.chat import ChatTemplate, find_template
 from firstlight.inputs.generation import Generation, read_generation
@@ -38,11 +39,12 @@ def prepare(settings: Settings, cpu: Cpu | None = None) -> Startup:
         take_defaults = settings.generation_config == "auto"
         generation = read_generation(folder, config, take_defaults=take_defaults)
     with problems.gather():
+        quantization = read_quantization(folder, config)
         if source.pending:
-            check_config(settings, config, cpu)
+            check_config(settings, config, quantization, cpu)
             if not problems:
                 source.fetch_weights()
         if not (source.pending and problems):
-            plan = make_plan(settings, config, read_headers(folder), cpu)
+            plan = make_plan(settings, config, quantization, read_headers(folder), cpu)
     problems.raise_any()
     return Startup(plan, tokenizer, chat_template, generation)

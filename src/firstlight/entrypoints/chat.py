@@ -100,8 +100,7 @@ def _take_turn(client: _Client, model: str, messages: list[dict[str, str]], text
 
 
 def run(words: Sequence[str]) -> int:
-    words = ["--quick" if word == "-q" else word for word in words]
-    given = read_options(read_flags(words, _OPTIONS), _OPTIONS, flag_name)
+    given = read_options(read_flags(words, _OPTIONS, short={"-q": "--quick"}), _OPTIONS, flag_name)
     client = _Client(given.get("url", _DEFAULT_URL), given.get("api_key"))
     model = given.get("model_name") or client.first_model()
     system = given.get("system_prompt")

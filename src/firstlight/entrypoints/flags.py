@@ -23,7 +23,10 @@ def _resolve(name: str, known: Collection[str]) -> str:
 
 
 def read_flags(
-    words: Sequence[str], options: Mapping[str, Option], positional: str | None = None
+    words: Sequence[str],
+    options: Mapping[str, Option],
+    positional: str | None = None,
+    short: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """The text given for each option. Unknown ones are kept, to be refused with the rest."""
     given: dict[str, Any] = {}
@@ -42,6 +45,7 @@ def read_flags(
             given[positional] = word
             continue
         flag, has_value, value = word.partition("=")
+        flag = (short or {}).get(flag, flag)
         typed = flag.removeprefix("--").replace("-", "_") if flag.startswith("--") else flag
         name = _resolve(typed, options)
         negated = _resolve(typed.removeprefix("no_"), options)

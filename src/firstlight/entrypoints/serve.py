@@ -34,7 +34,8 @@ def run(words: Sequence[str]) -> int:
     started = time.perf_counter()
     # NumPy would start a thread for each core, which spin beside ours and are never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    settings = Settings.read(read_flags(words, OPTIONS | INERT_OPTIONS, "model"), flag_name)
+    given = read_flags(words, OPTIONS | INERT_OPTIONS, "model", short={"-q": "--quantization"})
+    settings = Settings.read(given, flag_name)
     listener = _reserve_port(settings.host, settings.port)
     startup = prepare(settings)
     print(describe(startup.plan), file=sys.stderr, flush=True)

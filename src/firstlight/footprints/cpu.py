@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from firstlight.footprints.base import COMMON_RESERVES, LOGIT_ROWS, round_up
-from firstlight.graph.cache import KVCache
-from firstlight.graph.ops import Graph
-from firstlight.graph.weights import DTYPE_BYTES, Weight
+from firstlight.footprints.base import INTERPRETER_RESERVE, LOGIT_ROWS, round_up
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
+from firstlight.graph.kinds import DTYPE_BYTES, GROUP_UNIT, Dense, Float8, GroupedInt, Kind
+from firstlight.graph.ops import Graph, Route
+from firstlight.graph.weights import Weight
 
 LINE_BYTES = 64
 
-# For each instruction set: the floats in a vector, and the output columns in a panel.
-_SHAPES = {
-    "avx512bf16": (16, 64),
-    "avx512": (16, 64),
-    "avx2": (8, 16),
-    "neon": (4, 16),
-    "scalar": (4, 8),
+
+class _Isa(NamedTuple):
+    lanes: int  # floats in a vector
+    panel: int  # output columns in a panel
+    integer_dots: tuple[int, ...]  # the sizes of weight that it multiplies faster by integers
+
+
+_ISAS = {
+    "avx512bf16": _Isa(16, 64, (4, 8)),
+    "avx512": _Isa(16, 64, (4, 8)),
+    "avx2": _Isa(8, 16, (4, 8)),
+    "neondot": _Isa(4, 16, (4,)),
+    "neon": _Isa(4, 16, ()),
+    "scalar": _Isa(4, 8, ()),
 }
 _WIDEST_VECTOR = 16
-_BLOCK_ROWS, _BLOCK_COLUMNS, _BLOCK_DEPTH = 96, 256, 512
+_BLOCK_ROWS, _GROUPED_BLOCK_COLUMNS, _BLOCK_DEPTH = 96, 512, 512
 _ATTENTION_ROWS, _SEGMENT_KEYS = 48, 256
 
 
@@ -31,48 +41,83 @@ def row_bytes(width: int) -> int:
 
 @dataclass(frozen=True)
 class CpuFootprint:
-    dtype: str
+    cache_dtype: str
     isa: str
     threads: int
+    quantize_activations: bool = True
 
     @property
     def lanes(self) -> int:
-        return _SHAPES[self.isa][0]
+        return _ISAS[self.isa].lanes
 
     def describe(self) -> str:
         return f"cpu, {self.isa} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
-    def columns(self, weight: Weight) -> int:
+    def input_bits(self, kind: Kind) -> int | None:
+        wanted = self.quantize_activations and isinstance(kind, GroupedInt)
+        bits = kind.bits if isinstance(kind, GroupedInt) else 0
+        return 2 * bits if wanted and bits in _ISAS[self.isa].integer_dots else None
+
+    def group(self, kind: GroupedInt | Float8, depth: int) -> int:
+        """The inputs that share a scale in memory. A longer group's scale is repeated."""
+        if isinstance(kind, Float8):
+            return math.gcd(kind.group or 0, 256)
+        return math.gcd(kind.group or round_up(depth, GROUP_UNIT), 128)
+
+    def _columns(self, weight: Weight) -> int:
         """A gated weight's halves alternate a vector at a time, so each is padded to one."""
-        if weight.gated:
-            return 2 * round_up(weight.shape[0] // 2, self.lanes)
-        return weight.shape[0]
+        return 2 * round_up(weight.shape[0] // 2, self.lanes) if weight.gated else weight.shape[0]
 
-    def weight_bytes(self, weight: Weight) -> int:
+    def matrix_shapes(self, weight: Weight) -> list[tuple[int, int]]:
+        """An absorbed weight is each head's map into the latent, and then each one's map out."""
+        depth = weight.shape[1]
+        if absorbed := weight.absorbed:
+            heads = absorbed.heads
+            return [(depth, absorbed.key_dim)] * heads + [(absorbed.value_dim, depth)] * heads
+        return [(self._columns(weight), depth)]
+
+    def matrix_bytes(self, columns: int, depth: int, kind: Kind) -> int:
+        if isinstance(kind, Dense):
+            column = round_up(depth, 2 if kind.dtype == "bfloat16" else 1) * DTYPE_BYTES[kind.dtype]
+        else:
+            group = self.group(kind, depth)
+            padded = round_up(depth, group)
+            codes = round_up(depth, 8) if isinstance(kind, Float8) else padded * kind.bits // 8
+            column = codes + 4 * (padded // group)
+        return round_up(round_up(columns, _ISAS[self.isa].panel) * column, LINE_BYTES)
+
+    def order_bytes(self, weight: Weight, kind: Kind) -> int:
+        ordered = isinstance(kind, GroupedInt) and kind.ordered
+        return round_up(4 * weight.shape[1], LINE_BYTES) if ordered else 0
+
+    def weight_bytes(self, weight: Weight, kind: Kind) -> int:
         if not weight.is_matrix:
-            return round_up(4 * self.columns(weight), LINE_BYTES)
-        depth = round_up(weight.shape[1], 2 if self.dtype == "bfloat16" else 1)
-        return (
-            round_up(self.columns(weight), _SHAPES[self.isa][1]) * depth * DTYPE_BYTES[self.dtype]
-        )
+            return round_up(4 * self._columns(weight), LINE_BYTES)
+        matrices = sum(self.matrix_bytes(*shape, kind) for shape in self.matrix_shapes(weight))
+        return matrices + self.order_bytes(weight, kind)
 
-    def block_bytes(self, cache: KVCache) -> int:
-        return cache.block_elements(value_align=_WIDEST_VECTOR) * DTYPE_BYTES[self.dtype]
+    def block_bytes(self, cache: Cache) -> int:
+        return cache.block_elements(value_align=_WIDEST_VECTOR) * DTYPE_BYTES[self.cache_dtype]
 
-    def activations(self, graph: Graph, tokens: int) -> dict[str, int]:
-        sizes = {buffer.name: tokens * row_bytes(buffer.width) for buffer in graph.buffers}
+    def activations(self, graph: Graph, tokens: int, length: int) -> dict[str, int]:
+        sizes = {b.name: tokens * b.rows_per_token * row_bytes(b.width) for b in graph.buffers}
         sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(graph.vocab_size)
         sizes["scratch"] = self.threads * _scratch_bytes(graph)
         return sizes
 
     def reserves(self) -> dict[str, int]:
-        return dict(COMMON_RESERVES)
+        return dict(INTERPRETER_RESERVE)
 
 
 def _scratch_bytes(graph: Graph) -> int:
     """One thread's scratch: the most that any one kernel takes."""
-    matmul = _BLOCK_ROWS * (4 * _BLOCK_COLUMNS + 2 * (_BLOCK_DEPTH + 32))
+    staged, span_terms = 4 * _BLOCK_DEPTH + LINE_BYTES, 12 * (4 * _BLOCK_DEPTH // GROUP_UNIT)
+    matmul = _BLOCK_ROWS * (4 * _GROUPED_BLOCK_COLUMNS + LINE_BYTES + staged + span_terms)
     head = round_up(max(cache.head_dim for cache in graph.caches), _WIDEST_VECTOR)
     attention = _ATTENTION_ROWS * (3 * 4 * head + (4 + 2) * _SEGMENT_KEYS)
+    if any(isinstance(cache, LatentCache) for cache in graph.caches):
+        attention += 4 * BLOCK_TOKENS * (head + _ATTENTION_ROWS)
+    experts = max((op.logits.width for op in graph.ops if isinstance(op, Route)), default=0)
+    router = 4 * round_up(4 * experts, LINE_BYTES)
     sampler = 2 * round_up(4 * graph.vocab_size, LINE_BYTES)
-    return max(matmul, attention, sampler)
+    return max(matmul, attention, router, sampler)

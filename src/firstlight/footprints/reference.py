@@ -5,31 +5,41 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from firstlight.footprints.base import COMMON_RESERVES
-from firstlight.graph.cache import KVCache
+from firstlight.footprints.base import INTERPRETER_RESERVE
+from firstlight.graph.cache import Cache
+from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
 from firstlight.graph.ops import Graph
-from firstlight.graph.weights import DTYPE_BYTES, Weight
+from firstlight.graph.weights import Weight
 
 
 @dataclass(frozen=True)
 class ReferenceFootprint:
-    dtype: str
+    cache_dtype: str
+    threads: int
 
     def describe(self) -> str:
         return "reference, plain PyTorch"
 
-    def weight_bytes(self, weight: Weight) -> int:
-        return math.prod(weight.shape) * (DTYPE_BYTES[self.dtype] if weight.is_matrix else 4)
+    def input_bits(self, kind: Kind) -> int | None:
+        return None
 
-    def block_bytes(self, cache: KVCache) -> int:
-        return cache.block_elements() * DTYPE_BYTES[self.dtype]
+    def weight_bytes(self, weight: Weight, kind: Kind) -> int:
+        if isinstance(kind, Dense):
+            return math.prod(weight.shape) * DTYPE_BYTES[kind.dtype]
+        rows, depth = weight.shape
+        codes = -(-depth * kind.bits // 8) if isinstance(kind, GroupedInt) else depth
+        return rows * (codes + 2 * 4 * group_count(depth, kind.group)) + 8 * depth
 
-    def activations(self, graph: Graph, tokens: int) -> dict[str, int]:
-        sizes = {buffer.name: 4 * tokens * buffer.width for buffer in graph.buffers}
+    def block_bytes(self, cache: Cache) -> int:
+        return cache.block_elements() * DTYPE_BYTES[self.cache_dtype]
+
+    def activations(self, graph: Graph, tokens: int, length: int) -> dict[str, int]:
+        sizes = {b.name: 4 * tokens * b.rows_per_token * b.width for b in graph.buffers}
         largest = max(math.prod(weight.shape) for weight in graph.weights)
-        # An op widens its weight to float32, and holds a few copies of its output at once.
-        sizes["temporaries"] = 4 * largest + 4 * max(sizes.values())
+        # An op holds a few float32 copies of its weight, of its output, or of a context's keys.
+        keys = length * max(buffer.width for buffer in graph.buffers)
+        sizes["temporaries"] = 3 * 4 * max(largest, keys) + 4 * max(sizes.values())
         return sizes
 
     def reserves(self) -> dict[str, int]:
-        return {**COMMON_RESERVES, "PyTorch": 512 * 2**20}
+        return {**INTERPRETER_RESERVE, "PyTorch": 512 * 2**20}

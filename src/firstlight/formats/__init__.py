@@ -1,6 +1,6 @@
-"""Stored formats: which tensors of a checkpoint make up each declared weight."""
+"""Stored formats: which tensors of a checkpoint make up each declared weight, and how."""
 
-from firstlight.formats.binding import Binding, bind, check_format
-from firstlight.formats.dense import DenseRows, DenseSource
+from firstlight.formats.binding import Binding, bind
+from firstlight.formats.registry import read_format, read_quantization
 
-__all__ = ["Binding", "DenseRows", "DenseSource", "bind", "check_format"]
+__all__ = ["Binding", "bind", "read_format", "read_quantization"]

@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from firstlight.checkpoint import StoredTensor
+from firstlight.formats.layout import Expected, Layout, Shape, Tensors
+from firstlight.graph.kinds import Dense
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+    from firstlight.formats.rows import Rows
 
 
-@dataclass(frozen=True)
-class DenseRows:
-    """Rows of a part from `first` onwards. NumPy has no bfloat16, so those come as uint16."""
+def _open(tensors: Tensors) -> Callable[[int, int], Rows]:
+    from firstlight.formats.rows import DenseRows
 
-    first: int
-    values: NDArray[Any]
-    dtype: str
-
-    def as_float32(self) -> NDArray[np.float32]:
-        if self.dtype == "bfloat16":
-            widened: NDArray[np.float32] = (self.values.astype("u4") << 16).view("f4")
-            return widened
-        return self.values.astype("f4")
+    [tensor] = tensors.values()
+    return lambda first, end: DenseRows(tensor.rows(first, end), tensor.dtype)
 
 
-@dataclass(frozen=True)
-class DenseSource:
-    tensor: StoredTensor
-
-    def read(self, max_bytes: int) -> Iterator[DenseRows]:
-        for first, values in self.tensor.windows(max_bytes):
-            yield DenseRows(first, values, self.tensor.dtype)
+def dense_layout(leaf: str, shape: Shape) -> Layout:
+    return Layout(Dense("float32"), {leaf: Expected([shape])}, _open)

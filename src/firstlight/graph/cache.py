@@ -22,3 +22,22 @@ class KVCache:
     def block_elements(self, value_align: int = 1) -> int:
         value_dim = -(-self.head_dim // value_align) * value_align
         return BLOCK_TOKENS * self.heads * (self.head_dim + value_dim)
+
+
+@dataclass(frozen=True, eq=False)
+class LatentCache:
+    """One latent of `rank` for all the heads' keys and values, and one rotated key."""
+
+    rank: int
+    rope_dim: int
+    window: None = None
+
+    @property
+    def head_dim(self) -> int:
+        return self.rank + self.rope_dim
+
+    def block_elements(self, value_align: int = 1) -> int:
+        return BLOCK_TOKENS * -(-self.head_dim // value_align) * value_align
+
+
+Cache = KVCache | LatentCache

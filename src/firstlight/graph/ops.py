@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from firstlight.graph.cache import KVCache
+from firstlight.graph.cache import Cache, KVCache, LatentCache
 from firstlight.graph.weights import Weight
 
 T = TypeVar("T")
@@ -17,12 +17,14 @@ T = TypeVar("T")
 class Buffer:
     name: str
     width: int
+    rows_per_token: int = 1
 
 
 @dataclass(frozen=True)
 class Embed:
     table: Weight
     out: Buffer
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Linear:
     bias: Weight | None
     out: Buffer
     add: bool = False
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,63 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class LatentAttention:
+    """Attention whose keys and values are `maps` times a cached latent.
+
+    Each head of `queries`, and `latent` too, ends in the part that rope turns. A backend may fold
+    `maps` into the queries and the output instead, working in `absorbed`.
+    """
+
+    queries: Buffer
+    latent: Buffer
+    angles: Buffer
+    cache: LatentCache
+    maps: Weight
+    norm: Weight
+    eps: float
+    scale: float
+    interleaved: bool  # rope turns neighbouring dimensions, not the two halves
+    absorbed: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Scores are a softmax or a sigmoid. Experts are chosen only from the `kept_groups` whose
+    `group_best` highest scores add up to the most."""
+
+    sigmoid: bool = False
+    normalize: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1
+
+
+@dataclass(frozen=True)
+class Route:
+    """A row of `out` gets the chosen experts and then their weights. `bias` only sways choice."""
+
+    logits: Buffer
+    routing: Routing
+    bias: Weight | None
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Adds each row's weighted experts to `out`, working in `hidden` and `results`."""
+
+    x: Buffer
+    routes: Buffer
+    gate_up: tuple[Weight, ...]
+    down: tuple[Weight, ...]
+    hidden: Buffer
+    results: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True)
 class KeepDrawn:
     """Drops the rows that no token is drawn from. Later ops see only those that remain."""
 
@@ -90,9 +150,21 @@ class Logits:
 
     x: Buffer
     weight: Weight
+    scale: float = 1.0
 
 
-Op = Embed | Angles | Norm | Linear | Attention | KeepDrawn | Logits
+Op = (
+    Embed
+    | Angles
+    | Norm
+    | Linear
+    | Attention
+    | LatentAttention
+    | Route
+    | Experts
+    | KeepDrawn
+    | Logits
+)
 
 
 @dataclass(frozen=True)
@@ -114,8 +186,8 @@ class Graph:
         return tuple(dict.fromkeys(self._each(Buffer)))
 
     @cached_property
-    def caches(self) -> tuple[KVCache, ...]:
-        return tuple(self._each(KVCache))
+    def caches(self) -> tuple[Cache, ...]:
+        return tuple(op.cache for op in self.ops if isinstance(op, Attention | LatentAttention))
 
     @property
     def window(self) -> int | None:
@@ -124,4 +196,7 @@ class Graph:
         return max(windows) if len(windows) == len(self.caches) else None
 
     def _each(self, kind: type[T]) -> Iterator[T]:
-        return (value for op in self.ops for value in vars(op).values() if isinstance(value, kind))
+        for field in (field for op in self.ops for field in vars(op).values()):
+            yield from (
+                v for v in (field if type(field) is tuple else [field]) if isinstance(v, kind)
+            )

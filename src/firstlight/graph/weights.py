@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+class Use(Enum):
+    """What a matrix is for, which limits how it may be quantised."""
+
+    LAYER = auto()
+    HEAD = auto()
+    TABLE = auto()  # rows are looked up in it, and it may also be the head
+    ROUTER = auto()  # a rounding could change which expert is chosen
 
 
 @dataclass(frozen=True)
@@ -19,18 +27,42 @@ class Split:
     unit: int
 
 
+@dataclass(frozen=True, eq=False)
+class FusedExperts:
+    """A layer's experts may be stored together, under one of these (gate_up, down) names."""
+
+    names: tuple[tuple[str, str], ...]
+    count: int
+    width: int
+    hidden: int
+
+
 @dataclass(frozen=True)
+class FusedPart:
+    experts: FusedExperts
+    expert: int
+    is_down: bool
+    first_row: int
+
+
+@dataclass(frozen=True, eq=False)
 class Part:
-    """One tensor of a checkpoint. The first of `modules` that has `<module>.<leaf>` supplies it."""
+    """One tensor of a model. The first of `modules` that the checkpoint has supplies it."""
 
     modules: tuple[str, ...]
     leaf: str
     shape: tuple[int, ...]
     split: Split | None = None
+    fused: FusedPart | None = None
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(f"{module}.{self.leaf}" for module in self.modules)
+
+@dataclass(frozen=True)
+class Absorbed:
+    """The matrix expands a latent: for each head, `key_dim` rows of key and then `value_dim`."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +74,8 @@ class Weight:
 
     parts: tuple[Part, ...]
     gated: bool = False
+    use: Use = Use.LAYER
+    absorbed: Absorbed | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

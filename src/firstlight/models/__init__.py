@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 
 from firstlight.checkpoint import Config
 from firstlight.errors import refusal, show
 from firstlight.graph.ops import Graph
-from firstlight.models import llama, mistral, qwen
+from firstlight.models import deepseek, granite, llama, mistral, qwen, qwen_moe
 from firstlight.models.decoder import Decoder
 
 # By model_type: the one architecture of that type that generates text, and its builder.
@@ -16,10 +16,17 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "mistral": ("MistralForCausalLM", mistral.mistral),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
+    "granite": ("GraniteForCausalLM", granite.granite),
+    "mixtral": ("MixtralForCausalLM", mistral.mixtral),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", qwen_moe.qwen2_moe),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen_moe.qwen3_moe),
+    "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
+    "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
 }
 
 
-def build_graph(config: Config, stored: Container[str] = ()) -> Graph:
+def build_graph(config: Config, stored: Iterable[str] = ()) -> Graph:
     """`stored` names the checkpoint's tensors, where they are known."""
     model_type, named = config.text("model_type"), config.texts("architectures")
     if model_type not in FAMILIES or (named and FAMILIES[model_type][0] not in named):

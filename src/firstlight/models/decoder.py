@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from firstlight.checkpoint import Config
@@ -13,15 +13,16 @@ from firstlight.graph.ops import (
     Embed,
     Graph,
     KeepDrawn,
-    Linear,
     Logits,
     Norm,
     Op,
 )
-from firstlight.graph.weights import Part, Split, Weight
+from firstlight.graph.weights import Part, Split, Use, Weight
+from firstlight.models.parts import linear, matrix, vector
 from firstlight.models.rope import MAX_POSITIONS, read_rope
 
 MAX_LAYERS = 4096
+MAX_HEADS = 4096
 MAX_HEAD_DIM = 4096
 
 
@@ -42,30 +43,6 @@ def layer_windows(config: Config, first_sliding: int | None) -> list[int | None]
     return [config.count("sliding_window", high=MAX_POSITIONS) if s else None for s in sliding]
 
 
-def matrix(module: str, outputs: int, inputs: int, split: Split) -> Part:
-    return Part((module,), "weight", (outputs, inputs), split)
-
-
-def vector(module: str, width: int) -> Weight:
-    return Weight((Part((module,), "weight", (width,)),))
-
-
-def linear(
-    x: Buffer,
-    parts: Sequence[Part],
-    out: Buffer,
-    *,
-    bias: bool,
-    gated: bool = False,
-    add: bool = False,
-) -> Linear:
-    biases = tuple(
-        Part(p.modules, "bias", p.shape[:1], p.split if p.split and p.split.axis == 0 else None)
-        for p in parts
-    )
-    return Linear(x, Weight(tuple(parts), gated), Weight(biases, gated) if bias else None, out, add)
-
-
 @dataclass
 class Decoder:
     config: Config
@@ -74,88 +51,104 @@ class Decoder:
     mlp_bias: bool = False
     qk_norm: bool = False
     windows: Sequence[int | None] = ()
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
         config = self.config
         self.hidden = config.count("hidden_size")
-        self.heads = config.count("num_attention_heads")
-        self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_dim = config.count("head_dim", self.hidden // self.heads, high=MAX_HEAD_DIM)
+        self.heads = config.count("num_attention_heads", high=MAX_HEADS)
         self.eps = config.number("rms_norm_eps", 1e-6)
-        if self.heads % self.kv_heads:
-            raise config.refuse("num_key_value_heads", f"a divisor of the {self.heads} query heads")
-        if self.head_dim % 2 or not 0 < self.head_dim <= MAX_HEAD_DIM:
-            expected = f"an even number up to {MAX_HEAD_DIM}, not the {self.head_dim} in effect"
-            raise config.refuse("head_dim", expected)
         if config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise config.refuse("hidden_act", "silu", "Choose a model that uses it.")
-        self.angles, self.max_positions = read_rope(config, self.head_dim)
+        rotated, value_dim = self.head_dims()
+        self.angles, self.max_positions = read_rope(config, rotated)
         self.residual = Buffer("residual", self.hidden)
         self.normed = Buffer("normed", self.hidden)
-        self.attended = Buffer("attended", self.heads * self.head_dim)
+        self.attended = Buffer("attended", self.heads * value_dim)
+
+    def head_dims(self) -> tuple[int, int]:
+        """How much of a head rope turns, and the size of a head's output."""
+        size = self.config.count("head_dim", self.hidden // self.heads, high=MAX_HEAD_DIM)
+        if size % 2 or not 0 < size <= MAX_HEAD_DIM:
+            expected = f"an even number up to {MAX_HEAD_DIM}, not the {size} in effect"
+            raise self.config.refuse("head_dim", expected)
+        return size, size
 
     def norm(self, module: str) -> Norm:
         return Norm(self.residual, vector(module, self.hidden), self.eps, self.normed)
 
     def attention(self, module: str, layer: int) -> list[Op]:
         """The last op is the output projection, and every op before it needs all rows."""
-        queries, keys = self.attended.width, self.kv_heads * self.head_dim
-        group = queries // self.kv_heads
+        head_dim, _ = self.head_dims()
+        kv_heads = self.config.count("num_key_value_heads", self.heads)
+        if self.heads % kv_heads:
+            raise self.config.refuse("num_key_value_heads", f"a divisor of {self.heads}, the heads")
+        queries, keys = self.attended.width, kv_heads * head_dim
+        group = queries // kv_heads
         qkv = Buffer("qkv", queries + 2 * keys)
         inputs = [
             matrix(f"{module}.q_proj", queries, self.hidden, Split("kv_heads", 0, group)),
-            matrix(f"{module}.k_proj", keys, self.hidden, Split("kv_heads", 0, self.head_dim)),
-            matrix(f"{module}.v_proj", keys, self.hidden, Split("kv_heads", 0, self.head_dim)),
+            matrix(f"{module}.k_proj", keys, self.hidden, Split("kv_heads", 0, head_dim)),
+            matrix(f"{module}.v_proj", keys, self.hidden, Split("kv_heads", 0, head_dim)),
         ]
         output = matrix(f"{module}.o_proj", self.hidden, queries, Split("kv_heads", 1, group))
-        window = self.windows[layer] if self.windows else None
         return [
             linear(self.normed, inputs, qkv, bias=self.qkv_bias),
             Attention(
                 qkv,
                 self.angles.out,
                 self.heads,
-                KVCache(self.kv_heads, self.head_dim, window),
-                scale=self.head_dim**-0.5,
-                query_norm=vector(f"{module}.q_norm", self.head_dim) if self.qk_norm else None,
-                key_norm=vector(f"{module}.k_norm", self.head_dim) if self.qk_norm else None,
+                KVCache(kv_heads, head_dim, self.windows[layer] if self.windows else None),
+                scale=self.attention_scale or head_dim**-0.5,
+                query_norm=vector(f"{module}.q_norm", head_dim) if self.qk_norm else None,
+                key_norm=vector(f"{module}.k_norm", head_dim) if self.qk_norm else None,
                 eps=self.eps,
                 out=self.attended,
             ),
-            linear(self.attended, [output], self.residual, bias=self.output_bias, add=True),
+            self.add_to_residual(self.attended, output, self.output_bias),
         ]
 
-    def mlp(self, module: str) -> list[Op]:
-        width = self.config.count("intermediate_size")
-        gated = Buffer("gated", width)
+    def add_to_residual(self, x: Buffer, part: Part, bias: bool) -> Op:
+        return linear(x, [part], self.residual, bias=bias, add=True, scale=self.residual_scale)
+
+    def feed_forward(self, prefix: str, layer: int) -> list[Op]:
+        return self.mlp(f"{prefix}.mlp", Buffer("gated", self.config.count("intermediate_size")))
+
+    def mlp(self, module: str, gated: Buffer) -> list[Op]:
+        width, units = gated.width, f"mlp of {gated.width}"
         inputs = [
-            matrix(f"{module}.{name}", width, self.hidden, Split("mlp", 0, 1))
+            matrix(f"{module}.{name}", width, self.hidden, Split(units, 0, 1))
             for name in ("gate_proj", "up_proj")
         ]
-        output = matrix(f"{module}.down_proj", self.hidden, width, Split("mlp", 1, 1))
+        output = matrix(f"{module}.down_proj", self.hidden, width, Split(units, 1, 1))
         return [
             linear(self.normed, inputs, gated, bias=self.mlp_bias, gated=True),
-            linear(gated, [output], self.residual, bias=self.mlp_bias, add=True),
+            self.add_to_residual(gated, output, self.mlp_bias),
         ]
 
-    def graph(self, stored: Container[str]) -> Graph:
+    def unused(self) -> list[tuple[str, str]]:
+        return [(r".*\.rotary_emb\.inv_freq", "rope frequencies come from the config")]
+
+    def graph(self, stored: Iterable[str]) -> Graph:
         vocab, layers = self.config.count("vocab_size"), layer_count(self.config)
 
-        def table(*modules: str) -> Weight:
-            return Weight((Part(modules, "weight", (vocab, self.hidden), Split("vocab", 0, 1)),))
+        def table(use: Use, *modules: str) -> Weight:
+            part = Part(modules, "weight", (vocab, self.hidden), Split("vocab", 0, 1))
+            return Weight((part,), use=use)
 
         notes = []
-        embedding, head = table("model.embed_tokens"), table("lm_head")
+        embedding, head = table(Use.TABLE, "model.embed_tokens"), table(Use.HEAD, "lm_head")
         if self.config.switch("tie_word_embeddings"):
-            if "lm_head.weight" in stored and "model.embed_tokens.weight" in stored:
+            if {"lm_head", "model.embed_tokens"} <= {name.rpartition(".")[0] for name in stored}:
                 # Headers cannot show that the two are equal, and fine-tunes do untie them.
-                notes.append(
-                    "The config ties the embeddings, but lm_head is stored, so it is used."
-                )
+                notes.append("The config ties the embeddings, but the stored lm_head is used.")
             else:
-                embedding = head = table("model.embed_tokens", "lm_head")
+                embedding = head = table(Use.TABLE, "model.embed_tokens", "lm_head")
 
-        ops: list[Op] = [Embed(embedding, self.residual), self.angles]
+        ops: list[Op] = [Embed(embedding, self.residual, self.embedding_scale), self.angles]
         for layer in range(layers):
             prefix = f"model.layers.{layer}"
             ops.append(self.norm(f"{prefix}.input_layernorm"))
@@ -164,7 +157,7 @@ class Decoder:
                 # Once the last keys are cached, a row matters only if a token is drawn from it.
                 ops.insert(-1, KeepDrawn((self.residual, self.attended)))
             ops.append(self.norm(f"{prefix}.post_attention_layernorm"))
-            ops += self.mlp(f"{prefix}.mlp")
-        ops += [self.norm("model.norm"), Logits(self.normed, head)]
-        unused = ((r".*\.rotary_emb\.inv_freq", "rope frequencies come from the config"),)
+            ops += self.feed_forward(prefix, layer)
+        ops += [self.norm("model.norm"), Logits(self.normed, head, self.logit_scale)]
+        unused = tuple(self.unused())
         return Graph(tuple(ops), vocab, self.hidden, self.max_positions, unused, tuple(notes))

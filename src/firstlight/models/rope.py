@@ -25,7 +25,7 @@ def read_rope(config: Config, head_dim: int) -> tuple[Angles, int]:
     original = rope.count("original_max_position_embeddings", positions, high=MAX_POSITIONS)
     scale = 1.0
 
-    key = "rope_type" if "rope_type" in rope else "type"
+    key = _type_key(rope)
     match rope.text(key, "default"):
         case "default":
             pass
@@ -46,6 +46,10 @@ def read_rope(config: Config, head_dim: int) -> tuple[Angles, int]:
     axes = (0,) * len(frequencies)
     angles = Angles(tuple(frequencies), axes, scale, Buffer("angles", head_dim))
     return angles, min(positions, MAX_POSITIONS)
+
+
+def _type_key(rope: Config) -> str:
+    return "rope_type" if "rope_type" in rope else "type"
 
 
 def _section(config: Config) -> Config:
@@ -92,10 +96,20 @@ def _yarn(
     return [_blend(f, factor, 1 - (i - low) / span) for i, f in enumerate(frequencies)]
 
 
-def _yarn_scale(rope: Config, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def _magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _yarn_scale(rope: Config, factor: float) -> float:
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        return magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
-    return magnitude(1)
+        weights = rope.number("mscale"), rope.number("mscale_all_dim")
+        return _magnitude(factor, weights[0]) / _magnitude(factor, weights[1])
+    return _magnitude(factor, 1)
+
+
+def yarn_score_scale(config: Config) -> float:
+    """DeepSeek sharpens all of a score, not only the part that rope turns."""
+    rope = _section(config)
+    if rope.text(_type_key(rope), "default") == "default" or not rope.values.get("mscale_all_dim"):
+        return 1.0
+    return _magnitude(rope.number("factor"), rope.number("mscale_all_dim")) ** 2

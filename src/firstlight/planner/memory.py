@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import starmap
 
 from firstlight.errors import FirstlightError, refusal, size_text
 from firstlight.footprints import Footprint
+from firstlight.formats import Binding
 from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
+from firstlight.graph.kinds import Dense
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Cpu
 from firstlight.settings import Settings
@@ -48,9 +51,13 @@ def blocks_to_run(length: int, window: int | None, step_tokens: int) -> int:
 
 
 class _Fitter:
-    def __init__(self, settings: Settings, graph: Graph, footprint: Footprint, cpu: Cpu) -> None:
+    def __init__(
+        self, settings: Settings, graph: Graph, binding: Binding, footprint: Footprint, cpu: Cpu
+    ) -> None:
         self.settings, self.graph, self.footprint, self.cpu = settings, graph, footprint, cpu
-        self.weights = sum(map(footprint.weight_bytes, graph.weights))
+        self.binding = binding
+        self.weights = sum(starmap(footprint.weight_bytes, binding.kinds.items()))
+        self.reserves = {"loading": binding.reading_bytes, **footprint.reserves()}
         self.block = sum(map(footprint.block_bytes, graph.caches))
         self.window = graph.window
         self.notes: list[str] = []
@@ -72,8 +79,8 @@ class _Fitter:
         return min(asked, free)
 
     def fixed_bytes(self, step_tokens: int) -> int:
-        activations = self.footprint.activations(self.graph, step_tokens)
-        return self.weights + sum(activations.values()) + sum(self.footprint.reserves().values())
+        activations = self.footprint.activations(self.graph, step_tokens, self.wanted_length())
+        return self.weights + sum(activations.values()) + sum(self.reserves.values())
 
     def blocks(self, step_tokens: int) -> int:
         """The most that there may be. A cache of the user's size is had whole or not at all."""
@@ -126,8 +133,8 @@ class _Fitter:
             blocks=blocks,
             block_bytes=self.block,
             weights_bytes=self.weights,
-            activations=self.footprint.activations(self.graph, step_tokens),
-            reserves=self.footprint.reserves(),
+            activations=self.footprint.activations(self.graph, step_tokens, self.wanted_length()),
+            reserves=self.reserves,
             budget_bytes=self.budget,
             notes=tuple(self.notes),
         )
@@ -151,7 +158,10 @@ class _Fitter:
             "lower --kv-cache-memory-bytes": asked is not None and fixed < self.budget,
             "raise --gpu-memory-utilization": self.budget < self.cpu.free_bytes,
             "lower --max-num-batched-tokens": step_tokens > _STEP_TOKENS[-1],
-            "use --dtype bfloat16": self.footprint.dtype == "float32",
+            "use --dtype bfloat16": self.binding.dtype == "float32",
+            "use --quantization int8 or int4": all(
+                isinstance(kind, Dense) for kind in self.binding.kinds.values()
+            ),
             "free some memory or choose a smaller model": True,
         }
         advice = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
@@ -166,5 +176,7 @@ class _Fitter:
         )
 
 
-def fit_memory(settings: Settings, graph: Graph, footprint: Footprint, cpu: Cpu) -> Memory:
-    return _Fitter(settings, graph, footprint, cpu).fit()
+def fit_memory(
+    settings: Settings, graph: Graph, binding: Binding, footprint: Footprint, cpu: Cpu
+) -> Memory:
+    return _Fitter(settings, graph, binding, footprint, cpu).fit()

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from firstlight.checkpoint import Config, StoredTensor
 from firstlight.errors import Problems, refusal
 from firstlight.footprints import CpuFootprint, Footprint, ReferenceFootprint
-from firstlight.formats import Binding, bind, check_format
+from firstlight.formats import Binding, bind, read_format
+from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
-from firstlight.graph.weights import DTYPE_BYTES
 from firstlight.hardware import Cpu
 from firstlight.models import build_graph
 from firstlight.planner.memory import Memory, fit_memory
@@ -30,11 +29,11 @@ class Plan:
     notes: tuple[str, ...]
 
 
-def check_config(settings: Settings, config: Config, cpu: Cpu) -> None:
+def check_config(settings: Settings, config: Config, quantization: Config, cpu: Cpu) -> None:
     """The checks that need no weight file, to run before one is downloaded."""
     problems = Problems()
     with problems.gather():
-        check_format(config)
+        read_format(quantization, settings.quantization)
     with problems.gather():
         _check_length(settings, build_graph(config))
     with problems.gather():
@@ -43,53 +42,50 @@ def check_config(settings: Settings, config: Config, cpu: Cpu) -> None:
 
 
 def make_plan(
-    settings: Settings, config: Config, stored: Mapping[str, StoredTensor], cpu: Cpu
+    settings: Settings,
+    config: Config,
+    quantization: Config,
+    stored: Mapping[str, StoredTensor],
+    cpu: Cpu,
 ) -> Plan:
     """Raises one error with every problem that it found."""
-    check_format(config)
-    graph = build_graph(config, stored)
-    stored_types = _stored_types(stored)
-    dtype = stored_types[0] if settings.dtype == "auto" else settings.dtype
-    footprint = _footprint(settings, dtype, cpu)
-
     problems = Problems()
     with problems.gather():
         _check_backend(settings, cpu)
     with problems.gather():
-        binding = bind(graph, stored)
-    with problems.gather():
-        _check_length(settings, graph)
-        memory = fit_memory(settings, graph, footprint, cpu)
+        graph = build_graph(config, stored)
+        with problems.gather():
+            _check_length(settings, graph)
+        stored_format = read_format(quantization, settings.quantization)
+        binding = bind(graph, stored, stored_format, settings.dtype, settings.quantization)
+        footprint = _footprint(settings, binding.dtype, cpu)
+        if (settings.max_model_len or 0) <= graph.max_positions:
+            memory = fit_memory(settings, graph, binding, footprint, cpu)
     problems.raise_any()
 
     notes = [*memory.notes, *graph.notes, *binding.notes]
-    notes += [
-        f"Weights stored as {kind} are rounded to {dtype}."
-        for kind in stored_types
-        if dtype not in (kind, "float32")
-    ]
+    rounded = {str(kind): footprint.input_bits(kind) for kind in set(binding.kinds.values())}
+    if uses := [f"int{bits} for {kind} weights" for kind, bits in sorted(rounded.items()) if bits]:
+        notes.append(
+            f"For speed, activations are rounded to {' and '.join(uses)}. "
+            "--no-quantize-activations keeps them in float32."
+        )
     notes += [
         f"{flag_name(name)} has no effect: {INERT_OPTIONS[name].help}." for name in settings.ignored
     ]
-    return Plan(
-        settings, config.text("model_type"), graph, binding, footprint, memory, tuple(notes)
-    )
-
-
-def _stored_types(stored: Mapping[str, StoredTensor]) -> list[str]:
-    """The matrices' types, commonest first. The config's own word for this is often stale."""
-    sizes: Counter[str] = Counter()
-    for tensor in stored.values():
-        if len(tensor.shape) > 1 and tensor.dtype in DTYPE_BYTES:
-            sizes[tensor.dtype] += tensor.size
-    return [dtype for dtype, _ in sizes.most_common()] or ["bfloat16"]
+    model_type = config.text("model_type")
+    return Plan(settings, model_type, graph, binding, footprint, memory, tuple(notes))
 
 
 def _footprint(settings: Settings, dtype: str, cpu: Cpu) -> Footprint:
+    cache_dtype = {"auto": dtype, "fp8": FLOAT8}.get(
+        settings.kv_cache_dtype, settings.kv_cache_dtype
+    )
     if settings.backend == "reference":
-        return ReferenceFootprint(dtype)
+        return ReferenceFootprint(cache_dtype, cpu.cores)
     isa = cpu.isas[0] if settings.cpu_isa == "auto" else settings.cpu_isa
-    return CpuFootprint(dtype, isa, settings.cpu_threads or cpu.cores)
+    threads = settings.cpu_threads or cpu.cores
+    return CpuFootprint(cache_dtype, isa, threads, settings.quantize_activations)
 
 
 def _check_backend(settings: Settings, cpu: Cpu) -> None:

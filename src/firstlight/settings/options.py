@@ -66,6 +66,20 @@ class Settings:
         "How weights and the cache are stored: bfloat16, float16 (half), float32 (float), or "
         "auto for the checkpoint's own type.",
     )
+    quantization: str | None = _option(
+        None,
+        values.quantization,
+        "int8, int4 or fp8 quantises a 16-bit checkpoint as it loads. A stored format needs no "
+        "flag, but vLLM's names for it are accepted. Also -q.",
+    )
+    quantize_activations: bool = _option(
+        True, values.boolean, "Round activations to integers for integer weights, which is faster."
+    )
+    kv_cache_dtype: str = _option(
+        "auto",
+        values.choice("auto", "bfloat16", "float16", "fp8", fp8_e4m3="fp8"),
+        "How the cache is stored: bfloat16, float16, fp8 (fp8_e4m3), or auto to follow --dtype.",
+    )
     max_model_len: int | None = _option(
         None,
         values.length_or_auto,
@@ -98,9 +112,9 @@ class Settings:
     )
     cpu_isa: str = _option(
         "auto",
-        values.choice("auto", "avx512bf16", "avx512", "avx2", "neon", "scalar"),
-        "The kernels' instruction set: avx512bf16, avx512, avx2, neon, scalar, or auto for the "
-        "best that the processor has.",
+        values.choice("auto", "avx512bf16", "avx512", "avx2", "neondot", "neon", "scalar"),
+        "The kernels' instruction set: avx512bf16, avx512, avx2, neondot, neon, scalar, or auto "
+        "for the best that the processor has.",
     )
     cpu_threads: int | None = _option(
         None,

@@ -85,3 +85,12 @@ def choice(*words: str, **synonyms: str) -> Reader:
         return word
 
     return read
+
+
+def quantization(value: Any) -> str:
+    at_load = ("int8", "int4", "fp8")
+    stored = ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors")
+    if value not in at_load + stored:
+        names = f"{', '.join(at_load)} to quantise at load, or a stored format: {', '.join(stored)}"
+        raise ValueError(names)
+    return str(value)

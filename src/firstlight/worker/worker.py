@@ -2,8 +2,9 @@ from __future__ import annotations
 
 from firstlight.backends import create_backend
 from firstlight.errors import refusal
-from firstlight.footprints import LOAD_WINDOW_BYTES
+from firstlight.formats.convert import check_zero_tensors, read_weight
 from firstlight.graph.batch import Chunk, Drawn
+from firstlight.graph.kinds import Dense
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 
@@ -11,6 +12,7 @@ from firstlight.planner import Plan
 class Worker:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        check_zero_tensors(plan.binding)
         self.backend = create_backend(plan)
         for weight in plan.graph.weights:
             self._load(weight)
@@ -19,14 +21,17 @@ class Worker:
         return self.backend.step(chunks)
 
     def _load(self, weight: Weight) -> None:
-        for index, part in enumerate(weight.parts):
-            source = self._plan.binding.sources[part]
-            windows = source.read(LOAD_WINDOW_BYTES)
-            if overflows := sum(self.backend.load(weight, index, rows) for rows in windows):
+        binding = self._plan.binding
+        for part, first, rows in read_weight(binding, weight, self._plan.footprint.threads):
+            if unfit := self.backend.load(weight, part, first, rows):
+                kind = binding.kinds[weight]
+                is_half = kind == Dense("float16")
                 raise refusal(
                     "weight-overflow",
-                    f"{source.tensor.name} does not fit in {self._plan.footprint.dtype}",
-                    found=f"{overflows:,} values too large for it",
+                    f"{binding.sources[weight.parts[part]].name} does not fit in {kind}",
+                    found=f"{unfit:,} values that are too large or not numbers",
                     expected="values within its range",
-                    fix=f"Use --dtype {source.tensor.dtype}.",
+                    fix="Use --dtype bfloat16."
+                    if is_half
+                    else "Download or export the model again.",
                 )

@@ -9,19 +9,20 @@ from numpy.typing import NDArray
 
 from firstlight import _native
 from firstlight.backends.cpu.arena import Arena
+from firstlight.backends.cpu.weights import CpuWeights
 from firstlight.errors import refusal
 from firstlight.footprints.cpu import CpuFootprint, row_bytes
-from firstlight.formats import DenseRows
+from firstlight.formats.rows import Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn
 from firstlight.graph.weights import Weight
-from firstlight.planner.memory import Memory
+from firstlight.planner import Plan
 
 
 class CpuBackend:
-    def __init__(self, graph: ops.Graph, footprint: CpuFootprint, memory: Memory) -> None:
+    def __init__(self, plan: Plan, footprint: CpuFootprint) -> None:
+        graph, memory = plan.graph, plan.memory
         self._graph, self._footprint = graph, footprint
-        self._dtype = _native.DType[footprint.dtype]
         self.arenas = {
             "weights": Arena("weights", memory.weights_bytes),
             "cache": Arena("cache", memory.cache_bytes),
@@ -31,15 +32,9 @@ class CpuBackend:
         self.buffers = {name: take(size) for name, size in memory.activations.items()}
         self._device = self._start_threads()
 
-        self._matrices: dict[Weight, _native.Matrix] = {}
-        self._vectors: dict[Weight | None, NDArray[Any]] = {}
-        for weight in graph.weights:
-            space = self.arenas["weights"].take(footprint.weight_bytes(weight))
-            if weight.is_matrix:
-                shape = footprint.columns(weight), weight.shape[1]
-                self._matrices[weight] = _native.Matrix(self._device, space, self._dtype, *shape)
-            else:
-                self._vectors[weight] = space.view(np.float32)
+        self._weights = CpuWeights(self._device, footprint, self.arenas["weights"])
+        for weight, kind in plan.binding.kinds.items():
+            self._weights.allocate(weight, kind)
 
         # A block's layers lie together, so a cache that is little used touches few pages.
         blocks = self.arenas["cache"].bytes.reshape(memory.blocks, memory.block_bytes)
@@ -52,18 +47,8 @@ class CpuBackend:
         for op in graph.ops:
             self._add(op)
 
-    def load(self, weight: Weight, part: int, rows: DenseRows) -> int:
-        if weight.gated:
-            first, interleaved, turn = rows.first, 2, part
-        else:
-            first, interleaved, turn = weight.first_row(part) + rows.first, 1, 0
-        if weight.is_matrix:
-            matrix, dtype = self._matrices[weight], _native.DType[rows.dtype]
-            return self._device.pack(rows.values, dtype, matrix, first, interleaved, turn)
-        lanes = self._footprint.lanes
-        vector, lane = np.divmod(np.arange(first, first + len(rows.values)), lanes)
-        self._vectors[weight][(vector * interleaved + turn) * lanes + lane] = rows.as_float32()
-        return 0
+    def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        return self._weights.load(weight, part, first, rows)
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         return list(map(Drawn._make, self._program.step(chunks)))
@@ -90,10 +75,15 @@ class CpuBackend:
         return padded[:, : buffer.width]
 
     def _add(self, op: ops.Op) -> None:
-        program, rows, matrices, vectors = self._program, self._rows, self._matrices, self._vectors
+        program, rows, vectors = self._program, self._rows, self._weights.vectors
+        cache_dtype = _native.DType[self._footprint.cache_dtype]
+
+        def matrix(weight: Weight) -> _native.Matrix:
+            return self._weights.matrices[weight][0]
+
         match op:
             case ops.Embed():
-                program.embed(matrices[op.table], rows(op.out))
+                program.embed(matrix(op.table), op.scale, rows(op.out))
             case ops.Angles():
                 program.angles(op.frequencies, op.axes, op.scale, rows(op.out))
             case ops.Norm():
@@ -101,14 +91,14 @@ class CpuBackend:
             case ops.Linear():
                 finish = _native.Finish["gate" if op.weight.gated else "add" if op.add else "store"]
                 bias = vectors.get(op.bias)
-                program.matmul(rows(op.x), matrices[op.weight], bias, finish, rows(op.out))
+                program.matmul(rows(op.x), matrix(op.weight), bias, op.scale, finish, rows(op.out))
             case ops.Attention():
                 program.attention(
                     qkv=rows(op.qkv),
                     angles=rows(op.angles),
                     out=rows(op.out),
                     pages=self._pages[op.cache],
-                    dtype=self._dtype,
+                    dtype=cache_dtype,
                     heads=op.heads,
                     kv_heads=op.cache.heads,
                     head_dim=op.cache.head_dim,
@@ -118,8 +108,38 @@ class CpuBackend:
                     key_norm=vectors.get(op.key_norm),
                     eps=op.eps,
                 )
+            case ops.LatentAttention():
+                maps = self._weights.matrices[op.maps]
+                program.latent_attention(
+                    queries=rows(op.queries),
+                    latent=rows(op.latent),
+                    angles=rows(op.angles),
+                    absorbed=rows(op.absorbed),
+                    out=rows(op.out),
+                    pages=self._pages[op.cache],
+                    dtype=cache_dtype,
+                    key_maps=maps[: len(maps) // 2],
+                    value_maps=maps[len(maps) // 2 :],
+                    norm=vectors[op.norm],
+                    eps=op.eps,
+                    scale=op.scale,
+                    interleaved=op.interleaved,
+                )
+            case ops.Route():
+                bias = vectors.get(op.bias)
+                program.route(rows(op.logits), rows(op.out), bias, **vars(op.routing))
+            case ops.Experts():
+                program.experts(
+                    x=rows(op.x),
+                    routes=rows(op.routes),
+                    hidden=rows(op.hidden),
+                    results=rows(op.results),
+                    out=rows(op.out),
+                    gate_up=list(map(matrix, op.gate_up)),
+                    down=list(map(matrix, op.down)),
+                )
             case ops.KeepDrawn():
                 program.keep_drawn([rows(buffer) for buffer in op.buffers])
             case ops.Logits():
                 logits = rows(ops.Buffer("logits", self._graph.vocab_size))
-                program.logits(rows(op.x), matrices[op.weight], logits)
+                program.logits(rows(op.x), matrix(op.weight), op.scale, logits)

@@ -5,46 +5,41 @@ from __future__ import annotations
 import torch
 from torch.nn.functional import linear, rms_norm, silu
 
+from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
 from firstlight.backends.reference.sampler import sample
-from firstlight.formats import DenseRows
+from firstlight.backends.reference.weights import HeldWeight
+from firstlight.formats.rows import Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Draw, Drawn
 from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.weights import Weight
-from firstlight.planner.memory import Memory
+from firstlight.planner import Plan
 
-# Scores and logits are made for this many rows at a time, which bounds their memory.
-_ROWS_AT_ONCE = 8
-
-
-def _slots(chunk: Chunk, first: int, end: int) -> torch.Tensor:
-    index = torch.arange(first, end)
-    return torch.tensor(chunk.blocks)[index // BLOCK_TOKENS] * BLOCK_TOKENS + index % BLOCK_TOKENS
+Values = dict[ops.Buffer, torch.Tensor]
 
 
-def _positions(chunk: Chunk) -> torch.Tensor:
-    return torch.tensor(chunk.positions or [range(chunk.start, chunk.end)] * 3)
+def _angles(op: ops.Angles, chunks: list[Chunk]) -> torch.Tensor:
+    positions = [torch.tensor(c.positions or [range(c.start, c.end)] * 3) for c in chunks]
+    by_frequency = torch.cat(positions, dim=1)[list(op.axes)].T.float()
+    angles = by_frequency * torch.tensor(op.frequencies).float()
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
 
 
 class ReferenceBackend:
-    def __init__(self, graph: ops.Graph, dtype: str, memory: Memory) -> None:
-        stored = getattr(torch, dtype)
-        self._graph = graph
-        self.weights = {
-            weight: torch.empty(weight.shape, dtype=stored if weight.is_matrix else torch.float32)
-            for weight in graph.weights
-        }
-        slots = memory.blocks * BLOCK_TOKENS
-        self.caches = {
-            cache: torch.empty(slots, 2, cache.heads, cache.head_dim, dtype=stored)
-            for cache in graph.caches
+    def __init__(self, plan: Plan) -> None:
+        self._graph = plan.graph
+        self._weights = {w: HeldWeight(w, kind) for w, kind in plan.binding.kinds.items()}
+        name = plan.footprint.cache_dtype
+        dtype = torch.float8_e4m3fn if name == FLOAT8 else getattr(torch, name)
+        slots = plan.memory.blocks * BLOCK_TOKENS
+        self._caches = {
+            cache: torch.empty(slots, cache.block_elements() // BLOCK_TOKENS, dtype=dtype)
+            for cache in plan.graph.caches
         }
 
-    def load(self, weight: Weight, part: int, rows: DenseRows) -> int:
-        values = torch.from_numpy(rows.as_float32())
-        target = self.weights[weight][weight.first_row(part) + rows.first :][: len(values)]
-        target.copy_(values)
-        return int((target.isinf() & values.isfinite()).sum())
+    def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        return self._weights[weight].load(weight.first_row(part) + first, rows)
 
     @torch.no_grad()
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
@@ -56,78 +51,101 @@ class ReferenceBackend:
             drawn_rows += [first_row + draw.offset for draw in chunk.draws]
             first_row += len(chunk.token_ids)
 
-        values: dict[ops.Buffer, torch.Tensor] = {}
+        values: Values = {}
         drawn: list[Drawn] = []
         for op in self._graph.ops:
             match op:
                 case ops.Embed():
                     values[op.out] = torch.cat([self._embed(op, chunk) for chunk in chunks])
                 case ops.Angles():
-                    positions = torch.cat([_positions(chunk) for chunk in chunks], dim=1)
-                    angles = (
-                        positions[list(op.axes)].T.float() * torch.tensor(op.frequencies).float()
-                    )
-                    values[op.out] = torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
+                    values[op.out] = _angles(op, chunks)
                 case ops.Norm():
                     values[op.out] = self._norm(values[op.x], op.weight, op.eps)
                 case ops.Linear():
-                    y = self._linear(op, values[op.x])
+                    y = self._linear(values[op.x], op.weight, op.bias) * op.scale
                     values[op.out] = values[op.out] + y if op.add else y
                 case ops.Attention():
-                    values[op.out] = self._attention(op, values[op.qkv], values[op.angles], chunks)
+                    values[op.out] = self._attention(op, values, chunks)
+                case ops.LatentAttention():
+                    values[op.out] = self._latent_attention(op, values, chunks)
+                case ops.Route():
+                    values[op.out] = self._route(op, values[op.logits])
+                case ops.Experts():
+                    self._experts(op, values)
                 case ops.KeepDrawn():
                     values = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
                 case ops.Logits():
-                    head = self.weights[op.weight].float()
-                    blocks = values[op.x].split(_ROWS_AT_ONCE)
-                    logits = (row for block in blocks for row in linear(block, head))
+                    head = self._weights[op.weight].widen()
+                    blocks = values[op.x].split(ROWS_AT_ONCE)
+                    logits = (row for block in blocks for row in linear(block, head) * op.scale)
                     drawn = list(map(sample, logits, draws))
         return drawn
 
     def _embed(self, op: ops.Embed, chunk: Chunk) -> torch.Tensor:
-        rows = self.weights[op.table][list(chunk.token_ids)].float()
+        rows = self._weights[op.table].widen(list(chunk.token_ids)) * op.scale
         for offset, given in chunk.embeddings:
             rows[offset : offset + len(given)] = torch.from_numpy(given)
         return rows
 
     def _norm(self, x: torch.Tensor, weight: Weight | None, eps: float) -> torch.Tensor:
-        return x if weight is None else rms_norm(x, x.shape[-1:], self.weights[weight], eps)
+        return rms_norm(x, x.shape[-1:], self._weights[weight].widen(), eps) if weight else x
 
-    def _linear(self, op: ops.Linear, x: torch.Tensor) -> torch.Tensor:
-        y = linear(x, self.weights[op.weight].float(), self.weights[op.bias] if op.bias else None)
-        if op.weight.gated:
+    def _linear(self, x: torch.Tensor, weight: Weight, bias: Weight | None = None) -> torch.Tensor:
+        y = linear(x, self._weights[weight].widen(), self._weights[bias].widen() if bias else None)
+        if weight.gated:
             gate, up = y.chunk(2, dim=1)
             return silu(gate) * up
         return y
 
-    def _attention(
-        self, op: ops.Attention, qkv: torch.Tensor, angles: torch.Tensor, chunks: list[Chunk]
-    ) -> torch.Tensor:
-        kind, cache = op.cache, self.caches[op.cache]
-        cos, sin = angles[:, None].chunk(2, dim=2)
-
-        def rotate(x: torch.Tensor) -> torch.Tensor:
-            a, b = x.chunk(2, dim=2)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
-
-        heads = qkv.unflatten(1, (-1, kind.head_dim))
+    def _attention(self, op: ops.Attention, values: Values, chunks: list[Chunk]) -> torch.Tensor:
+        kind, cache, angles = op.cache, self._caches[op.cache], values[op.angles]
+        heads = values[op.qkv].unflatten(1, (-1, kind.head_dim))
         q, k, v = heads.split_with_sizes([op.heads, kind.heads, kind.heads], dim=1)
-        q = rotate(self._norm(q, op.query_norm, op.eps)).unflatten(1, (kind.heads, -1))
-        k = rotate(self._norm(k, op.key_norm, op.eps))
-        slots = torch.cat([_slots(chunk, chunk.start, chunk.end) for chunk in chunks])
-        cache[slots] = torch.stack([k, v], dim=1).to(cache.dtype)
+        q = rotate(self._norm(q, op.query_norm, op.eps), angles)
+        k = rotate(self._norm(k, op.key_norm, op.eps), angles)
+        remember(cache, torch.cat([k, v], dim=1).flatten(1), chunks)
 
-        out: list[torch.Tensor] = []
-        row = 0
-        for chunk in chunks:
-            window = kind.window or chunk.end
-            first = max(0, chunk.start + 1 - window)
-            keys, values = cache[_slots(chunk, first, chunk.end)].float().unbind(1)
-            for start in range(chunk.start, chunk.end, _ROWS_AT_ONCE):
-                index = torch.arange(start, min(chunk.end, start + _ROWS_AT_ONCE))
-                age = index[:, None] - torch.arange(first, chunk.end)
-                scores = torch.einsum("thgd,shd->hgts", q[row : row + len(index)], keys) * op.scale
-                scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
-                out.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1), values).flatten(1))
-                row += len(index)
-        return torch.cat(out)
+        def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
+
+        return attend(q, cache, expand, op.scale, kind.window, chunks)
+
+    def _latent_attention(
+        self, op: ops.LatentAttention, values: Values, chunks: list[Chunk]
+    ) -> torch.Tensor:
+        assert op.maps.absorbed is not None
+        heads, nope, rank = op.maps.absorbed.heads, op.maps.absorbed.key_dim, op.cache.rank
+        cache, angles, latent = self._caches[op.cache], values[op.angles], values[op.latent]
+        q = values[op.queries].unflatten(1, (heads, -1))
+        q = torch.cat([q[..., :nope], rotate(q[..., nope:], angles, op.interleaved)], dim=2)
+        shared_key = rotate(latent[:, None, rank:], angles, op.interleaved)[:, 0]
+        normed = self._norm(latent[:, :rank], op.norm, op.eps)
+        remember(cache, torch.cat([normed, shared_key], dim=1), chunks)
+
+        def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            both = self._linear(entries[:, :rank], op.maps).unflatten(1, (heads, -1))
+            shared = entries[:, None, rank:].expand(-1, heads, -1)
+            return torch.cat([both[..., :nope], shared], dim=2), both[..., nope:]
+
+        return attend(q, cache, expand, op.scale, None, chunks)
+
+    def _route(self, op: ops.Route, logits: torch.Tensor) -> torch.Tensor:
+        routing = op.routing
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        merits = scores + (self._weights[op.bias].widen() if op.bias else 0)
+        groups = merits.unflatten(1, (routing.groups, -1))
+        ranked = groups.topk(routing.group_best).values.sum(2).argsort(descending=True, stable=True)
+        dropped = (ranked.argsort() >= routing.kept_groups)[..., None]
+        merits = groups.masked_fill(dropped, -torch.inf).flatten(1)
+        chosen = merits.argsort(descending=True, stable=True)[:, : op.out.width // 2]
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return torch.cat([chosen.float(), weights * routing.scale], dim=1)
+
+    def _experts(self, op: ops.Experts, values: Values) -> None:
+        chosen, weights = values[op.routes].chunk(2, dim=1)
+        for expert in chosen.unique().long().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            y = self._linear(self._linear(values[op.x][rows], op.gate_up[expert]), op.down[expert])
+            values[op.out].index_add_(0, rows, y * weights[rows, ranks, None])

@@ -1,0 +1,82 @@
+"""How far quantising moves each engine's predictions from its own in bfloat16, on the same text."""
+
+from __future__ import annotations
+
+import tempfile
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.contestants import LlamaCpp
+from benchmarks.gguf_file import gguf_for
+from firstlight.backends.cpu.backend import CpuBackend
+from firstlight.checkpoint import locate
+from firstlight.engine.startup import Startup, prepare
+from firstlight.footprints.base import LOGIT_ROWS
+from firstlight.graph.batch import Chunk, Draw
+from firstlight.graph.cache import blocks_for
+from firstlight.settings import Settings
+from firstlight.worker import Worker
+
+Logits = NDArray[np.float32]
+
+# The openings of these sections of Python's reference manual, which comes with Python.
+_TOPICS = ("objects", "debugger", "naming", "import", "exceptions", "floating", "types", "with")
+_TOKENS = 256
+
+
+def _passages(startup: Startup) -> list[list[int]]:
+    return [startup.tokenizer.encode(" ".join(topics[t].split()))[:_TOKENS] for t in _TOPICS]
+
+
+def _ours(model: str, options: dict[str, str]) -> Logits:
+    startup = prepare(Settings.read({"model": model, "max_model_len": _TOKENS, **options}))
+    backend = Worker(startup.plan).backend
+    assert isinstance(backend, CpuBackend)
+    buffer = backend.buffers["logits"].view(np.float32).reshape(LOGIT_ROWS, -1)
+    rows = []
+    for passage in _passages(startup):
+        for start in range(0, len(passage), LOGIT_ROWS):
+            tokens = passage[start : start + LOGIT_ROWS]
+            draws = [Draw(offset) for offset in range(len(tokens))]
+            backend.step([Chunk(tokens, start, list(range(blocks_for(_TOKENS))), draws)])
+            rows.append(buffer[: len(tokens), : startup.plan.graph.vocab_size].copy())
+    return np.concatenate(rows)
+
+
+def _theirs(model: str, kind: str) -> Logits:
+    startup = prepare(Settings.read({"model": model}))
+    peer = LlamaCpp(gguf_for(locate(model, None).folder, kind), startup.plan.footprint.threads)
+    peer.launch()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "logits.npy"
+            return np.concatenate([peer.logits(passage, path) for passage in _passages(startup)])
+    finally:
+        peer.close()
+
+
+@cache
+def _baselines(model: str, isa: str) -> tuple[Logits, Logits]:
+    return _ours(model, {"cpu_isa": isa}), _theirs(model, "BF16")
+
+
+def mean_divergence(truth: Logits, other: Logits) -> float:
+    def logprobs(row: Logits) -> NDArray[np.float64]:
+        shifted: NDArray[np.float64] = row.astype(np.float64) - row.max()
+        return shifted - float(np.log(np.exp(shifted).sum()))
+
+    pairs = zip(map(logprobs, truth), map(logprobs, other), strict=True)
+    return float(np.mean([np.exp(p) @ (p - q) for p, q in pairs]))
+
+
+def divergences(model: str, quantization: str, kind: str, isa: str) -> tuple[float, float]:
+    """Firstlight's and llama.cpp's mean Kullback-Leibler divergence, in nats a token."""
+    ours, theirs = _baselines(model, isa)
+    return (
+        mean_divergence(ours, _ours(model, {"cpu_isa": isa, "quantization": quantization})),
+        mean_divergence(theirs, _theirs(model, kind)),
+    )

@@ -1,0 +1,190 @@
+// The register tile for integer weights, and the preparing of its inputs.
+//
+// Codes are multiplied as they are stored, one span of the depth at a time. Then the span's sum is
+// corrected for the zero, scaled and added to the output. X is the inputs' type: int8_t with 4-bit
+// weights, int16_t with 8-bit weights, or float with either.
+#pragma once
+
+#include <type_traits>
+
+#include "tiling.h"
+
+namespace fl {
+namespace {
+
+constexpr int kShortestSpan = 32;
+
+// Shorter spans follow outliers more closely, and longer ones are faster.
+template <class X>
+constexpr int span_for(int group) {
+  return std::is_same_v<X, int8_t> ? lesser(group, 64) : group;
+}
+
+// Over 64 inputs, a 16-bit sum of codes times inputs can overflow, but one of (codes - 8) times
+// inputs cannot. So such a sum starts from -8 times its inputs, and wraps around to the right value.
+template <class X>
+constexpr int kCodeOffset = std::is_same_v<X, int8_t> && !kHasWideByteDot ? 8 : 0;
+
+// A span of inputs is `scale` times what is stored, and adds up to `sum`.
+struct SpanTerms {
+  float scale, sum;
+  uint32_t start;
+};
+
+template <class X>
+FL_INLINE SpanTerms prepare_span(const float* x, int span, X* to) {
+  Floats sum{};
+  if constexpr (std::is_same_v<X, float>) {
+    for (int i = 0; i < span; i += kLanes) store(to + i, load(x + i)), sum += load(x + i);
+    return {1.f, sum_lanes(sum), 0};
+  } else {
+    constexpr float kTop = sizeof(X) == 1 ? 127 : 32767;
+    Floats sizes = splat(1e-30f);
+    for (int i = 0; i < span; i += kLanes) sizes = larger(magnitude(load(x + i)), sizes);
+    const float largest = max_lanes(sizes), scale = largest * (1 / kTop);
+    const Floats inverse = splat(kTop / largest);
+    for (int i = 0; i < span; i += kLanes) {
+      const Floats shifted = multiply_add(load(x + i), inverse, splat(kRounder));
+      store_narrowed(to + i, (Ints)((Words)shifted - (Words)splat(kRounder)));
+      sum += shifted - kRounder;  // a NaN reaches the output through this
+    }
+    if constexpr (kCodeOffset<X> == 0) return {scale, sum_lanes(sum) * scale, 0};
+    // A lane's low half takes the first two of every four inputs, and its high half the others.
+    const Floats fours = fold_lanes<4>(sum, [](Floats a, Floats b) { return a + b; });
+    const float low = fours[0] + fours[1], high = fours[2] + fours[3];
+    const auto start = [](float part) { return bit_cast<uint32_t>(kRounder - kCodeOffset<X> * part); };
+    return {scale, (low + high) * scale, (start(low) & 0xffff) | start(high) << 16};
+  }
+}
+
+// Inputs [first, first + depth) of one row, in the matrix's order, with zeros past its end.
+template <class X>
+void prepare_row(const Matrix& m, const float* x, int first, int depth, X* to, SpanTerms* terms) {
+  const int span = span_for<X>(m.group);
+  for (int k = first; k < first + depth; k += span, to += span) {
+    float gathered[128];
+    const bool direct = !m.order && k + span <= m.depth;
+    if (!direct) {
+      for (int i = 0; i < span; ++i) {
+        gathered[i] = k + i >= m.depth ? 0.f : x[m.order ? m.order[k + i] : k + i];
+      }
+    }
+    *terms++ = prepare_span(direct ? x + k : gathered, span, to);
+  }
+}
+
+template <int kBits, class X>
+struct GroupedProduct {
+  // Strides are constants, so that a tile reaches all its rows from one register.
+  static constexpr int kSlice = kSliceDepth * 4 / sizeof(X);
+  static constexpr int kInputStride = kSlice + 64 / sizeof(X), kTermsStride = kSlice / kShortestSpan;
+  static constexpr int kOutStride = kGroupedBlockColumns + 16;
+  int runs() const { return depth / kShortestSpan; }
+
+  const X* x;
+  const SpanTerms* terms;
+  const uint32_t* w;
+  size_t panel_stride;
+  int depth, group;
+  float* out;
+  const char* ahead;
+  size_t ahead_step;
+};
+
+// The codes of a word that multiply input word `part`, which is 32 bits of the inputs.
+template <int kBits, class X>
+FL_INLINE auto unpack(Words word, int part) {
+  if constexpr (std::is_same_v<X, float>) {
+    return to_floats((Ints)(word >> code_shift(kBits, part) & ((1 << kBits) - 1)));
+  } else {
+    return word >> kBits * part & (kBits == 4 ? 0x0f0f0f0f : 0x00ff00ff);
+  }
+}
+
+template <class X, class Codes, class Sum>
+FL_INLINE Sum accumulate(Codes codes, Words x, Sum sum) {
+  if constexpr (std::is_same_v<X, float>) return multiply_add((Floats)x, codes, sum);
+  if constexpr (std::is_same_v<X, int16_t>) return short_dot(codes, x, sum);
+  if constexpr (std::is_same_v<X, int8_t>) return byte_dot(codes, x, sum);
+}
+
+template <class X, class Sum>
+FL_INLINE Floats total(Sum sum) {
+  if constexpr (std::is_same_v<X, float>) {
+    return sum;
+  } else if constexpr (std::is_same_v<X, int8_t> && !kHasWideByteDot) {
+    return to_floats(short_dot((Words)sum, Words{} + 0x00010001, Ints{}));
+  } else {
+    return to_floats(sum);
+  }
+}
+
+// Adds to what p.out holds.
+template <int kRows, int kVectors, int kBits, class X>
+__attribute__((noinline)) void tile(const GroupedProduct<kBits, X>& p, int row, int vector) {
+  using Sum = std::conditional_t<std::is_same_v<X, float>, Floats, Ints>;
+  constexpr int kCodes = 32 / kBits, kInputs = 4 / sizeof(X), kVectorsInLine = 16 / kLanes;
+  constexpr int kUnrolledWords = std::is_same_v<X, float> ? 1 : 4;
+  const auto offset = [stride = p.panel_stride](int v) {
+    return v / kPanelVectors * stride + v % kPanelVectors * kLanes;
+  };
+  using P = GroupedProduct<kBits, X>;
+  const size_t span = span_for<X>(p.group);
+  const X* x = p.x + row * P::kInputStride;
+  const SpanTerms* terms = p.terms + row * P::kTermsStride;
+  const uint32_t* w = p.w + offset(vector);
+  const uint32_t* header = w;
+  const char* ahead = p.ahead;
+  float* const out = p.out + row * P::kOutStride + vector * kLanes;
+
+  for (size_t first = 0, depth = p.depth; first < depth; first += span, ++terms) {
+    if ((first & (p.group - 1)) == 0) header = w, w += kPanel;
+    __builtin_prefetch(ahead, 0, 2);
+    ahead += p.ahead_step * (span / kShortestSpan);
+
+    asm("" : "+r"(x), "+r"(w));  // or each address that follows gets a counter of its own
+    Sum sums[kRows][kVectors];
+    FL_UNROLL for (int r = 0; r < kRows; ++r) {
+      FL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = kCodeOffset<X> ? (Sum)(terms[r * P::kTermsStride].start + Words{}) : Sum{};
+      }
+    }
+    for (size_t done = 0; done < span; done += kUnrolledWords * kCodes) {
+      FL_UNROLL for (int word = 0; word < kUnrolledWords; ++word, w += kPanel, x += kCodes) {
+        FL_UNROLL for (int v = 0; v < kVectors; v += lesser(kPanelVectors, kVectorsInLine)) {
+          __builtin_prefetch(reinterpret_cast<const char*>(w + offset(v)) + kLeadBytes);
+        }
+        FL_UNROLL for (int part = 0; part < kCodes / kInputs; ++part) {
+          asm volatile("" ::: "memory");  // as in the float tile
+          decltype(unpack<kBits, X>(Words{}, 0)) codes[kVectors];
+          FL_UNROLL for (int v = 0; v < kVectors; ++v) {
+            codes[v] = unpack<kBits, X>(load<Words>(w + offset(v)), part);
+          }
+          FL_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Words input = load<uint32_t>(x + r * P::kInputStride + part * kInputs) + Words{};
+            FL_UNROLL for (int v = 0; v < kVectors; ++v) {
+              sums[r][v] = accumulate<X>(codes[v], input, sums[r][v]);
+              pin(sums[r][v]);
+            }
+          }
+        }
+      }
+    }
+
+    FL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Words head = load<Words>(header + offset(v));
+      const Floats scale = (Floats)(head & ~kZeroMask);
+      const Floats minus_zero = multiply_add(to_floats((Ints)(head & kZeroMask)),
+                                             splat(-zero_step(kBits)), splat(kCodeOffset<X>));
+      FL_UNROLL for (int r = 0; r < kRows; ++r) {
+        const SpanTerms& t = terms[r * P::kTermsStride];
+        float* const to = out + r * P::kOutStride + v * kLanes;
+        const Floats sum = multiply_add(minus_zero, splat(t.sum), total<X>(sums[r][v]) * t.scale);
+        store(to, multiply_add(sum, scale, load(to)));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fl

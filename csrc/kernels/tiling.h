@@ -1,0 +1,50 @@
+// Covers a product with register tiles. Each kind of product P has its own `tile`.
+#pragma once
+
+#include "vector.h"
+
+namespace fl {
+namespace {
+
+// How far a tile's prefetches lead its reads. On Zen 3, twice this is slower, and so is none.
+constexpr int kLeadBytes = 64 * kPanel;
+
+// A panel's slice of this depth stays in L1 while every row of the block passes over it.
+constexpr int kSliceDepth = kPanel > 32 ? kBlockDepth / 2 : kBlockDepth;
+
+// Few rows leave registers free, and need more columns in flight to hide the adder's latency.
+constexpr int widest_tile(int rows) { return rows <= 2 ? 4 : kPanelVectors; }
+
+// Declared so that the calls below parse; the overload for each P is found by its argument.
+template <int kRows, int kVectors>
+void tile();
+
+// Covers vectors [first, end) with the widest tiles that fit.
+template <int kRows, int kVectors = widest_tile(kRows), class P>
+FL_INLINE void tile_across(const P& p, int row, int first, int end) {
+  for (; first + kVectors <= end; first += kVectors) tile<kRows, kVectors>(p, row, first);
+  if constexpr (kVectors > 1) tile_across<kRows, kVectors / 2>(p, row, first, end);
+}
+
+template <int kRows, class P>
+FL_INLINE void tile_rows(const P& p, int row, int rows, int vectors) {
+  if (rows == kRows) return tile_across<kRows>(p, row, 0, vectors);
+  if constexpr (kRows > 1) tile_rows<kRows - 1>(p, row, rows, vectors);
+}
+
+// out[rows][vectors * kLanes] = x[rows][depth] · w, while fetching `ahead_bytes` at p.ahead.
+template <class P>
+void multiply(P p, int rows, int vectors, int ahead_bytes) {
+  const int tiles = ceil_div(rows, kTileRows), runs = p.runs();
+  p.ahead_step = lesser(ceil_div(ahead_bytes, tiles * runs), 64);
+  // Rows are shared evenly: a last tile of one row would take as long as one of four.
+  for (int left = tiles, row = 0; left > 0; --left) {
+    const int count = ceil_div(rows - row, left);
+    tile_rows<kTileRows>(p, row, count, vectors);
+    row += count;
+    p.ahead += p.ahead_step * runs;
+  }
+}
+
+}  // namespace
+}  // namespace fl

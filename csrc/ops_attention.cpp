@@ -1,0 +1,111 @@
+#include <algorithm>
+
+#include "ops.h"
+#include "tasks.h"
+
+namespace fl {
+namespace {
+
+struct Piece {
+  const Chunk* chunk;
+  Range range;
+};
+
+// Calls body(chunk, KV head, tokens) in parallel, for tokens that share a page.
+template <class Body>
+void each_page(Device& device, const Step& step, int kv_heads, const Body& body) {
+  std::vector<Piece> pages;
+  for (const Chunk& chunk : step.chunks) {
+    for (int t = 0; t < chunk.count; t = pages.back().range.end) {
+      const int room = kPageTokens - (chunk.start + t) % kPageTokens;
+      pages.push_back({&chunk, {t, std::min(chunk.count, t + room)}});
+    }
+  }
+  device.run(int(pages.size()) * kv_heads, [&](int task, Scratch) {
+    body(*pages[task / kv_heads].chunk, task % kv_heads, pages[task / kv_heads].range);
+  });
+}
+
+// Every chunk must be cached first, since one may read a prefix that another brings.
+void attend(Device& device, const Step& step, const Attention& op) {
+  const int kv_heads = op.cache.heads, group = op.heads / kv_heads;
+  // With fewer rows than would fill every thread's task, smaller tasks keep them all at work.
+  const int share = round_up(ceil_div(step.rows * op.heads, device.threads()), device.kernels.lanes);
+  const int size = std::min(kAttentionRows, share);
+  std::vector<Piece> blocks;
+  for (const Chunk& chunk : step.chunks) {
+    // Later rows see more keys. Starting with them leaves the short tasks to even out the end.
+    for (int end = chunk.count * group; end > 0; end -= size) {
+      blocks.push_back({&chunk, {std::max(0, end - size), end}});
+    }
+  }
+  const int count = int(blocks.size());
+  device.run(count * kv_heads, [&](int task, Scratch scratch) {
+    const Piece& block = blocks[task % count];
+    device.kernels.attend(op, *block.chunk, task / count, block.range, scratch);
+  });
+}
+
+// Rotates each pair where it lies. `to` may be `from`.
+void rotate(const float* from, const float* angles, int pairs, bool interleaved, float* to) {
+  for (int i = 0; i < pairs; ++i) {
+    const int first = interleaved ? 2 * i : i, second = interleaved ? first + 1 : i + pairs;
+    const float a = from[first], b = from[second], cos = angles[i], sin = angles[pairs + i];
+    to[first] = a * cos - b * sin;
+    to[second] = b * cos + a * sin;
+  }
+}
+
+// Each head's slice of `x` times its own matrix, into its slice of `out`.
+void map_heads(Device& device, int rows, Rows x, const std::vector<Matrix>& maps, Rows out) {
+  const int heads = int(maps.size());
+  std::vector<MatmulJob> jobs;
+  for (int h = 0; h < heads; ++h) {
+    const Rows from{x.data + h * (x.width / heads), x.capacity, maps[h].depth, x.stride};
+    const Rows to{out.data + h * (out.width / heads), out.capacity, maps[h].columns, out.stride};
+    jobs.push_back({{from, to, maps[h], nullptr, 1.f, Finish::store}, {0, rows}});
+  }
+  run_matmuls(device, jobs);
+}
+
+void write_latent(Device& device, const LatentAttention& op, const Chunk& chunk, int t) {
+  const Attention& inner = op.absorbed;
+  const int row = chunk.first_row + t, position = chunk.start + t;
+  const int rank = inner.out_dim, rope = inner.angles.width, query_dim = op.queries.width / inner.heads;
+  const float* angles = row_of(inner.angles, row);
+  for (int h = 0; h < inner.heads; ++h) {
+    rotate(row_of(op.queries, row) + (h + 1) * query_dim - rope, angles, rope / 2, op.interleaved,
+           row_of(inner.qkv, row) + h * inner.head_stride + rank);
+  }
+  float* const latent = row_of(op.latent, row);
+  device.kernels.norm(latent, inner.key_norm, inner.eps, rank, latent);
+  rotate(latent + rank, angles, rope / 2, op.interleaved, latent + rank);
+  with_type(inner.cache.dtype, [&](auto type) {
+    auto* page = value_page<decltype(type)>(inner.cache, chunk.blocks[position / kPageTokens], 0);
+    write_value(inner.cache, page, position % kPageTokens, latent);
+  });
+}
+
+}  // namespace
+
+Op attention_op(Attention op) {
+  return [=](Device& device, Step& step) {
+    each_page(device, step, op.cache.heads, [&](const Chunk& chunk, int head, Range tokens) {
+      device.kernels.write_cache(op, chunk, head, tokens);
+    });
+    attend(device, step, op);
+  };
+}
+
+Op latent_attention_op(LatentAttention op) {
+  return [=](Device& device, Step& step) {
+    map_heads(device, step.rows, op.queries, op.key_maps, op.absorbed.qkv);
+    each_page(device, step, 1, [&](const Chunk& chunk, int, Range tokens) {
+      for (int t = tokens.begin; t < tokens.end; ++t) write_latent(device, op, chunk, t);
+    });
+    attend(device, step, op.absorbed);
+    map_heads(device, step.rows, op.absorbed.out, op.value_maps, op.out);
+  };
+}
+
+}  // namespace fl

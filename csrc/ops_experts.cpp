@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "ops.h"
+#include "tasks.h"
+
+namespace fl {
+namespace {
+
+constexpr float kTaken = -std::numeric_limits<float>::infinity();
+
+// The index of the largest value, which is then struck out. It is in range even among NaNs.
+int take_best(float* values, int n) {
+  const int best = int(std::max_element(values, values + n) - values);
+  values[best] = kTaken;
+  return best;
+}
+
+// Strikes out the experts of every group but the best few.
+void limit_groups(const Route& op, float* merits, Scratch scratch) {
+  const int size = op.logits.width / op.groups;
+  float* const group_merits = take<float>(scratch, op.groups);
+  float* const copy = take<float>(scratch, size);
+  for (int g = 0; g < op.groups; ++g) {
+    const float* members = merits + g * size;
+    std::copy_n(members, size, copy);
+    group_merits[g] = 0;
+    for (int i = 0; i < op.group_best; ++i) group_merits[g] += members[take_best(copy, size)];
+  }
+  for (int i = 0; i < op.kept_groups; ++i) take_best(group_merits, op.groups);
+  for (int g = 0; g < op.groups; ++g) {
+    if (group_merits[g] != kTaken) std::fill_n(merits + g * size, size, kTaken);
+  }
+}
+
+void route_row(const Kernels& kernels, const Route& op, int row, Scratch scratch) {
+  const int experts = op.logits.width, top_k = op.out.width / 2;
+  const float* logits = row_of(op.logits, row);
+  float* const scores = take<float>(scratch, experts);
+  float* const merits = take<float>(scratch, experts);
+  if (op.sigmoid) {
+    for (int e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
+  } else {
+    const float sum = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1, scores);
+    for (int e = 0; e < experts; ++e) scores[e] /= sum;
+  }
+  for (int e = 0; e < experts; ++e) merits[e] = scores[e] + (op.bias ? op.bias[e] : 0);
+  if (op.kept_groups < op.groups) limit_groups(op, merits, scratch);
+
+  float* const chosen = row_of(op.out, row);
+  float* const weights = chosen + top_k;
+  float total = 1e-20f;
+  for (int i = 0; i < top_k; ++i) {
+    const int expert = take_best(merits, experts);
+    chosen[i] = float(expert);
+    total += weights[i] = scores[expert];
+  }
+  for (int i = 0; i < top_k; ++i) weights[i] *= op.normalize ? op.scale / total : op.scale;
+}
+
+// The step's (row, expert) pairs, sorted by expert so that each expert's rows lie together.
+struct Pairs {
+  std::vector<int> starts;  // for each expert, and one more for the end
+  std::vector<int> rows;    // for each sorted pair
+  std::vector<int> places;  // for each row and rank, its place among the sorted pairs
+
+  Pairs(const Rows& routes, int count, int experts)
+      : starts(experts + 1), rows(size_t(count) * (routes.width / 2)), places(rows.size()) {
+    const int top_k = routes.width / 2, pairs = int(rows.size());
+    const auto expert = [&](int pair) { return int(row_of(routes, pair / top_k)[pair % top_k]); };
+    for (int pair = 0; pair < pairs; ++pair) ++starts[expert(pair)];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (int pair = pairs - 1; pair >= 0; --pair) {
+      places[pair] = --starts[expert(pair)];
+      rows[places[pair]] = pair / top_k;
+    }
+  }
+};
+
+}  // namespace
+
+Op route_op(Route op) {
+  return [=](Device& device, Step& step) {
+    const int tasks = ceil_div(step.rows, 32);
+    device.run(tasks, [&](int task, Scratch scratch) {
+      const Range rows = even_piece(step.rows, tasks, task);
+      for (int row = rows.begin; row < rows.end; ++row) route_row(device.kernels, op, row, scratch);
+    });
+  };
+}
+
+Op experts_op(Experts op) {
+  return [=](Device& device, Step& step) {
+    const int experts = int(op.down.size()), top_k = op.routes.width / 2;
+    const Pairs pairs(op.routes, step.rows, experts);
+    std::vector<MatmulJob> up, down;
+    for (int e = 0; e < experts; ++e) {
+      const Range rows{pairs.starts[e], pairs.starts[e + 1]};
+      if (rows.begin == rows.end) continue;
+      up.push_back({{op.x, op.hidden, op.gate_up[e], nullptr, 1.f, Finish::gate, pairs.rows.data()}, rows});
+      down.push_back({{op.hidden, op.results, op.down[e], nullptr, 1.f, Finish::store}, rows});
+    }
+    run_matmuls(device, up);
+    run_matmuls(device, down);
+    // In the row's own order of rank, so that its neighbours cannot change the rounding.
+    each_row(device, step.rows, top_k * op.out.width, [&](int row) {
+      float* const out = row_of(op.out, row);
+      for (int i = 0; i < top_k; ++i) {
+        const float weight = row_of(op.routes, row)[top_k + i];
+        const float* result = row_of(op.results, pairs.places[row * top_k + i]);
+        for (int c = 0; c < op.out.width; ++c) out[c] += weight * result[c];
+      }
+    });
+  };
+}
+
+}  // namespace fl

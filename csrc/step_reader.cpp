@@ -1,0 +1,93 @@
+#include "step_reader.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+namespace nb = nanobind;
+
+namespace fl {
+namespace {
+
+using Embeddings = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+void read(nb::handle object, const char* name, T& into) {
+  const nb::object value = object.attr(name);
+  if (!value.is_none()) into = nb::cast<T>(value);
+}
+
+Draw read_draw(nb::handle from, int first_row) {
+  Draw draw{};
+  read(from, "offset", draw.row);
+  draw.row += first_row;
+  read(from, "given", draw.given);
+  read(from, "top_logprobs", draw.top_logprobs);
+  if (draw.given >= 0) return draw;
+  read(from, "uniform", draw.uniform);
+  read(from, "banned", draw.banned);
+  read(from, "prompt_ids", draw.prompt_ids);
+  read(from, "output_ids", draw.output_ids);
+  const nb::object sampling = from.attr("sampling");
+  Sampling& s = draw.sampling;
+  read(sampling, "temperature", s.temperature);
+  read(sampling, "top_k", s.top_k);
+  read(sampling, "top_p", s.top_p);
+  read(sampling, "min_p", s.min_p);
+  read(sampling, "repetition_penalty", s.repetition_penalty);
+  read(sampling, "frequency_penalty", s.frequency_penalty);
+  read(sampling, "presence_penalty", s.presence_penalty);
+  read(sampling, "allowed", s.allowed);
+  read(sampling, "bias_ids", s.bias_ids);
+  read(sampling, "bias_values", s.bias_values);
+  return draw;
+}
+
+void read_chunk(nb::handle from, int hidden, Step& step) {
+  const auto tokens = nb::cast<std::vector<int>>(from.attr("token_ids"));
+  const int start = nb::cast<int>(from.attr("start")), count = int(tokens.size());
+  step.block_tables.push_back(nb::cast<std::vector<int>>(from.attr("blocks")));
+  step.chunks.push_back({step.rows, start, count, step.block_tables.back().data()});
+  step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
+
+  std::vector<std::vector<int>> positions;
+  read(from, "positions", positions);
+  for (int t = 0; t < count; ++t) {
+    for (int axis = 0; axis < kPositionAxes; ++axis) {
+      step.positions.push_back(positions.empty() ? start + t : positions.at(axis).at(t));
+    }
+  }
+  step.embeddings.resize(step.rows + count);
+  for (nb::handle span : from.attr("embeddings")) {
+    const int offset = nb::cast<int>(span[0]);
+    const auto rows = nb::cast<Embeddings>(span[1], /*convert=*/false);
+    if (offset < 0 || offset + int(rows.shape(0)) > count || int(rows.shape(1)) != hidden) {
+      throw std::invalid_argument("embeddings do not fit their chunk");
+    }
+    for (size_t t = 0; t < rows.shape(0); ++t) {
+      step.embeddings[step.rows + offset + t] = rows.data() + t * hidden;
+    }
+  }
+  for (nb::handle draw : from.attr("draws")) step.draws.push_back(read_draw(draw, step.rows));
+  step.rows += count;
+}
+
+}  // namespace
+
+nb::list run_step(Program& program, nb::list chunks) {
+  Step step;
+  step.block_tables.reserve(chunks.size());
+  for (nb::handle chunk : chunks) read_chunk(chunk, program.limits.hidden, step);
+  {
+    nb::gil_scoped_release release;
+    program.run(step);
+  }
+  nb::list results;
+  for (const Drawn& d : step.drawn) {
+    results.append(nb::make_tuple(d.token, d.logprob, d.rank, d.top_ids, d.top_logprobs));
+  }
+  return results;
+}
+
+}  // namespace fl

@@ -1,0 +1,92 @@
+"""The weights' place in their arena, and their way into it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from firstlight import _native
+from firstlight.backends.cpu.arena import Arena
+from firstlight.footprints.cpu import CpuFootprint
+from firstlight.formats.rows import DenseRows, Float8Rows, IntRows, Rows
+from firstlight.graph.kinds import FLOAT8, Dense, Float8, GroupedInt, Kind
+from firstlight.graph.weights import Weight
+
+
+class CpuWeights:
+    def __init__(self, device: _native.Device, footprint: CpuFootprint, arena: Arena) -> None:
+        self._device, self._footprint, self._arena = device, footprint, arena
+        # One matrix each, except that an absorbed weight has two for each head.
+        self.matrices: dict[Weight, list[_native.Matrix]] = {}
+        self.vectors: dict[Weight | None, NDArray[Any]] = {}
+        self._orders: dict[Weight, NDArray[Any]] = {}
+
+    def allocate(self, weight: Weight, kind: Kind) -> None:
+        footprint, take = self._footprint, self._arena.take
+        if not weight.is_matrix:
+            self.vectors[weight] = take(footprint.weight_bytes(weight, kind)).view(np.float32)
+            return
+        options: dict[str, Any]
+        match kind:
+            case Dense():
+                options = {"dtype": _native.DType[kind.dtype]}
+            case Float8():
+                options = {
+                    "dtype": _native.DType[FLOAT8],
+                    "group": footprint.group(kind, weight.shape[1]),
+                }
+            case GroupedInt():
+                options = {
+                    "bits": kind.bits,
+                    "group": footprint.group(kind, weight.shape[1]),
+                    "integer_inputs": footprint.input_bits(kind) is not None,
+                }
+        if size := footprint.order_bytes(weight, kind):
+            options["order"] = self._orders[weight] = take(size).view(np.int32)[: weight.shape[1]]
+        self.matrices[weight] = [
+            _native.Matrix(
+                self._device, take(footprint.matrix_bytes(*shape, kind)), *shape, **options
+            )
+            for shape in footprint.matrix_shapes(weight)
+        ]
+
+    def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        place = (first, 2, part) if weight.gated else (weight.first_row(part) + first, 1, 0)
+        if not weight.is_matrix:
+            self._load_vector(weight, place, rows.as_float32())
+            return 0
+        device, matrices = self._device, self.matrices[weight]
+        match rows:
+            case DenseRows() if weight.absorbed:
+                heads = rows.values.reshape(weight.absorbed.heads, -1, weight.shape[1])
+                keys, values = np.split(heads, [weight.absorbed.key_dim], axis=1)
+                return sum(
+                    _native.pack_floats(device, own, _native.DType[rows.dtype], matrix, place)
+                    for own, matrix in zip([*keys.swapaxes(1, 2), *values], matrices, strict=True)
+                )
+            case DenseRows():
+                dtype = _native.DType[rows.dtype]
+                return _native.pack_floats(device, rows.values, dtype, matrices[0], place)
+            case Float8Rows():
+                group = rows.group or weight.shape[1]
+                _native.pack_scales(device, rows.scales, group, matrices[0], place)
+                return _native.pack_floats(
+                    device, rows.codes, _native.DType[FLOAT8], matrices[0], place
+                )
+            case IntRows():
+                if rows.order is not None:
+                    self._orders[weight][:] = rows.order
+                group = rows.group or rows.depth
+                _native.pack_codes(
+                    device, rows.codes, rows.scales, rows.zeros, group, matrices[0], place
+                )
+                return 0
+
+    def _load_vector(
+        self, weight: Weight, place: tuple[int, int, int], values: NDArray[Any]
+    ) -> None:
+        (first, interleaved, turn), lanes = place, self._footprint.lanes
+        vector, lane = np.divmod(np.arange(first, first + len(values)), lanes)
+        self.vectors[weight][(vector * interleaved + turn) * lanes + lane] = values

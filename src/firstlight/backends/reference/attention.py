@@ -1,0 +1,59 @@
+"""Attention by its definition. A latent is expanded to keys and values, as models are trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from firstlight.graph.batch import Chunk
+from firstlight.graph.cache import BLOCK_TOKENS
+
+# Scores and logits are made for this many rows at a time, which bounds their memory.
+ROWS_AT_ONCE = 8
+
+
+def rotate(x: torch.Tensor, angles: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+    """`x` is [token, head, dimension]. The result has its pairs half a head apart either way."""
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+
+
+def _slots(chunk: Chunk, first: int) -> torch.Tensor:
+    index = torch.arange(first, chunk.end)
+    return torch.tensor(chunk.blocks)[index // BLOCK_TOKENS] * BLOCK_TOKENS + index % BLOCK_TOKENS
+
+
+def remember(cache: torch.Tensor, entries: torch.Tensor, chunks: list[Chunk]) -> None:
+    if cache.dtype == torch.float8_e4m3fn:
+        entries = entries.clamp(-448, 448)
+    slots = torch.cat([_slots(chunk, chunk.start) for chunk in chunks])
+    cache.view(torch.uint8)[slots] = entries.to(cache.dtype).contiguous().view(torch.uint8)
+
+
+def attend(
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    expand: Callable[[torch.Tensor], tuple[torch.Tensor, ...]],
+    scale: float,
+    window: int | None,
+    chunks: list[Chunk],
+) -> torch.Tensor:
+    """`expand` makes keys and values of what `cache` holds for some tokens."""
+    out: list[torch.Tensor] = []
+    for chunk, own in zip(chunks, queries.split([len(c.token_ids) for c in chunks]), strict=True):
+        reach = window or chunk.end
+        first = max(0, chunk.start + 1 - reach)
+        keys, values = expand(
+            cache.view(torch.uint8)[_slots(chunk, first)].view(cache.dtype).float()
+        )
+        index = torch.arange(chunk.start, chunk.end)
+        for q, at in zip(own.split(ROWS_AT_ONCE), index.split(ROWS_AT_ONCE), strict=True):
+            age = at[:, None] - torch.arange(first, chunk.end)
+            scores = (
+                torch.einsum("thgd,shd->hgts", q.unflatten(1, (keys.shape[1], -1)), keys) * scale
+            )
+            scores = scores.masked_fill((age < 0) | (age >= reach), -torch.inf)
+            out.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1), values).flatten(1))
+    return torch.cat(out)

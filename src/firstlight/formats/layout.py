@@ -1,0 +1,118 @@
+"""What a format must say: the tensors that it expects, from headers alone, and how to read them.
+
+Planning imports no NumPy, so each format imports it only when it reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from firstlight.checkpoint import Config, StoredTensor
+from firstlight.graph.kinds import FLOAT_TYPES, GROUP_UNIT, Kind
+from firstlight.graph.weights import Weight
+
+if TYPE_CHECKING:
+    from firstlight.formats.rows import Rows
+
+Shape = tuple[int, ...]
+Tensors = Mapping[str, StoredTensor]
+SCALAR: tuple[Shape, ...] = ((1,), (), (1, 1))
+WORDS = ("int32",)
+
+# Reading takes this much memory, beside any tensors that are mapped whole.
+WINDOW_BYTES = 16 * 2**20
+_CONVERTING_BYTES_PER_WEIGHT = 16
+
+
+class Expected(NamedTuple):
+    shapes: Sequence[Shape]
+    dtypes: Sequence[str] = FLOAT_TYPES
+    required: bool = True
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to store one weight. The first of `expected` is the tensor that tells it apart."""
+
+    kind: Kind
+    expected: Mapping[str, Expected]
+    # Takes the tensors that were found, and gives a function from a range of rows to those rows.
+    open: Callable[[Tensors], Callable[[int, int], Rows]]
+    # Its rows do not lie together in the file.
+    maps_whole: bool = False
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    # The ways in which it may have quantised an [outputs, inputs] matrix.
+    layouts: Callable[[int, int], Sequence[Layout]]
+    # Values of --quantization that describe it.
+    flag_values: tuple[str, ...] = ()
+    writes_zero_biases: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A part's place in the checkpoint: `rows` rows of a stored weight, from `first` onwards."""
+
+    layout: Layout
+    tensors: Tensors
+    first: int
+    rows: int
+    depth: int
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.tensors.values())).name
+
+    def window_rows(self, weight: Weight, kind: Kind) -> int:
+        if weight.absorbed:
+            return self.rows
+        # A window is mapped before the last one is dropped.
+        as_stored = type(kind) is type(self.layout.kind) and len(self.tensors) == 1
+        weights = WINDOW_BYTES // (2 * 4 if as_stored else _CONVERTING_BYTES_PER_WEIGHT)
+        return max(1, weights // self.depth // 8) * 8  # a word can hold a code of eight rows
+
+    def reading_bytes(self, weight: Weight) -> int:
+        tensors = self.tensors.values()
+        mapped = sum(t.size for t in tensors if self.layout.maps_whole or t.transposed)
+        whole = self.rows * self.depth * _CONVERTING_BYTES_PER_WEIGHT if weight.absorbed else 0
+        return mapped * (1 if self.layout.maps_whole else 2) + max(WINDOW_BYTES, whole)
+
+    def read(self, window_rows: int) -> Iterator[tuple[int, Rows]]:
+        read = self.layout.open(self.tensors)
+        for row in range(0, self.rows, window_rows):
+            yield row, read(self.first + row, self.first + min(self.rows, row + window_rows))
+
+
+def read_group(config: Config, key: str) -> int | None:
+    """A group size, where -1 means the whole row."""
+    group = config.count(key, low=-1)
+    if group != -1 and (group == 0 or group % GROUP_UNIT):
+        fix = "Use a release that was quantised in such groups."
+        raise config.refuse(key, f"a multiple of {GROUP_UNIT}, or -1", fix)
+    return None if group == -1 else group
+
+
+def read_block(config: Config, key: str) -> tuple[int, int]:
+    def test(value: object) -> bool:
+        sizes = value if isinstance(value, list) else []
+        whole = len(sizes) == 2 and all(type(size) is int and 0 < size < 2**24 for size in sizes)
+        return whole and sizes[1] % GROUP_UNIT == 0
+
+    rows, inputs = config.read(key, None, test, f"two sizes, the second a multiple of {GROUP_UNIT}")
+    return rows, inputs
+
+
+def read_bits(config: Config, key: str, *known: int) -> int:
+    if (bits := config.count(key)) not in known:
+        fix = "Use such a release, or the unquantised one with --quantization int4 or int8."
+        raise config.refuse(key, " or ".join(map(str, known)), fix)
+    return bits
+
+
+def words_for(codes: int, bits: int) -> int:
+    return -(-codes * bits // 32)

@@ -1,0 +1,85 @@
+"""Some rows of a matrix in each canonical kind: what formats make, and backends take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+
+def widen(values: NDArray[Any], dtype: str) -> Floats:
+    """NumPy has no bfloat16, so those come as uint16."""
+    if dtype == "bfloat16":
+        values = (values.astype("u4") << 16).view("f4")
+    return values.astype("f4", copy=False)
+
+
+def split_nibbles(packed: Bytes) -> Bytes:
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+
+
+def join_nibbles(codes: Bytes) -> Bytes:
+    even = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2)))
+    return np.ascontiguousarray(even[:, 0::2] | even[:, 1::2] << 4)
+
+
+def by_input(by_group: Floats, depth: int, group: int | None) -> Floats:
+    return by_group[:, np.arange(depth) // (group or depth)]
+
+
+def _float8_values() -> Floats:
+    code = np.arange(256)
+    exponent, mantissa = code >> 3 & 15, code & 7
+    size = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
+    return np.where(code & 127 == 127, np.nan, np.where(code < 128, size, -size)).astype("f4")
+
+
+@dataclass(frozen=True)
+class DenseRows:
+    values: NDArray[Any]
+    dtype: str
+
+    def as_float32(self) -> Floats:
+        return widen(self.values, self.dtype)
+
+
+@dataclass(frozen=True)
+class IntRows:
+    """Unsigned codes fill their bytes from the low bits up. Code k is for input `order[k]`."""
+
+    codes: Bytes
+    scales: Floats
+    zeros: Floats
+    bits: int
+    depth: int
+    group: int | None
+    order: NDArray[np.int32] | None = None
+
+    def unpacked(self) -> Bytes:
+        return (split_nibbles(self.codes) if self.bits == 4 else self.codes)[:, : self.depth]
+
+    def as_float32(self) -> Floats:
+        values = self.unpacked().astype("f4")
+        values -= by_input(self.zeros, self.depth, self.group)
+        values *= by_input(self.scales, self.depth, self.group)
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+
+@dataclass(frozen=True)
+class Float8Rows:
+    codes: Bytes
+    scales: Floats
+    group: int | None
+
+    def as_float32(self) -> Floats:
+        values = _float8_values()[self.codes]
+        values *= by_input(self.scales, values.shape[1], self.group)
+        return values
+
+
+Rows = DenseRows | IntRows | Float8Rows

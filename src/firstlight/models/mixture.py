@@ -1,0 +1,92 @@
+"""A decoder whose layers send each token to a few of many experts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from firstlight.checkpoint import Config
+from firstlight.graph.ops import Buffer, Experts, Linear, Op, Route, Routing
+from firstlight.graph.weights import FusedExperts, FusedPart, Part, Split, Use, Weight
+from firstlight.models.decoder import Decoder, layer_count
+
+# In all layers together. DeepSeek-V3 has 15,000.
+MAX_EXPERTS = 2**18
+
+# Each projection, with Mixtral's older name for it.
+_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+def expert_count(config: Config, *keys: str) -> int:
+    """The first of `keys` that the config has; transformers renames it from version to version."""
+    key = next((key for key in keys if key in config), keys[0])
+    return config.count(key, high=MAX_EXPERTS // layer_count(config))
+
+
+@dataclass(kw_only=True)
+class MixtureDecoder(Decoder):
+    experts: int
+    expert_width: int
+    routing: Routing
+    blocks: tuple[str, ...] = ("mlp",)
+    routers: tuple[str, ...] = ("gate",)
+
+    def is_sparse(self, layer: int) -> bool:
+        return True
+
+    def feed_forward(self, prefix: str, layer: int) -> list[Op]:
+        if not self.is_sparse(layer):
+            return super().feed_forward(prefix, layer)
+        blocks = [f"{prefix}.{block}" for block in self.blocks]
+        pairs = [("experts.gate_up_proj", "experts.down_proj"), ("input_linear", "output_linear")]
+        names = tuple(
+            (f"{block}.{up}", f"{block}.{down}") for block in blocks for up, down in pairs
+        )
+        fused = FusedExperts(names, self.experts, self.expert_width, self.hidden)
+        experts = [
+            self.expert([f"{block}.experts.{e}" for block in blocks], self.expert_width, fused, e)
+            for e in range(self.experts)
+        ]
+        routers = tuple(f"{block}.{router}" for block in blocks for router in self.routers)
+        top_k = self.config.count("num_experts_per_tok", high=self.choosable_experts())
+        routing = replace(self.routing, scale=self.routing.scale * self.residual_scale)
+        return self.mixture("routed", routers, routing, top_k, experts, self.router_bias(blocks[0]))
+
+    def choosable_experts(self) -> int:
+        return self.experts // self.routing.groups * self.routing.kept_groups
+
+    def router_bias(self, block: str) -> Weight | None:
+        return None
+
+    def expert(
+        self, modules: list[str], width: int, fused: FusedExperts | None = None, index: int = 0
+    ) -> tuple[Weight, Weight]:
+        """One expert's gate_up and down."""
+
+        def part(name: str, shape: tuple[int, int], axis: int, first_row: int = 0) -> Part:
+            names = tuple(f"{m}.{own}" for m in modules for own in (name, _PROJECTIONS[name]))
+            place = FusedPart(fused, index, axis == 1, first_row) if fused else None
+            return Part(names, "weight", shape, Split(f"mlp of {width}", axis, 1), place)
+
+        up = (width, self.hidden)
+        gate_up = Weight((part("gate_proj", up, 0), part("up_proj", up, 0, width)), gated=True)
+        return gate_up, Weight((part("down_proj", up[::-1], 1),))
+
+    def mixture(
+        self,
+        name: str,
+        routers: tuple[str, ...],
+        routing: Routing,
+        top_k: int,
+        experts: list[tuple[Weight, Weight]],
+        bias: Weight | None = None,
+    ) -> list[Op]:
+        router = Weight((Part(routers, "weight", (len(experts), self.hidden)),), use=Use.ROUTER)
+        logits, routes = Buffer(f"{name} logits", len(experts)), Buffer(f"{name} routes", 2 * top_k)
+        gate_up, down = zip(*experts, strict=True)
+        hidden = Buffer(f"{name} gated", down[0].shape[1], rows_per_token=top_k)
+        results = Buffer(f"{name} results", self.hidden, rows_per_token=top_k)
+        return [
+            Linear(self.normed, router, None, logits),
+            Route(logits, routing, bias, routes),
+            Experts(self.normed, routes, gate_up, down, hidden, results, self.residual),
+        ]
