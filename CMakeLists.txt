@@ -15,7 +15,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP
+nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp csrc/isa.cpp csrc/ops.cpp csrc/ops_attention.cpp csrc/ops_experts.cpp
   csrc/pack.cpp csrc/pool.cpp csrc/program.cpp csrc/quantize.cpp csrc/sampler.cpp
   csrc/step_reader.cpp csrc/tasks.cpp)

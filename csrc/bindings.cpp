@@ -50,8 +50,12 @@ Source source_of(const Stored& rows, DType dtype) {
   const auto size = ptrdiff_t(rows.itemsize());
   require(size == with_type(dtype, [](auto t) { return ptrdiff_t(sizeof t); }),
           "an array does not hold the type that was named");
-  return {static_cast<const char*>(rows.data()), dtype, int(rows.shape(0)), int(rows.shape(1)),
-          rows.stride(0) * size, rows.stride(1) * size};
+  return {static_cast<const char*>(rows.data()),
+          dtype,
+          int(rows.shape(0)),
+          int(rows.shape(1)),
+          rows.stride(0) * size,
+          rows.stride(1) * size};
 }
 
 Groups groups_of(const Table& scales, const std::optional<Table>& zeros, int size, int rows,
@@ -64,9 +68,14 @@ Groups groups_of(const Table& scales, const std::optional<Table>& zeros, int siz
 }
 
 Cache cache_of(const ByteRows& pages, DType dtype, int heads, int head_dim, bool latent) {
-  const Cache cache{reinterpret_cast<char*>(pages.data()), size_t(pages.stride(0)), dtype, heads,
-                    head_dim, latent};
-  const size_t needed = heads * with_type(dtype, [&](auto t) { return head_size(cache) * sizeof t; });
+  const Cache cache{reinterpret_cast<char*>(pages.data()),
+                    size_t(pages.stride(0)),
+                    dtype,
+                    heads,
+                    head_dim,
+                    latent};
+  const size_t needed =
+      heads * with_type(dtype, [&](auto t) { return head_size(cache) * sizeof t; });
   require(needed == pages.shape(1), "the plan and the kernels disagree on a block's size");
   return cache;
 }
@@ -108,11 +117,18 @@ void bind_weights(nb::module_& m) {
           [](Matrix* self, const Device& device, Bytes memory, int columns, int depth, DType dtype,
              int bits, int group, std::optional<Order> order, bool integer_inputs) {
             const Kernels& kernels = device.kernels;
-            const Matrix matrix{reinterpret_cast<char*>(memory.data()), dtype, columns, depth,
-                                kernels.panel, bits, group, order ? order->data() : nullptr,
+            const Matrix matrix{reinterpret_cast<char*>(memory.data()),
+                                dtype,
+                                columns,
+                                depth,
+                                kernels.panel,
+                                bits,
+                                group,
+                                order ? order->data() : nullptr,
                                 integer_inputs};
-            require(!bits || ((bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128)),
-                    "the kernels lack that kind of integer");
+            require(
+                !bits || ((bits == 4 || bits == 8) && (group == 32 || group == 64 || group == 128)),
+                "the kernels lack that kind of integer");
             require(!integer_inputs || (bits == 4 ? kernels.integer_dot_4 : kernels.integer_dot_8),
                     "the plan and the kernels disagree on integer inputs");
             const size_t needed = ceil_div(columns, matrix.panel) * panel_bytes(matrix);
@@ -124,19 +140,19 @@ void bind_weights(nb::module_& m) {
           "bits"_a = 0, "group"_a = 0, "order"_a.noconvert() = nb::none(),
           "integer_inputs"_a = false, nb::keep_alive<1, 3>());
 
-  m.def("pack_floats", [=](Device& device, Stored rows, DType dtype, const Matrix& matrix,
-                           Place place) {
-    require(int(rows.shape(1)) == matrix.depth && !matrix.bits, "rows do not fit the matrix");
-    nb::gil_scoped_release release;
-    return pack_floats(device, source_of(rows, dtype), matrix, placement(place));
-  });
-  m.def("pack_scales", [=](Device& device, Table scales, int group, const Matrix& matrix,
-                           Place place) {
-    require(matrix.dtype == DType::float8, "only float8 has separate scales");
-    const int rows = int(scales.shape(0));
-    pack_scales(device, rows, groups_of(scales, {}, group, rows, matrix.depth), matrix,
-                placement(place));
-  });
+  m.def("pack_floats",
+        [=](Device& device, Stored rows, DType dtype, const Matrix& matrix, Place place) {
+          require(int(rows.shape(1)) == matrix.depth && !matrix.bits, "rows do not fit the matrix");
+          nb::gil_scoped_release release;
+          return pack_floats(device, source_of(rows, dtype), matrix, placement(place));
+        });
+  m.def("pack_scales",
+        [=](Device& device, Table scales, int group, const Matrix& matrix, Place place) {
+          require(matrix.dtype == DType::float8, "only float8 has separate scales");
+          const int rows = int(scales.shape(0));
+          pack_scales(device, rows, groups_of(scales, {}, group, rows, matrix.depth), matrix,
+                      placement(place));
+        });
   m.def("pack_codes", [=](Device& device, Stored codes, Table scales, Table zeros, int group,
                           const Matrix& matrix, Place place) {
     const Source source = source_of(codes, DType::float8);
@@ -199,18 +215,25 @@ void bind_program(nb::module_& m) {
                                    data_of(query_norm), data_of(key_norm), eps, scale, heads,
                                    window.value_or(INT_MAX), head_dim, head_dim}));
           },
-          "qkv"_a, "angles"_a, "out"_a, "pages"_a, "dtype"_a, "heads"_a, "kv_heads"_a,
-          "head_dim"_a, "window"_a.none(), "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(),
-          "eps"_a)
+          "qkv"_a, "angles"_a, "out"_a, "pages"_a, "dtype"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
+          "window"_a.none(), "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a)
       .def(
           "latent_attention",
           [](Program& self, Buffer queries, Buffer latent, Buffer angles, Buffer absorbed,
              Buffer out, ByteRows pages, DType dtype, Matrices key_maps, Matrices value_maps,
              Vector norm, float eps, float scale, bool interleaved) {
             const int heads = int(key_maps.size()), dim = int(latent.shape(1));
-            const Attention inner{rows_of(absorbed), rows_of(angles), rows_of(absorbed),
-                                  cache_of(pages, dtype, 1, dim, true), nullptr, norm.data(), eps,
-                                  scale, heads, INT_MAX, int(absorbed.shape(1)) / heads,
+            const Attention inner{rows_of(absorbed),
+                                  rows_of(angles),
+                                  rows_of(absorbed),
+                                  cache_of(pages, dtype, 1, dim, true),
+                                  nullptr,
+                                  norm.data(),
+                                  eps,
+                                  scale,
+                                  heads,
+                                  INT_MAX,
+                                  int(absorbed.shape(1)) / heads,
                                   key_maps.at(0).columns};
             self.add(latent_attention_op({inner, rows_of(queries), rows_of(latent), rows_of(out),
                                           key_maps, value_maps, interleaved}));

@@ -21,7 +21,8 @@ std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
 #ifdef FL_EMULATE
   const bool avx512 = avx2, bf16 = avx2;
 #else
-  const bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  const bool avx512 =
+      avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
   const bool bf16 = avx512 && HAS("avx512vnni") && HAS("avx512bf16");
 #endif
   if (bf16) found.emplace_back("avx512bf16", &avx512bf16_kernels);

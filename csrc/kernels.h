@@ -1,4 +1,5 @@
-// What each instruction set implements. A kernel does one task on one thread; ops.cpp cuts the work.
+// What each instruction set implements. A kernel does one task on one thread; ops.cpp cuts the
+// work.
 #pragma once
 
 #include "layout.h"

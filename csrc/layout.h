@@ -54,12 +54,11 @@ struct Matrix {
 };
 
 // A weight is (code - zero) * scale. The header is the scale with the zero in its low byte, which
-// leaves room for any 16-bit scale exactly. A 4-bit zero counts in sixteenths.
-static constexpr float zero_step(int bits) { return bits == 4 ? 1.f / 16 : 1.f; }
+// leaves room for any 16-bit scale exactly.
 constexpr uint32_t kZeroMask = 0xff;
 
-// Where a word keeps its code i, such that masking its bytes (for 4 bits) or its halves (for 8) leaves
-// consecutive codes.
+// Where a word keeps its code i, such that masking its bytes (for 4 bits) or its halves (for 8)
+// leaves consecutive codes.
 static constexpr int code_shift(int bits, int i) {
   return bits == 4 ? i % 4 * 8 + i / 4 * 4 : i % 2 * 16 + i / 2 * 8;
 }
@@ -83,7 +82,8 @@ static inline T* column_start(const Matrix& m, int column) {
 }
 
 static inline float* float8_scales(const Matrix& m, int column, int group) {
-  Float8* const end = column_start<Float8>(m, column - column % m.panel) + float8_depth(m) * m.panel;
+  Float8* const end =
+      column_start<Float8>(m, column - column % m.panel) + float8_depth(m) * m.panel;
   return reinterpret_cast<float*>(end) + group * m.panel + column % m.panel;
 }
 
@@ -98,7 +98,9 @@ struct Cache {
   bool latent;
 };
 
-static constexpr int key_page_size(const Cache& c) { return c.latent ? 0 : kPageTokens * c.head_dim; }
+static constexpr int key_page_size(const Cache& c) {
+  return c.latent ? 0 : kPageTokens * c.head_dim;
+}
 
 static constexpr size_t head_size(const Cache& c) {
   return key_page_size(c) + size_t(kPageTokens) * round_up(c.head_dim, kValueAlign);

@@ -23,7 +23,7 @@ void look_up(const Matrix& table, int token, float* to) {
   for (int k = 0; k < table.depth; k += codes_in_word, word += table.panel) {
     if (k % table.group == 0) {
       scale = bit_cast<float>(*word & ~kZeroMask);
-      zero = float(*word & kZeroMask) * zero_step(table.bits);
+      zero = float(*word & kZeroMask);
       word += table.panel;
     }
     for (int i = 0; i < std::min(codes_in_word, table.depth - k); ++i) {

@@ -30,7 +30,8 @@ void each_page(Device& device, const Step& step, int kv_heads, const Body& body)
 void attend(Device& device, const Step& step, const Attention& op) {
   const int kv_heads = op.cache.heads, group = op.heads / kv_heads;
   // With fewer rows than would fill every thread's task, smaller tasks keep them all at work.
-  const int share = round_up(ceil_div(step.rows * op.heads, device.threads()), device.kernels.lanes);
+  const int share =
+      round_up(ceil_div(step.rows * op.heads, device.threads()), device.kernels.lanes);
   const int size = std::min(kAttentionRows, share);
   std::vector<Piece> blocks;
   for (const Chunk& chunk : step.chunks) {
@@ -71,7 +72,8 @@ void map_heads(Device& device, int rows, Rows x, const std::vector<Matrix>& maps
 void write_latent(Device& device, const LatentAttention& op, const Chunk& chunk, int t) {
   const Attention& inner = op.absorbed;
   const int row = chunk.first_row + t, position = chunk.start + t;
-  const int rank = inner.out_dim, rope = inner.angles.width, query_dim = op.queries.width / inner.heads;
+  const int rank = inner.out_dim, rope = inner.angles.width,
+            query_dim = op.queries.width / inner.heads;
   const float* angles = row_of(inner.angles, row);
   for (int h = 0; h < inner.heads; ++h) {
     rotate(row_of(op.queries, row) + (h + 1) * query_dim - rope, angles, rope / 2, op.interleaved,

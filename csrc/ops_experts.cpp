@@ -43,7 +43,8 @@ void route_row(const Kernels& kernels, const Route& op, int row, Scratch scratch
   if (op.sigmoid) {
     for (int e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
   } else {
-    const float sum = kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1, scores);
+    const float sum =
+        kernels.exponentiate(logits, experts, kernels.maximum(logits, experts), 1, scores);
     for (int e = 0; e < experts; ++e) scores[e] /= sum;
   }
   for (int e = 0; e < experts; ++e) merits[e] = scores[e] + (op.bias ? op.bias[e] : 0);
@@ -99,7 +100,8 @@ Op experts_op(Experts op) {
     for (int e = 0; e < experts; ++e) {
       const Range rows{pairs.starts[e], pairs.starts[e + 1]};
       if (rows.begin == rows.end) continue;
-      up.push_back({{op.x, op.hidden, op.gate_up[e], nullptr, 1.f, Finish::gate, pairs.rows.data()}, rows});
+      up.push_back(
+          {{op.x, op.hidden, op.gate_up[e], nullptr, 1.f, Finish::gate, pairs.rows.data()}, rows});
       down.push_back({{op.hidden, op.results, op.down[e], nullptr, 1.f, Finish::store}, rows});
     }
     run_matmuls(device, up);

@@ -75,7 +75,8 @@ uint32_t arrange(uint32_t word, int bits) {
 
 }  // namespace
 
-size_t pack_floats(Device& device, const Source& source, const Matrix& matrix, Placement placement) {
+size_t pack_floats(Device& device, const Source& source, const Matrix& matrix,
+                   Placement placement) {
   std::atomic<size_t> overflows{0};
   with_type(source.dtype, [&](auto from) {
     with_type(matrix.dtype, [&](auto to) {
@@ -87,8 +88,9 @@ size_t pack_floats(Device& device, const Source& source, const Matrix& matrix, P
         for (int k = 0; k < matrix.depth; k += kTaskDepth) {
           const Range depth{k, std::min(matrix.depth, k + kTaskDepth)};
           for (int r = 0; r < rows; ++r) {
-            count += copy_run<decltype(from)>(source.data + (first + r) * source.row_stride,
-                                              source.element_stride, depth, starts[r], matrix.panel);
+            count +=
+                copy_run<decltype(from)>(source.data + (first + r) * source.row_stride,
+                                         source.element_stride, depth, starts[r], matrix.panel);
           }
         }
         overflows += count;
@@ -98,7 +100,8 @@ size_t pack_floats(Device& device, const Source& source, const Matrix& matrix, P
   return overflows;
 }
 
-void pack_scales(Device& device, int rows, Groups groups, const Matrix& matrix, Placement placement) {
+void pack_scales(Device& device, int rows, Groups groups, const Matrix& matrix,
+                 Placement placement) {
   each_block(device, rows, matrix, placement, [&](int first, int count, int* columns) {
     for (int r = 0; r < count; ++r) {
       for (int k = 0; k < matrix.depth; k += matrix.group) {
@@ -120,7 +123,7 @@ void pack_codes(Device& device, const Source& source, Groups groups, const Matri
         const size_t index = group_index(groups, matrix.depth, first + r, k);
         const float scale = groups.scales[index];
         const uint32_t rounded = bit_cast<uint32_t>(scale) + (std::isfinite(scale) ? 0x80 : 0);
-        next[r][0] = (rounded & ~kZeroMask) | uint8_t(groups.zeros[index] / zero_step(bits));
+        next[r][0] = (rounded & ~kZeroMask) | uint8_t(groups.zeros[index]);
         const char* row = source.data + (first + r) * source.row_stride;
         for (int w = 1, at = k * bits / 8; w < words && at < source.depth; ++w, at += 4) {
           uint32_t word = 0;

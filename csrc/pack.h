@@ -27,7 +27,8 @@ struct Groups {
 
 // Returns how many values the matrix's type cannot hold.
 size_t pack_floats(Device& device, const Source& source, const Matrix& matrix, Placement placement);
-void pack_scales(Device& device, int rows, Groups groups, const Matrix& matrix, Placement placement);
+void pack_scales(Device& device, int rows, Groups groups, const Matrix& matrix,
+                 Placement placement);
 // The source's bytes hold unsigned codes in order, from the low bits up.
 void pack_codes(Device& device, const Source& source, Groups groups, const Matrix& matrix,
                 Placement placement);

@@ -63,7 +63,8 @@ void quantize(const Source& source, int bits, int group, int threads, Quantized 
       uint8_t* const to = out.codes + row * row_bytes;
       const uint8_t* from = codes.data();
       if (bits == 4) {
-        for (size_t i = 0, end = row_bytes; i < end; ++i) to[i] = from[2 * i] | from[2 * i + 1] << 4;
+        for (size_t i = 0, end = row_bytes; i < end; ++i)
+          to[i] = from[2 * i] | from[2 * i + 1] << 4;
       } else {
         std::copy_n(from, row_bytes, to);
       }

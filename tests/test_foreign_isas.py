@@ -41,7 +41,11 @@ def run(request):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "bfloat16") for name in VARIANTS), ("mistral", "float16"), ("qwen2", "float32")],
+    [
+        *((name, "bfloat16") for name in VARIANTS),
+        ("mistral", "float16"),
+        ("deepseek-v3", "float32"),
+    ],
 )
 def test_logprobs_match_transformers(run, variant, name, dtype):
     tokens, logprobs = run("all_logprobs", variant(name), random_tokens(280), 24, dtype=dtype)

@@ -59,7 +59,7 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     def size(name, tensor):
         if tensor.ndim == 1 or name.endswith("gate.weight"):
             return 4 * tensor.numel()
-        layers, table = {"int4": (4.5, 8.5), "int8": (8.5, 8.5), "fp8": (8.125, 16)}.get(
+        layers, table = {"int4": (5, 8.5), "int8": (8.5, 8.5), "fp8": (8.125, 16)}.get(
             quantization, (16, 16)
         )
         return tensor.numel() * (16 if "kv_b" in name else table if "embed" in name else layers) / 8

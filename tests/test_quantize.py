@@ -28,13 +28,15 @@ def test_eight_bits_are_within_half_a_step_of_every_weight(depth):
     assert (np.abs(round_trip(values, GroupedInt(8, 64)) - values) <= 0.501 * step + 1e-30).all()
 
 
-def test_four_bits_beat_rounding_to_the_range():
+def test_four_bits_beat_a_symmetric_grid_and_keep_zero_and_the_extreme():
     values = np.random.default_rng(0).standard_t(5, (2000, 64))
-    low, step = values.min(1, keepdims=True), np.ptp(values, axis=1, keepdims=True) / 15
-    plain = np.round((values - low) / step) * step + low
-    assert np.mean((round_trip(values, GroupedInt(4, 64)) - values) ** 2) < 0.9 * np.mean(
-        (plain - values) ** 2
-    )
+    values[:, 0] = 0
+    ours = round_trip(values, GroupedInt(4, 64))
+    extreme = np.arange(2000), np.abs(values).argmax(1)
+    step = values[extreme][:, None] / 8
+    symmetric = np.round(values / step).clip(-7, 8) * step
+    assert np.mean((ours - values) ** 2) < 0.8 * np.mean((symmetric - values) ** 2)
+    assert not ours[:, 0].any() and ours[extreme] == pytest.approx(values[extreme])
     for constant in (0.0, 2.5, -1e-20):
         assert round_trip(np.full((1, 64), constant), GroupedInt(4, 64)) == pytest.approx(
             constant, rel=1e-3

@@ -15,35 +15,26 @@ FL_INLINE Floats nearest_codes(Floats x, float inverse, float zero, float top) {
   return smaller(larger(exact, Floats{}), splat(top)) + kRounder - kRounder;
 }
 
-// Sixteen levels are so few that clipping an extreme often pays. This tries grids a little narrower
-// and wider than the range, refits each by least squares, and keeps the one with the least error.
+// Sixteen levels are so few that the grid's exact place matters. Zero and the weight furthest from
+// it always get a level of their own: models depend on those two far more than squared error shows.
+// That leaves the number of steps between them, and the one with the least error is kept.
 Grid search(const float* x, int n, float low, float high) {
-  constexpr float kTop = 15, kOverhangs[] = {-0.4f, 0.f, 0.4f, 0.8f, 1.3f};
-  Floats total{};
-  for (int i = 0; i < n; i += kLanes) total += load(x + i);
-  const float mean = sum_lanes(total) / float(n);
-  Grid best{(high - low) / kTop, -low * kTop / (high - low)};
-  float most_explained = 0;
-  for (float overhang : kOverhangs) {
-    const float inverse = (kTop + overhang) / (high - low);
-    // The overhang falls at the top, at both ends, or at the bottom.
-    for (int side = 0; side < (overhang == 0 ? 1 : 3); ++side) {
-      const float zero = -low * inverse - overhang * float(side) / 2;
-      Floats codes{}, squares{}, products{};
-      for (int i = 0; i < n; i += kLanes) {
-        const Floats value = load(x + i), code = nearest_codes(value, inverse, zero, kTop);
-        codes += code;
-        squares = multiply_add(code, code, squares);
-        products = multiply_add(code, value, products);
-      }
-      const float code_sum = sum_lanes(codes), code_mean = code_sum / float(n);
-      const float covariance = sum_lanes(products) - code_sum * mean;
-      const float scale = covariance / (sum_lanes(squares) - code_sum * code_mean);
-      if (scale * covariance > most_explained && scale < kInfinity) {
-        most_explained = scale * covariance;
-        best = {scale, code_mean - mean / scale};
-      }
+  constexpr float kTop = 15;
+  const float extreme = high > -low ? high : -low;
+  const float fitting = float(int(kTop * extreme / (high - low)));
+  Grid best{extreme / fitting, 0};
+  float least = kInfinity;
+  for (float steps = fitting - 1; steps <= fitting + 2 && steps <= kTop; ++steps) {
+    const Grid grid{extreme / steps, high > -low ? kTop - steps : steps};
+    const float inverse = steps / extreme;
+    Floats squares{};
+    for (int i = 0; i < n; i += kLanes) {
+      const Floats level = nearest_codes(load(x + i), inverse, grid.zero, kTop) - grid.zero;
+      const Floats error = multiply_add(load(x + i), splat(inverse), -level);
+      squares = multiply_add(error, error, squares);
     }
+    const float error = sum_lanes(squares) / (steps * steps);
+    if (error < least) least = error, best = grid;
   }
   return best;
 }
@@ -59,12 +50,12 @@ void fit_group(const float* x, int n, int bits, uint8_t* codes, float* scale, fl
   if (!all_finite(x, n)) {
     grid.scale = __builtin_nanf("");  // a damaged weight must still show in the output
   } else if (high - low > 1e-30f) {
-    // One step to spare, because rounding the zero moves the grid by up to half of one.
+    // One step to spare, because a whole zero moves the grid by up to that much.
     const float step = (high - low) / (top - 1);
-    grid = bits == 4 ? search(x, n, low, high) : Grid{step, 0.5f - low / step};
+    grid = bits == 4 ? search(x, n, low, high) : Grid{step, float(int(1 - low / step))};
   }
   *scale = grid.scale;
-  *zero = nearest_codes(splat(grid.zero), 1 / zero_step(bits), 0, kZeroMask)[0] * zero_step(bits);
+  *zero = grid.zero;
   for (int i = 0; i < n; i += kLanes) {
     // Less 128, so that a code fits a signed byte on its way through.
     const Floats code = nearest_codes(load(x + i), 1 / *scale, *zero, top) - 128.f;

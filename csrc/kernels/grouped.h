@@ -21,7 +21,8 @@ constexpr int span_for(int group) {
 }
 
 // Over 64 inputs, a 16-bit sum of codes times inputs can overflow, but one of (codes - 8) times
-// inputs cannot. So such a sum starts from -8 times its inputs, and wraps around to the right value.
+// inputs cannot. So such a sum starts from -8 times its inputs, and wraps around to the right
+// value.
 template <class X>
 constexpr int kCodeOffset = std::is_same_v<X, int8_t> && !kHasWideByteDot ? 8 : 0;
 
@@ -52,7 +53,9 @@ FL_INLINE SpanTerms prepare_span(const float* x, int span, X* to) {
     // A lane's low half takes the first two of every four inputs, and its high half the others.
     const Floats fours = fold_lanes<4>(sum, [](Floats a, Floats b) { return a + b; });
     const float low = fours[0] + fours[1], high = fours[2] + fours[3];
-    const auto start = [](float part) { return bit_cast<uint32_t>(kRounder - kCodeOffset<X> * part); };
+    const auto start = [](float part) {
+      return bit_cast<uint32_t>(kRounder - kCodeOffset<X> * part);
+    };
     return {scale, (low + high) * scale, (start(low) & 0xffff) | start(high) << 16};
   }
 }
@@ -77,7 +80,8 @@ template <int kBits, class X>
 struct GroupedProduct {
   // Strides are constants, so that a tile reaches all its rows from one register.
   static constexpr int kSlice = kSliceDepth * 4 / sizeof(X);
-  static constexpr int kInputStride = kSlice + 64 / sizeof(X), kTermsStride = kSlice / kShortestSpan;
+  static constexpr int kInputStride = kSlice + 64 / sizeof(X),
+                       kTermsStride = kSlice / kShortestSpan;
   static constexpr int kOutStride = kGroupedBlockColumns + 16;
   int runs() const { return depth / kShortestSpan; }
 
@@ -144,7 +148,7 @@ __attribute__((noinline)) void tile(const GroupedProduct<kBits, X>& p, int row, 
 
     asm("" : "+r"(x), "+r"(w));  // or each address that follows gets a counter of its own
     Sum sums[kRows][kVectors];
-    FL_UNROLL for (int r = 0; r < kRows; ++r) {
+  FL_UNROLL for (int r = 0; r < kRows; ++r) {
       FL_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[r][v] = kCodeOffset<X> ? (Sum)(terms[r * P::kTermsStride].start + Words{}) : Sum{};
       }
@@ -174,8 +178,7 @@ __attribute__((noinline)) void tile(const GroupedProduct<kBits, X>& p, int row, 
     FL_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Words head = load<Words>(header + offset(v));
       const Floats scale = (Floats)(head & ~kZeroMask);
-      const Floats minus_zero = multiply_add(to_floats((Ints)(head & kZeroMask)),
-                                             splat(-zero_step(kBits)), splat(kCodeOffset<X>));
+      const Floats minus_zero = to_floats(kCodeOffset<X> - (Ints)(head & kZeroMask));
       FL_UNROLL for (int r = 0; r < kRows; ++r) {
         const SpanTerms& t = terms[r * P::kTermsStride];
         float* const to = out + r * P::kOutStride + v * kLanes;

@@ -28,7 +28,8 @@ constexpr int kLanes = 16, kPanelVectors = 4, kTileRows = 6;  // 24 sums of 32 r
 #elif defined(FL_AVX2)
 constexpr int kLanes = 8, kPanelVectors = 2, kTileRows = 6;  // 12 of 16
 #elif defined(FL_NEON)
-constexpr int kLanes = 4, kPanelVectors = 4, kTileRows = 5;  // 20 of 32: inputs take a register each
+constexpr int kLanes = 4, kPanelVectors = 4,
+              kTileRows = 5;  // 20 of 32: inputs take a register each
 #else
 constexpr int kLanes = 4, kPanelVectors = 2, kTileRows = 4;  // 8 of 16: products need their own
 #endif
@@ -61,7 +62,8 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using ShortPairs = int16_t __attribute__((vector_size(kLanes * 4)));
 using WrappingPairs = uint16_t __attribute__((vector_size(kLanes * 4)));
 
-// Has the value computed here, into a register. Left alone, GCC reorders a tile and spills its sums.
+// Has the value computed here, into a register. Left alone, GCC reorders a tile and spills its
+// sums.
 template <class Vector>
 FL_INLINE void pin([[maybe_unused]] Vector& x) {
 #if defined(FL_NEON)
@@ -73,7 +75,10 @@ FL_INLINE void pin([[maybe_unused]] Vector& x) {
 
 // a * b + c
 FL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(FL_PORTABLE)
+#if defined(FL_EMULATE)
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+#elif defined(FL_SCALAR)
   return a * b + c;
 #elif defined(FL_NEON)
   return vfmaq_f32(c, a, b);
@@ -139,7 +144,8 @@ FL_INLINE Ints byte_dot(Words codes, Words x, Ints c) {
 #if defined(FL_NEONDOT)
   return vdotq_s32(c, (int8x16_t)codes, (int8x16_t)x);
 #elif defined(FL_PORTABLE) || defined(FL_NEON)
-  const ShortPairs low = (ShortPairs)(codes & 0x00ff00ff) * ((ShortPairs)(x << 8 & 0xff00ff00) >> 8);
+  const ShortPairs low =
+      (ShortPairs)(codes & 0x00ff00ff) * ((ShortPairs)(x << 8 & 0xff00ff00) >> 8);
   const ShortPairs pairs = low + ((ShortPairs)codes >> 8) * ((ShortPairs)x >> 8);
   if (kHasWideByteDot) return short_dot((Words)pairs, Words{} + 0x00010001, c);
   return (Ints)((WrappingPairs)c + (WrappingPairs)pairs);

@@ -107,7 +107,8 @@ void multiply_integers(const Block& block, Scratch scratch) {
 
   const auto stage = [&](int k, int length) {
     for (int r = 0; r < block.rows; ++r) {
-      prepare_row(m, block.x(r), k, length, staged + r * P::kInputStride, terms + r * P::kTermsStride);
+      prepare_row(m, block.x(r), k, length, staged + r * P::kInputStride,
+                  terms + r * P::kTermsStride);
     }
   };
   const auto weights = [&](int column, int k) {

@@ -26,13 +26,13 @@ def true_logprobs(folder, tokens, dtype=torch.float32):
 def error_ratios(folder, tokens, logprobs, prompt_length, dtype="bfloat16"):
     """Our error over what is allowed, in prefill and in decode.
 
-    A rounding can tip a near tie between experts, in any engine, and then one position's error
-    dwarfs the rest. So for mixtures the median position is compared, and otherwise all of them.
+    In any engine, a 16-bit rounding can tip a near tie between experts. That position's error then
+    dwarfs the rest, and leaks into those after it. So a mixture in 16 bits is judged by its median
+    position, against bfloat16. Its float32 run is judged as strictly as any other model's.
     """
-    is_mixture = any(
-        "experts" in name for name, _ in _model(folder, torch.float32).named_parameters()
-    )
-    typical = np.median if is_mixture and dtype != "float32" else np.mean
+    names = (name for name, _ in _model(folder, torch.float32).named_parameters())
+    may_tip = dtype != "float32" and any("experts" in name for name in names)
+    typical, share = (np.median, 1.0) if may_tip else (np.mean, _SHARE_OF_BFLOAT16_ERROR[dtype])
     truth = true_logprobs(folder, tuple(tokens))
     rounded = true_logprobs(folder, tuple(tokens), torch.bfloat16)
 
@@ -41,6 +41,6 @@ def error_ratios(folder, tokens, logprobs, prompt_length, dtype="bfloat16"):
             np.sqrt(typical(np.mean((x[rows] - truth[rows]) ** 2, axis=1)))
             for x in (logprobs, rounded)
         )
-        return float(ours / (theirs * _SHARE_OF_BFLOAT16_ERROR[dtype]))
+        return float(ours / (theirs * share))
 
     return ratio(slice(prompt_length)), ratio(slice(prompt_length, None))

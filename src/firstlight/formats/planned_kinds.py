@@ -13,7 +13,7 @@ _INT8 = GroupedInt(8, 64)
 # in those reach the logits undamped, so they keep more bits.
 AT_LOAD: dict[str, tuple[Kind, Kind | None]] = {
     "int8": (_INT8, _INT8),
-    "int4": (GroupedInt(4, 64), _INT8),
+    "int4": (GroupedInt(4, 32), _INT8),
     "fp8": (Float8(None), None),
 }
 
