@@ -74,6 +74,12 @@ def test_weights_stay_packed(checkpoint, name):
     assert 8 * held / sum(np.prod(weight.shape) for weight in layers) < 1.2 * (bits + 1)
 
 
+def test_float32_leftovers_do_not_make_the_cache_float32(checkpoint):
+    plan = LLM(checkpoint("awq-dense")[0]).plan
+    assert plan.footprint.cache_dtype == "bfloat16"
+    assert "float32 are rounded to bfloat16" in " ".join(plan.notes)
+
+
 def test_mistaking_the_gptq_version_fails_the_comparison(checkpoint):
     folder, expected = checkpoint("gptq-v2-dense")
     edit_quantization(folder, checkpoint_format="gptq")

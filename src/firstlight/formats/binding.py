@@ -67,8 +67,11 @@ def bind(
     _raise_mismatches(matcher, [name for name in extra if name not in skipped])
 
     stored_types = _stored_types(graph, sources)
-    dtype = stored_types[0] if dtype == "auto" else dtype
     at_load = quantization if stored_format.name == "unquantised" else None
+    if dtype == "auto":
+        # Some quantisers leave the rest in float32, which would double the cache to no purpose.
+        quantized = at_load or stored_format.name != "unquantised"
+        dtype = "bfloat16" if quantized and stored_types[0] == "float32" else stored_types[0]
     kinds, widened = {}, []
     for weight in graph.weights:
         stored_kinds = [sources[part].layout.kind for part in weight.parts]
