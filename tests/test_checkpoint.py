@@ -10,6 +10,7 @@ from firstlight import LLM, FirstlightError
 from firstlight.engine.startup import prepare
 from firstlight.settings import Settings
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.junk import mutate
 from tests.support.runs import generate
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -116,34 +117,6 @@ def test_files_saved_by_windows_editors(scratch, llm, encoding):
         generate(LLM(scratch), "the fox", seed=1).outputs
         == generate(llm, "the fox", seed=1).outputs
     )
-
-
-JUNK = [
-    None,
-    True,
-    -1,
-    0,
-    0.5,
-    3,
-    10**400,
-    1e308,
-    float("nan"),
-    "",
-    "x",
-    [],
-    [[]],
-    [1, 2],
-    {},
-    {"a": {}},
-]
-
-
-def mutate(value, rng):
-    if not value or not isinstance(value, dict | list):
-        return rng.choice(JUNK)
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = mutate(value[key], rng) if rng.random() < 0.7 else rng.choice(JUNK)
-    return value
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from firstlight.formats import layout
 from firstlight.graph.weights import Use
 from firstlight.settings import Settings
 from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.junk import mutate
 from tests.support.quantized import (
     EXACT,
     NAMES,
@@ -22,7 +23,6 @@ from tests.support.quantized import (
     typical_error,
 )
 from tests.support.runs import all_logprobs
-from tests.test_checkpoint import mutate
 
 ATTENTION = "model.layers.0.self_attn"
 DOWN = "model.layers.0.mlp.down_proj"

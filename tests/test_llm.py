@@ -80,3 +80,4 @@ def test_options_are_checked_as_on_the_command_line(tiny, refused):
     problems = refused(tiny, max_model_length=5, dtype="int3")
     assert "Did you mean max_model_len?" in problems["unknown-option"]
     assert "int3" in problems["bad-option"]
+    assert "firstlight serve" in refused(tiny, port=8000)["bad-option"]

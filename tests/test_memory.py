@@ -32,7 +32,6 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     sizes = {"vocab_size": 64_000, "intermediate_size": 256, "hidden_size": 256}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": True}
     if family == "deepseek_v2":
-        # The last layer sees only the rows that are drawn from, which here is all of them.
         sizes |= {"n_routed_experts": 64, "num_experts_per_tok": 8, "first_k_dense_replace": 1}
         sizes |= dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 256)
         sizes |= dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 64)

@@ -1,4 +1,4 @@
-"""Fitting a model into a budget, on machines that are described and not probed."""
+"""Fitting a model into a budget."""
 
 import random
 import re
@@ -8,17 +8,10 @@ import pytest
 from firstlight import FirstlightError
 from firstlight.engine.engine import Engine
 from firstlight.engine.request import make_request
-from firstlight.engine.startup import prepare
-from firstlight.hardware import Cpu
 from firstlight.planner.report import describe
-from firstlight.settings import SamplingParams, Settings
+from firstlight.settings import SamplingParams
 from firstlight.worker import Worker
-
-MIB = 2**20
-
-
-def start(folder, free=4096 * MIB, total=8192 * MIB, **options):
-    return prepare(Settings.read({"model": folder, **options}), Cpu(("scalar",), 2, total, free))
+from tests.support.plans import MIB, start
 
 
 def test_the_cache_is_no_larger_than_the_limits_can_use(tiny):

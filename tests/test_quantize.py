@@ -9,9 +9,9 @@ from firstlight.formats.convert import convert
 from firstlight.formats.rows import DenseRows, Float8Rows
 from firstlight.graph.kinds import Float8, GroupedInt
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.plans import MIB, start
 from tests.support.quantized import ROUNDED, typical_error
 from tests.support.runs import all_logprobs, generate, random_tokens
-from tests.test_planner import MIB, start
 
 PROMPT = random_tokens(100)
 

@@ -15,7 +15,7 @@ from firstlight.engine.outputs import RequestOutput
 from firstlight.engine.request import Request, make_request
 from firstlight.engine.startup import prepare
 from firstlight.entrypoints.progress import progress_bar
-from firstlight.errors import FirstlightError, bad_field, show
+from firstlight.errors import FirstlightError, bad_field, refusal, show
 from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner.report import describe
@@ -27,12 +27,20 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Takes any option of `firstlight serve` as a keyword, such as `max_model_len=4096`.
+    """Takes the options of `firstlight serve` as keywords, such as `max_model_len=4096`.
 
     Raises FirstlightError, with every problem that it found, if the model cannot start.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        if listening := sorted({"host", "port"} & options.keys()):
+            raise refusal(
+                "bad-option",
+                "LLM does not listen for requests",
+                found=" and ".join(listening),
+                expected="no host or port",
+                fix="Leave them out, or run `firstlight serve`.",
+            )
         self._startup = prepare(Settings.read({"model": model, **options}))
         self.plan = self._startup.plan
         print(describe(self.plan), file=sys.stderr, flush=True)
