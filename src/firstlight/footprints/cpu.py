@@ -54,9 +54,9 @@ class CpuFootprint:
         return f"cpu, {self.isa} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def input_bits(self, kind: Kind) -> int | None:
-        wanted = self.quantize_activations and isinstance(kind, GroupedInt)
-        bits = kind.bits if isinstance(kind, GroupedInt) else 0
-        return 2 * bits if wanted and bits in _ISAS[self.isa].integer_dots else None
+        if self.quantize_activations and isinstance(kind, GroupedInt):
+            return 2 * kind.bits if kind.bits in _ISAS[self.isa].integer_dots else None
+        return None
 
     def group(self, kind: GroupedInt | Float8, depth: int) -> int:
         """The inputs that share a scale in memory. A longer group's scale is repeated."""

@@ -30,12 +30,11 @@ def layer_count(config: Config) -> int:
     return config.count("num_hidden_layers", high=MAX_LAYERS)
 
 
-def layer_windows(config: Config, first_sliding: int | None) -> list[int | None]:
+def layer_windows(config: Config, first_sliding: int) -> list[int | None]:
     """Each layer's window. Without `layer_types`, layers slide from `first_sliding` onwards."""
     layers, kinds = layer_count(config), config.texts("layer_types")
     if not kinds:
-        slides = first_sliding is not None and "sliding_window" in config
-        sliding = [slides and layer >= (first_sliding or 0) for layer in range(layers)]
+        sliding = ["sliding_window" in config and layer >= first_sliding for layer in range(layers)]
     elif len(kinds) == layers and set(kinds) <= {"full_attention", "sliding_attention"}:
         sliding = [kind == "sliding_attention" for kind in kinds]
     else:

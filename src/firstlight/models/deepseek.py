@@ -69,7 +69,7 @@ class _DeepSeek(MixtureDecoder):
                 absorbed=Buffer("absorbed", heads * cache.head_dim),
                 out=self.attended,
             ),
-            linear(self.attended, [output], self.residual, bias=bias, add=True),
+            self.add_to_residual(self.attended, output, bias),
         ]
 
     def is_sparse(self, layer: int) -> bool:

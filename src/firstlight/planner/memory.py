@@ -108,10 +108,11 @@ class _Fitter:
         given = settings.max_num_batched_tokens
         most = settings.max_num_seqs * self.wanted_length()
         choices = [min(tokens, most) for tokens in ((given,) if given else _STEP_TOKENS)]
-        best = max(map(self.longest, choices))
+        lengths = list(map(self.longest, choices))
+        best = max(lengths)
         if best < (settings.max_model_len or _MIN_MODEL_LEN):
             raise self.shortfall(choices[-1], best)
-        step_tokens = next(tokens for tokens in choices if self.longest(tokens) == best)
+        step_tokens = choices[lengths.index(best)]
         blocks = min(self.blocks(step_tokens), self.usable_blocks(best))
 
         if settings.max_model_len is None:
