@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm bench profile
+.PHONY: run install test test-arm bench bench-plan profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs.
 run: .venv/package.stamp
@@ -26,6 +26,9 @@ test-arm: install
 bench: .venv/package.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
+bench-plan: .venv/package.stamp
+	$(BIN)/python -m benchmarks.planning
+
 profile: .venv/package.stamp
 	$(BIN)/python -m benchmarks.op_profile $(ARGS)
 
@@ -35,6 +38,7 @@ $(BIN)/pip:
 .venv/package.stamp: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*) | $(BIN)/pip
 	@echo "Compiling the kernels and installing Firstlight. This takes a minute or two."
 	$(PIP) --editable .
+	@$(BIN)/python -m compileall -q src  # as pip does for any other install
 	@touch $@
 
 .venv/dev.stamp: requirements-dev.txt | $(BIN)/pip

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from firstlight import _native
-from firstlight.backends.cpu.arena import Arena
 from firstlight.footprints import CpuFootprint
 from firstlight.graph import ops
 from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.graph.kinds import GroupedInt
 from firstlight.graph.weights import Weight
+from firstlight.hardware.bandwidth import measure_bandwidth
 from firstlight.planner import Plan
 
 _BEYOND_ANY_CACHE = 2**30
+_ROUNDS = 9
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _best_rate(work: Callable[[], float]) -> float:
         started = time.perf_counter()
         return work() / (time.perf_counter() - started)
 
-    return max(rate() for _ in range(9))
+    return max(rate() for _ in range(_ROUNDS))
 
 
 def measure_limits(plan: Plan) -> Limits:
@@ -73,13 +74,5 @@ def measure_limits(plan: Plan) -> Limits:
     bits = min((kind.bits for kind in kinds if isinstance(kind, GroupedInt)), default=0)
     threads = footprint.threads
     device = _native.Device(footprint.isa, np.zeros((threads, 64), np.uint8))
-    memory = Arena("benchmark", _BEYOND_ANY_CACHE).bytes
-    memory[:] = 1
-    rows = memory.view(np.float32).reshape(256, -1)
-
-    def read() -> float:
-        device.exercise_memory(rows)
-        return len(memory)
-
     flops = _best_rate(lambda: device.exercise_arithmetic(bits, 16 * threads, 500_000))
-    return Limits(flops, _best_rate(read))
+    return Limits(flops, measure_bandwidth(footprint.isa, threads, _BEYOND_ANY_CACHE, _ROUNDS))

@@ -16,7 +16,7 @@ from benchmarks.limits import Limits, measure_limits
 from firstlight.checkpoint import locate
 from firstlight.engine.startup import Startup, prepare
 from firstlight.planner import Plan
-from firstlight.planner.report import bits_per_weight
+from firstlight.planner.figures import bits_per_weight
 from firstlight.settings import Settings, flag_name
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -71,9 +71,11 @@ def test_embeddings_and_three_axis_positions(tiny, isa):
             dataclasses.replace(op, axes=tuple(i % 3 for i in range(len(op.axes))))
             if isinstance(op, ops.Angles)
             else op
-            for op in plan.graph.ops
+            for op in plan.graph.opening
         )
-        return Worker(dataclasses.replace(plan, graph=dataclasses.replace(plan.graph, ops=spread)))
+        return Worker(
+            dataclasses.replace(plan, graph=dataclasses.replace(plan.graph, opening=spread))
+        )
 
     rng = np.random.default_rng(0)
     plain = Chunk(random_tokens(20), 0, [0])

@@ -1,12 +1,13 @@
 """Damaged and unusual checkpoints are refused by name, or read rightly."""
 
 import json
+import os
 import random
 
 import pytest
 import torch
 
-from firstlight import LLM, FirstlightError
+from firstlight import LLM, FirstlightError, plan
 from firstlight.engine.startup import prepare
 from firstlight.settings import Settings
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
@@ -32,7 +33,8 @@ def test_every_tensor_is_accounted_for(scratch, refused, code, change):
 
 def test_a_missing_head_is_never_made_up(scratch, refused):
     edit_tensors(scratch, lambda t: t.pop("lm_head.weight"))
-    assert "lm_head.weight [320, 96]" in refused(scratch)["missing-tensor"]
+    text = refused(scratch)["missing-tensor"]
+    assert "lm_head.weight [320, 96]" in text and "tie_word_embeddings" in text
 
 
 def test_stored_rope_frequencies_are_skipped_with_a_note(scratch):
@@ -71,6 +73,100 @@ def test_each_missing_shard_is_named(tmp_path):
     with pytest.raises(FirstlightError) as caught:
         LLM(tmp_path)
     assert [p.what for p in caught.value.problems] == [f"{s} cannot be read" for s in shards[1:3]]
+
+
+def test_an_index_must_describe_its_shards(tmp_path, refused):
+    write_checkpoint(tmp_path, shard="100KB")
+    path = tmp_path / "model.safetensors.index.json"
+    places = json.loads(path.read_text())["weight_map"]
+    other = next(file for file in places.values() if file != places[NORM])
+    edit_json(path, weight_map=places | {NORM: other, "model.ghost": other})
+    text = refused(tmp_path)["index-mismatch"]
+    assert f"'{NORM}' in {places[NORM]}" in text and "'model.ghost' in no shard" in text
+
+
+def test_a_tokenizer_must_stay_within_the_vocabulary(tmp_path, refused):
+    write_checkpoint(tmp_path, vocab_size=280)
+    assert "vocab_size, 280" in refused(tmp_path)["tokenizer-mismatch"]
+    write_checkpoint(tmp_path, vocab_size=4000)
+    assert "belong together" in " ".join(plan(tmp_path).notes)
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{% if %}", "compile"),
+        ("{{ messages[0].nothing.here }}", "render"),
+        ("{{ raise_exception('never') }}", "never"),
+        ("{{ '' }}", "no text"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        (
+            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+            "long",
+        ),
+        ("{{ 'x' * 10**12 }}", "characters"),
+        ("{{ 9 ** (9 ** 9) }}", "number"),
+        (
+            "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}"
+            "{% endfor %}",
+            "characters",
+        ),
+    ],
+)
+def test_a_chat_template_must_render(tiny, refused, template, words):
+    assert words in refused(tiny, chat_template=template)["bad-chat-template"]
+
+
+def header_file(header, length=None):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return (len(text) if length is None else length).to_bytes(8, "little") + text
+
+
+def entry(**fields):
+    return {"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4], **fields}}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        header_file({}, length=2**64 - 1),
+        header_file({}, length=2**26),
+        header_file(b'{"a":' * 200_000),
+        header_file(b'{"__metadata__":' + b"[" * 200_000 + b"]" * 200_000 + b"}"),
+        header_file(b'{"\xff": 1}'),
+        header_file(entry(shape=[2**62] * 16)),
+        header_file(entry(shape=[1] * 100_000)),
+        header_file(entry(shape=[-1, -1])),
+        header_file(entry(shape=[2**60], data_offsets=[0, 2**62])),
+        header_file(entry(data_offsets=[-4, 0])),
+        header_file(entry(data_offsets=[10**400, 10**400 + 4])),
+    ],
+    ids=lambda data: str(len(data)),
+)
+def test_absurd_headers_are_refused(scratch, refused, data):
+    (scratch / "model.safetensors").write_bytes(data)
+    assert set(refused(scratch)) <= {"damaged-file", "truncated-file"}
+
+
+def test_random_bytes_in_a_header_or_a_config_give_a_plan_or_a_refusal(scratch):
+    rng, outcomes = random.Random(0), set()
+    files = {name: (scratch / name).read_bytes() for name in ("config.json", "model.safetensors")}
+    for _ in range(400):
+        name = rng.choice(sorted(files))
+        data = bytearray(files[name])
+        for _ in range(rng.randint(1, 3)):
+            data[rng.randrange(min(len(data), 2000))] = rng.choice(b'09-e. "[{\0\xff')
+        (scratch / name).write_bytes(data)
+        outcomes.add(plan(scratch).ok)
+        (scratch / name).write_bytes(files[name])
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_pipe_in_place_of_a_file_is_not_waited_for(scratch, refused, name):
+    (scratch / name).unlink()
+    os.mkfifo(scratch / name)
+    assert "not a regular file" in refused(scratch)["unreadable-file"]
 
 
 def test_an_index_cannot_point_outside_its_folder(scratch, refused):

@@ -65,14 +65,18 @@ def test_help_lists_every_option(capsys):
 def test_a_busy_port_is_refused_before_loading(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = firstlight("serve", tiny, "--port", taken.getsockname()[1])
-    assert result.returncode == 2 and "already in use" in result.stderr
-    assert "Plan for" not in result.stderr
+    assert (
+        result.returncode == 2
+        and "already in use" in result.stderr
+        and "--port" in result.stderr.splitlines()[-1]
+    )
+    assert "It will start" not in result.stderr
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_the_printed_request_works_and_a_signal_ends_the_server(tiny, ending):
     with serving(tiny, "--max-model-len", 64) as server:
-        assert server.log.index("Plan for") < server.log.index("Ready")
+        assert server.log.index("It will start") < server.log.index("Ready")
         command = shlex.split(server.log[server.log.index("curl") :].replace("\\\n", ""))
         assert '"chat.completion"' in subprocess.check_output(
             [*command, "--noproxy", "*"], text=True

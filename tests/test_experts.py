@@ -50,26 +50,53 @@ def test_each_family_as_transformers_holds_it_in_memory(variant, name, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("damage", "found"),
+    ("damage", "code", "found"),
     [
-        (transpose("down_proj"), "down_proj [16, 40, 96]"),
+        (transpose("down_proj"), "tensor-shape", "down_proj [16, 40, 96]"),
         (
             lambda t: t.update({f"{EXPERTS}.down_proj": t[f"{EXPERTS}.down_proj"][0]}),
+            "missing-experts",
             "down_proj [96, 40]",
         ),
     ],
 )
-def test_fused_experts_that_disagree_or_are_too_few_are_refused(tmp_path, refused, damage, found):
+def test_fused_experts_that_disagree_or_are_too_few_are_refused(
+    tmp_path, refused, damage, code, found
+):
     folder = write_checkpoint(tmp_path, "qwen3_moe", fused=True, **VARIANTS["qwen3-moe"][1])
     edit_tensors(folder, damage)
-    text = refused(folder)["tensor-shape"]
+    text = refused(folder)[code]
     assert found in text and "down_proj [16, 96, 40]" in text
 
 
-def test_one_missing_expert_is_named(variant, tmp_path, refused):
+def test_one_expert_saved_as_a_row_for_each_is_explained(variant, tmp_path, refused):
+    folder = copy_checkpoint(variant("qwen3-moe"), tmp_path / "model")
+    edit_tensors(folder, lambda t: t.update({n: t[n][0] for n in t if ".experts." in n}))
+    assert "15 of 16 experts" in refused(folder).pop("missing-experts")
+
+
+@pytest.mark.parametrize("expert", [0, 1, 4, 7])
+@pytest.mark.parametrize(
+    ("code", "damage"),
+    [
+        ("missing-tensor", lambda t, name: t.pop(name)),
+        ("tensor-shape", lambda t, name: t.update({name: t[name][1:]})),
+        ("tensor-type", lambda t, name: t.update({name: t[name].to(torch.int16)})),
+        ("unexpected-tensor", lambda t, name: t.update({f"{name}_scale": torch.ones(1)})),
+    ],
+)
+def test_one_wrong_expert_is_named_alone(variant, tmp_path, refused, expert, code, damage):
+    folder = copy_checkpoint(variant("mixtral"), tmp_path / "model")
+    module = f"model.layers.1.block_sparse_moe.experts.{expert}."
+    edit_tensors(folder, lambda tensors: damage(tensors, f"{module}w3.weight"))
+    [(found, text)] = refused(folder).items()
+    assert found == code and module in text and " more" not in text
+
+
+def test_experts_that_are_wrong_alike_are_all_counted(variant, tmp_path, refused):
     folder = copy_checkpoint(variant("deepseek-v2"), tmp_path / "model")
-    edit_tensors(folder, lambda t: t.pop(f"{EXPERTS}.159.up_proj.weight"))
-    assert f"{EXPERTS}.159.up_proj.weight [24, 96]" in refused(folder)["missing-tensor"]
+    edit_tensors(folder, lambda t: [t.pop(f"{EXPERTS}.{e}.up_proj.weight") for e in range(60, 160)])
+    assert f"no {EXPERTS}.60.up_proj.weight and 99 more" in refused(folder)["missing-tensor"]
 
 
 def test_only_the_latent_is_cached(variant):

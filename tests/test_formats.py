@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from firstlight import LLM, FirstlightError
+from firstlight import LLM, FirstlightError, StartRefused
 from firstlight.engine.startup import prepare
 from firstlight.formats import layout
 from firstlight.graph.weights import Use
@@ -285,4 +285,4 @@ def test_junk_in_the_settings_starts_or_is_refused(checkpoint, name):
             outcomes.add(type(LLM(folder, max_model_len=32)))
         except FirstlightError as error:
             outcomes.add(type(error))
-    assert outcomes == {LLM, FirstlightError}
+    assert outcomes == {LLM, StartRefused}

@@ -72,7 +72,7 @@ def test_an_interrupt_leaves_nothing_behind(tiny, llm, monkeypatch):
 def test_the_plan_and_progress_go_to_standard_error(tiny, capsys):
     LLM(tiny).generate(["a", "b"], GREEDY)
     printed = capsys.readouterr()
-    assert printed.out == "" and "Plan for" in printed.err and "2/2" in printed.err
+    assert printed.out == "" and "It will start" in printed.err and "2/2" in printed.err
 
 
 def test_options_are_checked_as_on_the_command_line(tiny, refused):

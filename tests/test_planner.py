@@ -1,16 +1,19 @@
 """Fitting a model into a budget."""
 
 import random
-import re
+import shlex
+from collections import Counter
+from unittest.mock import ANY
 
 import pytest
 
-from firstlight import FirstlightError
+from firstlight import FirstlightError, StartRefused
 from firstlight.engine.engine import Engine
 from firstlight.engine.request import make_request
-from firstlight.planner.report import describe
-from firstlight.settings import SamplingParams
+from firstlight.entrypoints.flags import read_engine_flags
+from firstlight.settings import SamplingParams, Settings
 from firstlight.worker import Worker
+from tests.support.checkpoints import edit_tensors
 from tests.support.plans import MIB, start
 
 
@@ -21,25 +24,26 @@ def test_the_cache_is_no_larger_than_the_limits_can_use(tiny):
 
 
 def test_the_budget_is_what_is_free_or_the_share_that_was_given(tiny):
-    def memory(**options):
-        return start(tiny, max_num_seqs=10**6, **options).plan.memory
+    def planned(**options):
+        return start(tiny, max_num_seqs=10**6, **options).plan
 
     for options, budget in [
         ({}, 4096 * MIB),
         ({"gpu_memory_utilization": 0.25}, 2048 * MIB),
         ({"gpu_memory_utilization": 0.9}, 4096 * MIB),
     ]:
-        assert budget - memory(**options).block_bytes < memory(**options).total_bytes <= budget
-    assert "only 4.00 GiB is free" in " ".join(memory(gpu_memory_utilization=0.9).notes)
-    sized = memory(gpu_memory_utilization=0.01, kv_cache_memory_bytes="96M")
-    assert sized.cache_bytes == 96 * MIB
+        memory = planned(**options).memory
+        assert budget - memory.block_bytes < memory.total_bytes <= budget == memory.budget_bytes
+    assert "only 4.00 GiB is free" in " ".join(planned(gpu_memory_utilization=0.9).notes)
+    sized = planned(gpu_memory_utilization=0.01, kv_cache_memory_bytes="96M")
+    assert sized.memory.cache_bytes == 96 * MIB
 
 
 def test_an_unset_length_is_the_longest_that_fits_and_says_so(tiny):
     block = start(tiny).plan.memory.block_bytes
     plan = start(tiny, kv_cache_memory_bytes=5 * block).plan
     assert plan.memory.max_model_len == 160
-    assert "it is 160: the longest that fits" in describe(plan)
+    assert "it is 160: the longest that fits" in " ".join(plan.notes)
 
 
 def test_a_length_that_was_set_is_never_shortened(tiny):
@@ -55,31 +59,72 @@ def test_a_sliding_window_needs_less_cache_than_its_context(variant):
     )
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_an_accepted_plan_runs_its_full_length_and_a_suggested_length_is_accepted(variant, seed):
-    rng = random.Random(seed)
-    folder = variant(rng.choice(["llama2", "mistral", "qwen2"]))
-    free = 256 * MIB + rng.randrange(800_000, 3 * MIB)
-    options = {
-        "max_model_len": rng.choice([None, None, 2, 700, 1024]),
-        "max_num_batched_tokens": rng.choice([None, None, 5, 300]),
-        "max_num_seqs": rng.choice([1, 256]),
+def random_options(rng):
+    choices = {
+        "max_model_len": [2, 700, 1024, 5000],
+        "max_num_batched_tokens": [5, 300, 4000],
+        "max_num_seqs": [1, 3],
+        "gpu_memory_utilization": [0.01, 0.0315, 0.9],
+        "kv_cache_memory_bytes": [1000, 200_000, 10**9],
+        "dtype": ["float", "half"],
+        "quantization": ["int8", "int4", "fp8", "awq"],
+        "kv_cache_dtype": ["fp8"],
+        "tensor_parallel_size": [2],
     }
-    try:
-        startup = start(folder, free, **options)
-    except FirstlightError as error:
-        assert [problem.code for problem in error.problems] == ["out-of-memory"]
-        suggested = re.search(r"--max-model-len (\d+)", error.problems[0].fix)
-        fixed = {"max_model_len": suggested[1]} if suggested else {}
-        startup = start(folder, free if suggested else 300 * MIB, **options | fixed)
-    else:
-        assert startup.plan.memory.total_bytes <= free
-    length = startup.plan.memory.max_model_len
+    return {name: rng.choice(own) for name, own in choices.items() if rng.random() < 0.3}
+
+
+def complete_the_advertised_length(startup, free):
+    memory, share = startup.plan.memory, startup.plan.settings.gpu_memory_utilization
     engine = Engine(startup, Worker(startup.plan))
+    allocated = sum(len(arena.bytes) for arena in engine.runner.backend.arenas.values())
+    sized = startup.plan.settings.kv_cache_memory_bytes
+    assert allocated + memory.reserve_bytes <= min(free, (1 if sized else share or 1) * 8192 * MIB)
+    length = memory.max_model_len
     prompt = [5] * max(1, length - 40)
     engine.add(make_request(startup, prompt, SamplingParams(max_tokens=None, ignore_eos=True)))
     updates = [update for _ in range(length) if engine.busy for update in engine.step()]
     assert len(prompt) + len(updates) == length and updates[-1].finish_reason == "length"
+
+
+def test_accepted_plans_run_their_full_length_and_so_do_the_commands_of_refusals(variant):
+    seen = Counter()
+    for seed in range(120):
+        rng = random.Random(seed)
+        folder = variant(
+            rng.choice(["llama3", "mistral", "qwen2", "qwen2-moe", "deepseek-v2-lite"])
+        )
+        free, options = 256 * MIB + rng.randrange(900_000, 3 * MIB), random_options(rng)
+        try:
+            startups = [start(folder, free, **options)]
+            assert startups[0].plan.settings == Settings.read({"model": folder, **options})
+            assert startups[0].plan.memory.max_model_len == options.get("max_model_len", ANY)
+            seen["accepted"] += 1
+        except StartRefused as error:
+            verdict = error.verdict
+            commands = [shlex.split(remedy.command)[2:] for remedy in verdict.alternatives]
+            given = list(map(read_engine_flags, commands))
+            startups = [start(own.pop("model"), free, **own) for own in given]
+            seen["remedied" if verdict.command else "hopeless"] += 1
+        for startup in startups[:2]:
+            complete_the_advertised_length(startup, free)
+    assert min(seen["accepted"], seen["remedied"]) > 20 and seen["hopeless"], seen
+
+
+def test_a_refusal_that_offers_nothing_had_nothing_to_offer(tiny):
+    least = {"quantization": "int4", "kv_cache_dtype": "fp8", "max_model_len": 2}
+    needed = start(tiny, **least).plan.fit.least_bytes
+    for free, has_command in [(needed + 4096, True), (needed - 4096 * 64, False)]:
+        with pytest.raises(StartRefused) as caught:
+            start(tiny, free, max_model_len=1000, dtype="float")
+        assert bool(caught.value.verdict.command) == has_command
+
+
+def test_the_least_memory_is_exactly_enough(tiny):
+    least = start(tiny, max_model_len=1000).plan.fit.least_bytes
+    assert start(tiny, least, max_model_len=1000).plan.memory.total_bytes == least
+    with pytest.raises(StartRefused, match="out-of-memory"):
+        start(tiny, least - 1, max_model_len=1000)
 
 
 def test_narrowing_and_inert_options_are_named(tiny):
@@ -91,7 +136,14 @@ def test_narrowing_and_inert_options_are_named(tiny):
 
 def test_independent_problems_are_reported_together(scratch):
     (scratch / "tokenizer.json").unlink()
+    edit_tensors(scratch, lambda tensors: tensors.pop("model.norm.weight"))
     with pytest.raises(FirstlightError) as caught:
-        start(scratch, max_model_len=5000, cpu_isa="neon")
-    codes = {problem.code for problem in caught.value.problems}
-    assert codes == {"missing-file", "context-too-long", "unsupported-isa"}
+        start(scratch, free=MIB, max_model_len=5000, cpu_isa="neon")
+    assert {problem.code for problem in caught.value.problems} == {
+        "missing-file",
+        "missing-tensor",
+        "context-too-long",
+        "unsupported-isa",
+        "out-of-memory",
+    }
+    assert caught.value.verdict.command is None

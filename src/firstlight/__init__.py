@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from firstlight.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from firstlight.entrypoints.llm import LLM
+    from firstlight.entrypoints.plan import plan
     from firstlight.errors import FirstlightError, Problem
+    from firstlight.planner import StartRefused, Verdict
     from firstlight.settings import SamplingParams
 
 __version__ = "0.1.0"
@@ -20,6 +22,9 @@ __all__ = [
     "Problem",
     "RequestOutput",
     "SamplingParams",
+    "StartRefused",
+    "Verdict",
+    "plan",
 ]
 
 # Imported on first use, so that a command pays only for what it needs.
@@ -31,6 +36,9 @@ _HOMES = {
     "Problem": "errors",
     "RequestOutput": "engine.outputs",
     "SamplingParams": "settings",
+    "StartRefused": "planner",
+    "Verdict": "planner",
+    "plan": "entrypoints.plan",
 }
 
 

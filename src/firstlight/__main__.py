@@ -1,5 +1,3 @@
-import sys
+from firstlight.entrypoints.cli import script
 
-from firstlight.entrypoints.cli import main
-
-sys.exit(main())
+script()

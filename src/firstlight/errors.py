@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+REFUSED = 2  # the exit status
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Problem:
     found: str
     expected: str
     fix: str
+    # The options that would put it right, if any can. A value of None unsets its option.
+    changes: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return (
@@ -24,8 +28,12 @@ class Problem:
             f"  fix:      {self.fix}"
         )
 
+    @property
+    def message(self) -> str:
+        return f"{self.what}: found {self.found}; expected {self.expected}."
+
     def one_line(self) -> str:
-        return f"{self.what}: found {self.found}; expected {self.expected}. {self.fix}"
+        return f"{self.message} {self.fix}"
 
 
 class FirstlightError(ValueError):
@@ -47,8 +55,16 @@ class RequestError(FirstlightError):
         self.param = param
 
 
-def refusal(code: str, what: str, *, found: str, expected: str, fix: str) -> FirstlightError:
-    return FirstlightError(Problem(code, what, found, expected, fix))
+def refusal(
+    code: str,
+    what: str,
+    *,
+    found: str,
+    expected: str,
+    fix: str,
+    changes: Mapping[str, Any] | None = None,
+) -> FirstlightError:
+    return FirstlightError(Problem(code, what, found, expected, fix, changes))
 
 
 def bad_field(param: str, *, found: str, expected: str, fix: str | None = None) -> RequestError:
@@ -59,14 +75,20 @@ def bad_field(param: str, *, found: str, expected: str, fix: str | None = None) 
 class Problems:
     """Gathers the problems of independent checks, so that they are reported together."""
 
-    def __init__(self) -> None:
-        self._found: list[Problem] = []
+    def __init__(self, found: Iterable[Problem] = ()) -> None:
+        self._found = list(found)
+
+    def __iter__(self) -> Iterator[Problem]:
+        return iter(self._found)
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
     def add(self, code: str, what: str, *, found: str, expected: str, fix: str) -> None:
         self._found.append(Problem(code, what, found, expected, fix))
+
+    def extend(self, problems: Iterable[Problem]) -> None:
+        self._found += [problem for problem in problems if problem not in self._found]
 
     @contextmanager
     def gather(self) -> Iterator[None]:
@@ -89,14 +111,20 @@ def show(value: object, limit: int = 120) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def listing(items: Iterable[str], limit: int = 4) -> str:
+def listing(items: Iterable[str], limit: int = 4, unlisted: int = 0) -> str:
     every = list(items)
-    rest = f" and {len(every) - limit:,} more" if len(every) > limit else ""
-    return ", ".join(every[:limit]) + rest
+    more = max(0, len(every) - limit) + unlisted
+    return ", ".join(every[:limit]) + (f" and {more:,} more" if more else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the likeliest intended word, with a space after it; or nothing."""
+    import difflib
+
     matches = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=0.7)
     return f"Did you mean {matches[0]}? " if matches else ""
 

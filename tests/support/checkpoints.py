@@ -154,13 +154,8 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def write_checkpoint(
-    folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", fused=False, **config
-):
+def randomize(model):
     """Weights keep activations near unit size. transformers' own are so small as to hide errors."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_BASE | config)))
-    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
@@ -170,6 +165,15 @@ def write_checkpoint(
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
+    return model
+
+
+def write_checkpoint(
+    folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", fused=False, **config
+):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_BASE | config)))
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config))
     model.to(torch.bfloat16).to(dtype).save_pretrained(
         folder, max_shard_size=shard, save_original_format=not fused
     )

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer, models
 
-from tests.support.checkpoints import add_tokenizer, copy_checkpoint
+from tests.support.checkpoints import copy_checkpoint
 
 FOLDER = Path(__file__).parent.parent / "fixtures/quantized"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
@@ -18,7 +19,9 @@ ROUNDED = 2.0**-8 * 8
 
 def producers_checkpoint(name, tmp_path):
     """A copy to run, and its logprobs by the producer's own dequantisation."""
-    folder = add_tokenizer(copy_checkpoint(FOLDER / name, tmp_path / name))
+    folder = copy_checkpoint(FOLDER / name, tmp_path / name)
+    words = models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0")
+    Tokenizer(words).save(str(folder / "tokenizer.json"))
     return folder, torch.from_numpy(np.load(folder / "expected.npy")).log_softmax(-1).numpy()
 
 

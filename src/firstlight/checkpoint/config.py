@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import stat
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,18 @@ def damaged(path: Path, found: str, expected: str) -> FirstlightError:
     return refusal("damaged-file", f"{path} is damaged", found=found, expected=expected, fix=fix)
 
 
+def regular_size(path: Path) -> int:
+    """Reading a pipe or a device might never end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("not a regular file")
+    return status.st_size
+
+
 def read_text(path: Path) -> str:
     """Takes whatever Unicode encoding an editor left the file in."""
     try:
-        size = path.stat().st_size
+        size = regular_size(path)
         if size > MAX_FILE_BYTES:
             raise damaged(path, size_text(size), f"at most {size_text(MAX_FILE_BYTES)}")
         data = path.read_bytes()
@@ -53,7 +62,8 @@ def read_text(path: Path) -> str:
         raise unreadable(path, error) from None
     refuse_lfs_pointer(path, data)
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        text = data.decode(json.detect_encoding(data))
+        return text.replace("\r\n", "\n") if "\r" in text else text
     except UnicodeDecodeError as error:
         raise damaged(path, f"an invalid byte at offset {error.start}", "UTF-8 text") from None
 
@@ -88,6 +98,9 @@ class Config:
     def over(self, defaults: Mapping[str, Any]) -> Config:
         """Fills in the keys that the file omits. An explicit null stays null."""
         return Config({**defaults, **self.values}, self.path, self._prefix)
+
+    def with_values(self, **values: Any) -> Config:
+        return Config({**self.values, **values}, self.path, self._prefix)
 
     def refuse(self, key: str, expected: str, fix: str | None = None) -> FirstlightError:
         return refusal(

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from firstlight.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, weight_files
-from firstlight.errors import FirstlightError, refusal, show, suggestion
+from firstlight.checkpoint import hub
+from firstlight.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_headers, weight_files
+from firstlight.checkpoint.tensors import StoredTensor
+from firstlight.errors import refusal, show, size_text
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [
@@ -23,17 +26,42 @@ _SMALL_FILES = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """A folder with a model's small files. Its weights may still be on the Hub, as `pending`."""
 
     folder: Path
     pending: str | None = None
+    # The size of each weight file whose header was read from the Hub.
+    to_fetch: dict[str, int] = field(default_factory=dict)
+
+    def read_headers(self) -> dict[str, StoredTensor]:
+        if not self.pending:
+            return read_headers(self.folder)
+        names = weight_files(self.folder) or [SINGLE_FILE]
+        absent = [name for name in names if not (self.folder / name).exists()]
+        # The folder is named after its commit, which keeps every request to the same one.
+        remote = hub.read_openings(self.pending, self.folder.name, absent)
+        self.to_fetch.update({name: opening.file_size for name, opening in remote.items()})
+        return read_headers(self.folder, remote)
+
+    def check_disk(self) -> None:
+        if not self.to_fetch:
+            return
+        begun = sum(path.stat().st_size for path in self.folder.glob("../../blobs/*.incomplete"))
+        needed, free = sum(self.to_fetch.values()) - begun, shutil.disk_usage(self.folder).free
+        if needed > free:
+            raise refusal(
+                "disk-full",
+                "The download does not fit on the disk",
+                found=f"{size_text(free)} free in {self.folder.parents[2]}",
+                expected=size_text(needed),
+                fix="Free some space, or set HF_HOME to a folder on a larger disk.",
+            )
 
     def fetch_weights(self) -> None:
         if self.pending:
-            # The folder is named after its commit, which keeps both downloads to the same one.
-            _download(self.pending, self.folder.name, weight_files(self.folder) or [SINGLE_FILE])
+            hub.download(self.pending, self.folder.name, weight_files(self.folder) or [SINGLE_FILE])
 
 
 def locate(model: str, revision: str | None) -> Source:
@@ -46,31 +74,19 @@ def locate(model: str, revision: str | None) -> Source:
                 found=f"--revision {show(revision)} with the folder {path}",
                 expected="--revision only with a Hub name",
                 fix="Leave --revision out.",
+                changes={"revision": None},
             )
         return Source(path)
     if model.lower().endswith(".gguf"):
         fix = "Use the model's safetensors release. For a small one, add --quantization int4."
-        raise _not_found(model, "a GGUF file", fix)
+        raise hub.not_found(model, "a GGUF file", fix)
     if os.path.exists(path):
-        raise _not_found(model, "a file", "Name the folder that holds config.json.")
+        raise hub.not_found(model, "a file", "Name the folder that holds config.json.")
     if not _HUB_NAME.fullmatch(model) or len(model) > 200:
-        raise _not_found(model, "no such folder", _nearby(path) + "Check the path.")
+        raise hub.not_found(model, "no such folder", hub.nearby(path) + "Check the path.")
     if cached := _cached(model, revision or "main"):
         return Source(cached)
-    return Source(_download(model, revision, _SMALL_FILES), pending=model)
-
-
-def _not_found(model: str, found: str, fix: str) -> FirstlightError:
-    what = f"The model {show(model)} cannot be opened"
-    expected = "a model's folder, or its name on the Hugging Face Hub"
-    return refusal("model-not-found", what, found=found, expected=expected, fix=fix)
-
-
-def _nearby(path: Path) -> str:
-    try:
-        return suggestion(str(path), (str(p) for p in path.parent.iterdir() if p.is_dir()))
-    except OSError:
-        return ""
+    return Source(hub.download(model, revision, _SMALL_FILES), pending=model)
 
 
 def _cached(name: str, revision: str) -> Path | None:
@@ -87,23 +103,3 @@ def _cached(name: str, revision: str) -> Path | None:
         return folder if all((folder / file).exists() for file in needed) else None
     except (OSError, ValueError):
         return None
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        found = "a gated model"
-        fix = "Accept its terms on the Hub, then set HF_TOKEN to your access token."
-    except errors.RevisionNotFoundError:
-        found, fix = f"no revision {show(revision)}", "Correct --revision."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        found = "no such folder, and no such model on the Hub"
-        fix = _nearby(Path(name)) + "Check the spelling. A private model needs HF_TOKEN."
-    except Exception as error:  # the HTTP library behind the Hub's client varies with its version
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        found = f"no such folder, and the download failed: {cause[:200]}"
-        fix = _nearby(Path(name)) + "Check the spelling, the network and the free disk space."
-    raise _not_found(name, found, fix)

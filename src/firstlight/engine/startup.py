@@ -1,17 +1,21 @@
-"""Everything that can be checked or decided before a weight is read."""
+"""From what the user asked for to a verdict, and from a good one to all that an engine needs."""
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from firstlight.checkpoint import locate, read_headers, read_json
-from firstlight.errors import Problems
-from firstlight.formats import read_quantization
-from firstlight.hardware import Cpu, probe_cpu
-from firstlight.inputs.chat import ChatTemplate, find_template
-from firstlight.inputs.generation import Generation, read_generation
+from firstlight.engine.survey import Findings, Survey
+from firstlight.errors import Problem
+from firstlight.hardware import Cpu, Gpus, Target, probe_cpu
+from firstlight.inputs.chat import ChatTemplate
+from firstlight.inputs.generation import Generation
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.planner import Plan, check_config, make_plan
+from firstlight.planner import Outcome, Plan, StartRefused, Verdict
+from firstlight.planner.checks import only_planned
+from firstlight.planner.remedies import find_remedies
 from firstlight.settings import Settings
 
 
@@ -23,28 +27,64 @@ class Startup:
     generation: Generation
 
 
-def prepare(settings: Settings, cpu: Cpu | None = None) -> Startup:
-    """Raises one error with every problem that it found."""
-    cpu = cpu or probe_cpu()
-    source = locate(settings.model, settings.revision)
-    folder = source.folder
-    config = read_json(folder / "config.json")
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Large headers make objects by the hundred thousand, and none of them is garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
-    problems = Problems()
-    with problems.gather():
-        tokenizer = Tokenizer(folder)
-        template = find_template(folder, tokenizer.config, settings.chat_template)
-        chat_template = ChatTemplate(template, tokenizer.special_tokens)
-    with problems.gather():
-        take_defaults = settings.generation_config == "auto"
-        generation = read_generation(folder, config, take_defaults=take_defaults)
-    with problems.gather():
-        quantization = read_quantization(folder, config)
-        if source.pending:
-            check_config(settings, config, quantization, cpu)
-            if not problems:
-                source.fetch_weights()
-        if not (source.pending and problems):
-            plan = make_plan(settings, config, quantization, read_headers(folder), cpu)
-    problems.raise_any()
-    return Startup(plan, tokenizer, chat_template, generation)
+
+def judge(
+    settings: Settings,
+    target: Target,
+    survey: Survey,
+    earlier: Iterable[Problem] = (),
+    notes: Iterable[str] = (),
+) -> tuple[Verdict, Findings]:
+    """`earlier` are the problems that reading the options found."""
+    with _without_collections():
+        found = survey.examine(settings, target)
+        plan, problems = found.plan, (*earlier, *found.problems)
+        remedies = []
+        if problems:
+            remedies = find_remedies(
+                settings,
+                target,
+                Outcome(plan, problems),
+                lambda *case: survey.examine(*case).outcome,
+            )
+    every = [*notes, *found.notes, *(plan.notes if plan and not problems else ())]
+    if plan and plan.fit.problem and problems == (plan.fit.problem,) and not remedies:
+        hint = " `firstlight plan --gpu NAME` plans for cards." * isinstance(target, Cpu)
+        every.append(f"No choice of flags makes it fit.{hint}")
+    lacking = [problem.found for problem in only_planned(settings, found.has_tower, target)]
+    if lacking and not any(problem.code == "not-runnable" for problem in problems):
+        every.append(f"This release can plan, but not run: {', '.join(lacking)}.")
+    if plan and isinstance(target, Gpus):
+        every.append("Activations and reserves are estimates, not measured on a card.")
+    verdict = Verdict(settings, target, plan, problems, tuple(every), tuple(remedies), not lacking)
+    return verdict, found
+
+
+def prepare(
+    settings: Settings,
+    cpu: Cpu | None = None,
+    *,
+    earlier: Iterable[Problem] = (),
+    check: Callable[[Settings], object] | None = None,
+    announce: Callable[[Verdict], None] = lambda verdict: None,
+) -> Startup:
+    """Raises StartRefused, or announces the plan and only then downloads any weights."""
+    verdict, found = judge(settings, cpu or probe_cpu(), Survey(True, check), earlier)
+    if not verdict.ok:
+        raise StartRefused(verdict)
+    assert found.source and found.plan and found.tokenizer
+    assert found.chat_template and found.generation
+    announce(verdict)
+    found.source.fetch_weights()
+    return Startup(found.plan, found.tokenizer, found.chat_template, found.generation)

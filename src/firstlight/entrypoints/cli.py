@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from firstlight import __version__
-from firstlight.errors import FirstlightError, refusal, show, suggestion
+from firstlight.errors import REFUSED, FirstlightError, refusal, show, suggestion
 
 # Each is a module beside this one, with `usage()` and `run(words)`.
 _COMMANDS = {
+    "plan": "Say whether a model will start, and what to run if not",
     "serve": "Serve a model over OpenAI's HTTP API",
     "chat": "Talk to a running server in the terminal",
 }
-REFUSED = 2
 INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+def script() -> NoReturn:
+    """The process's own entry point."""
+    try:
+        status = main()
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os._exit(_PIPE_CLOSED)
+    if status == REFUSED or sys.argv[1:2] == ["plan"]:
+        # Nothing was started, and freeing a tokenizer and large headers takes a tenth of a second.
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except FirstlightError as error:
-        for problem in error.problems:
-            print(f"error: {problem}\n", file=sys.stderr)
+        from firstlight.planner.report import render_error, wants_colour
+
+        print(render_error(error, wants_colour(sys.stderr)), file=sys.stderr)
         return REFUSED
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -43,7 +61,7 @@ def _dispatch(words: list[str]) -> int:
             "unknown-command",
             "Firstlight has no such command",
             found=show(name),
-            expected=" or ".join(_COMMANDS),
+            expected=", ".join(_COMMANDS),
             fix=suggestion(name, _COMMANDS) + "To serve a model, run `firstlight serve MODEL`.",
         )
     command = importlib.import_module(f"firstlight.entrypoints.{name}")

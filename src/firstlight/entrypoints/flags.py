@@ -8,11 +8,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from firstlight.errors import refusal, show
-from firstlight.settings import flag_name, values
+from firstlight.settings import INERT_OPTIONS, OPTIONS, flag_name, values
 from firstlight.settings.options import Option
 
+_SHORT = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+}
 
-def _is_flag(word: str) -> bool:
+
+def is_flag(word: str) -> bool:
     return re.match(r"--|-[A-Za-z]", word) is not None
 
 
@@ -33,7 +39,7 @@ def read_flags(
     rest = list(words)
     while rest:
         word = rest.pop(0)
-        if not _is_flag(word):
+        if not is_flag(word):
             if positional is None or positional in given:
                 raise refusal(
                     "stray-argument",
@@ -59,11 +65,17 @@ def read_flags(
         elif read is values.boolean:
             given[name] = rest.pop(0) if rest and rest[0].lower() in ("true", "false") else True
         else:
-            count = next((i for i, later in enumerate(rest) if _is_flag(later)), len(rest))
+            count = next((i for i, later in enumerate(rest) if is_flag(later)), len(rest))
             count = count if read is values.texts else min(count, 1)
             given[name] = rest[:count] if count > 1 else "".join(rest[:count])
             del rest[:count]
     return given
+
+
+def read_engine_flags(
+    words: Sequence[str], more: Mapping[str, Option] | None = None
+) -> dict[str, Any]:
+    return read_flags(words, {**OPTIONS, **INERT_OPTIONS, **(more or {})}, "model", _SHORT)
 
 
 def describe_flags(options: Iterable[tuple[str, Option]], defaults: object = None) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -18,7 +17,7 @@ from firstlight.entrypoints.progress import progress_bar
 from firstlight.errors import FirstlightError, bad_field, refusal, show
 from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.planner.report import describe
+from firstlight.planner.report import announce
 from firstlight.settings import SamplingParams, Settings
 from firstlight.worker import Worker
 
@@ -29,7 +28,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """Takes the options of `firstlight serve` as keywords, such as `max_model_len=4096`.
 
-    Raises FirstlightError, with every problem that it found, if the model cannot start.
+    Raises StartRefused, with every problem that it found, if the model cannot start.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -41,9 +40,9 @@ class LLM:
                 expected="no host or port",
                 fix="Leave them out, or run `firstlight serve`.",
             )
-        self._startup = prepare(Settings.read({"model": model, **options}))
+        settings, problems = Settings.salvage({"model": model, **options})
+        self._startup = prepare(settings, earlier=problems, announce=announce)
         self.plan = self._startup.plan
-        print(describe(self.plan), file=sys.stderr, flush=True)
         self.llm_engine = Engine(self._startup, Worker(self.plan))
         self._request_ids = itertools.count()
         self._lock = threading.Lock()

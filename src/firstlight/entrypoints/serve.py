@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import shlex
@@ -11,14 +10,13 @@ import sys
 import textwrap
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
-from firstlight.engine.engine import Engine
 from firstlight.engine.startup import Startup, prepare
-from firstlight.entrypoints.flags import describe_flags, read_flags
-from firstlight.errors import refusal, show
-from firstlight.planner.report import describe
+from firstlight.entrypoints.flags import describe_flags, read_engine_flags
+from firstlight.entrypoints.port import Ports
+from firstlight.planner.report import announce
 from firstlight.settings import INERT_OPTIONS, OPTIONS, Settings, flag_name
-from firstlight.worker import Worker
 
 
 def usage() -> str:
@@ -34,48 +32,27 @@ def run(words: Sequence[str]) -> int:
     started = time.perf_counter()
     # NumPy would start a thread for each core, which spin beside ours and are never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    given = read_flags(words, OPTIONS | INERT_OPTIONS, "model", short={"-q": "--quantization"})
-    settings = Settings.read(given, flag_name)
-    listener = _reserve_port(settings.host, settings.port)
-    startup = prepare(settings)
-    print(describe(startup.plan), file=sys.stderr, flush=True)
+    settings, problems = Settings.salvage(read_engine_flags(words), flag_name)
+    with closing(Ports()) as ports:
+        startup = prepare(settings, earlier=problems, check=ports.reserve, announce=announce)
+        return _serve(startup, ports.reserve(settings), started)
+
+
+def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
+    # Imported only now, so that a refusal does not wait for NumPy.
+    from firstlight.engine.engine import Engine
+    from firstlight.entrypoints.openai.server import serve
+    from firstlight.worker import Worker
+
     engine = Engine(startup, Worker(startup.plan))
 
-    from firstlight.entrypoints.openai.server import serve
-
-    def announce() -> None:
+    def welcome() -> None:
         print(
             _welcome(startup, listener, time.perf_counter() - started), file=sys.stderr, flush=True
         )
 
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    return serve(engine, listener, announce)
-
-
-def _reserve_port(host: str, port: int) -> socket.socket:
-    """Binds without listening, so that clients are refused, not kept waiting, until it is ready."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        # On, to take over a port that has just closed; then off, so that nobody takes it from us.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    except (OSError, UnicodeError) as error:
-        fixes = {
-            errno.EADDRINUSE: "Stop the program that has it, or choose another with --port.",
-            errno.EACCES: "Choose a --port above 1023.",
-        }
-        raise refusal(
-            "port-unavailable",
-            f"Cannot listen on {show(host)}, port {port}",
-            found=str(getattr(error, "strerror", error)).lower(),
-            expected="a free port on an address of this machine",
-            fix=fixes.get(getattr(error, "errno", 0), "Correct --host. 0.0.0.0 is every address."),
-        ) from None
-    return listener
+    return serve(engine, listener, welcome)
 
 
 def _welcome(startup: Startup, listener: socket.socket, seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 from firstlight.footprints.base import Footprint
 from firstlight.footprints.cpu import CpuFootprint
+from firstlight.footprints.cuda import CudaFootprint
 from firstlight.footprints.reference import ReferenceFootprint
 
-__all__ = ["CpuFootprint", "Footprint", "ReferenceFootprint"]
+__all__ = ["CpuFootprint", "CudaFootprint", "Footprint", "ReferenceFootprint"]

@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from firstlight.graph.cache import Cache
 from firstlight.graph.kinds import Kind
-from firstlight.graph.ops import Graph
+from firstlight.graph.ops import Buffer
 from firstlight.graph.weights import Weight
 
 # Logits are made this many rows at a time: enough that arithmetic, not memory, sets the pace.
 LOGIT_ROWS = 96
 
-INTERPRETER_RESERVE = {"Python, the tokenizer and requests": 240 * 2**20}
+
+@dataclass(frozen=True)
+class Stock:
+    """`count` weights of one shape and kind, of which a decoded token reads `read`."""
+
+    weight: Weight
+    kind: Kind
+    count: int
+    read: float
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """All that one rank has of a model, cut to its share."""
+
+    weights: tuple[Stock, ...]
+    caches: Sequence[tuple[Cache, int]]  # with how many layers have such a one
+    buffers: tuple[Buffer, ...]
+    experts: int  # the most that a router chooses among
+    vocab_size: int  # 0 on a rank that makes no logits
+
+
+def process_reserves(reading_bytes: int) -> dict[str, int]:
+    return {"loading": reading_bytes, "Python and requests": 240 * 2**20}
 
 
 def round_up(count: int, unit: int) -> int:
@@ -37,8 +62,8 @@ class Footprint(Protocol):
 
     def block_bytes(self, cache: Cache) -> int: ...
 
-    def activations(self, graph: Graph, tokens: int, length: int) -> dict[str, int]:
+    def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
         """The bytes of each working buffer, for steps of `tokens` and contexts of `length`."""
 
-    def reserves(self) -> dict[str, int]:
+    def reserves(self, reading_bytes: int) -> dict[str, int]:
         """Bounds on what cannot be counted exactly."""

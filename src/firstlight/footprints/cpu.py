@@ -6,10 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from firstlight.footprints.base import INTERPRETER_RESERVE, LOGIT_ROWS, round_up
+from firstlight.footprints.base import LOGIT_ROWS, Holding, process_reserves, round_up
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
 from firstlight.graph.kinds import DTYPE_BYTES, GROUP_UNIT, Dense, Float8, GroupedInt, Kind
-from firstlight.graph.ops import Graph, Route
 from firstlight.graph.weights import Weight
 
 LINE_BYTES = 64
@@ -99,25 +98,25 @@ class CpuFootprint:
     def block_bytes(self, cache: Cache) -> int:
         return cache.block_elements(value_align=_WIDEST_VECTOR) * DTYPE_BYTES[self.cache_dtype]
 
-    def activations(self, graph: Graph, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: tokens * b.rows_per_token * row_bytes(b.width) for b in graph.buffers}
-        sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(graph.vocab_size)
-        sizes["scratch"] = self.threads * _scratch_bytes(graph)
+    def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
+        sizes = {b.name: tokens * b.rows_per_token * row_bytes(b.width) for b in holding.buffers}
+        if holding.vocab_size:
+            sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(holding.vocab_size)
+        sizes["scratch"] = self.threads * _scratch_bytes(holding)
         return sizes
 
-    def reserves(self) -> dict[str, int]:
-        return dict(INTERPRETER_RESERVE)
+    def reserves(self, reading_bytes: int) -> dict[str, int]:
+        return process_reserves(reading_bytes)
 
 
-def _scratch_bytes(graph: Graph) -> int:
+def _scratch_bytes(holding: Holding) -> int:
     """One thread's scratch: the most that any one kernel takes."""
     staged, span_terms = 4 * _BLOCK_DEPTH + LINE_BYTES, 12 * (4 * _BLOCK_DEPTH // GROUP_UNIT)
     matmul = _BLOCK_ROWS * (4 * _GROUPED_BLOCK_COLUMNS + LINE_BYTES + staged + span_terms)
-    head = round_up(max(cache.head_dim for cache in graph.caches), _WIDEST_VECTOR)
+    head = round_up(max((cache.head_dim for cache, _ in holding.caches), default=0), _WIDEST_VECTOR)
     attention = _ATTENTION_ROWS * (3 * 4 * head + (4 + 2) * _SEGMENT_KEYS)
-    if any(isinstance(cache, LatentCache) for cache in graph.caches):
+    if any(isinstance(cache, LatentCache) for cache, _ in holding.caches):
         attention += 4 * BLOCK_TOKENS * (head + _ATTENTION_ROWS)
-    experts = max((op.logits.width for op in graph.ops if isinstance(op, Route)), default=0)
-    router = 4 * round_up(4 * experts, LINE_BYTES)
-    sampler = 2 * round_up(4 * graph.vocab_size, LINE_BYTES)
+    router = 4 * round_up(4 * holding.experts, LINE_BYTES)
+    sampler = 2 * round_up(4 * holding.vocab_size, LINE_BYTES)
     return max(matmul, attention, router, sampler)

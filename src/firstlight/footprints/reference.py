@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from firstlight.footprints.base import INTERPRETER_RESERVE
+from firstlight.footprints.base import Holding, process_reserves
 from firstlight.graph.cache import Cache
 from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
-from firstlight.graph.ops import Graph
 from firstlight.graph.weights import Weight
 
 
@@ -33,13 +32,13 @@ class ReferenceFootprint:
     def block_bytes(self, cache: Cache) -> int:
         return cache.block_elements() * DTYPE_BYTES[self.cache_dtype]
 
-    def activations(self, graph: Graph, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: 4 * tokens * b.rows_per_token * b.width for b in graph.buffers}
-        largest = max(math.prod(weight.shape) for weight in graph.weights)
+    def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
+        sizes = {b.name: 4 * tokens * b.rows_per_token * b.width for b in holding.buffers}
+        largest = max((math.prod(stock.weight.shape) for stock in holding.weights), default=0)
         # An op holds a few float32 copies of its weight, of its output, or of a context's keys.
-        keys = length * max(buffer.width for buffer in graph.buffers)
+        keys = length * max(buffer.width for buffer in holding.buffers)
         sizes["temporaries"] = 3 * 4 * max(largest, keys) + 4 * max(sizes.values())
         return sizes
 
-    def reserves(self) -> dict[str, int]:
-        return {**INTERPRETER_RESERVE, "PyTorch": 512 * 2**20}
+    def reserves(self, reading_bytes: int) -> dict[str, int]:
+        return {**process_reserves(reading_bytes), "PyTorch": 512 * 2**20}

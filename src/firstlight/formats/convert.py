@@ -37,7 +37,7 @@ def read_weight(binding: Binding, weight: Weight, threads: int) -> Iterator[tupl
 
 
 def check_zero_tensors(binding: Binding) -> None:
-    for tensor in binding.zero_tensors:
+    for tensor in binding.contents.zero_tensors:
         if tensor.array().any():
             raise refusal(
                 "tensor-values",

@@ -52,6 +52,7 @@ class Format:
     # Values of --quantization that describe it.
     flag_values: tuple[str, ...] = ()
     writes_zero_biases: bool = False
+    quantized: bool = True
 
 
 @dataclass(frozen=True, slots=True)

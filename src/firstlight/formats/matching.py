@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from firstlight.checkpoint import StoredTensor
 from firstlight.formats.dense import dense_layout
 from firstlight.formats.layout import Expected, Format, Layout, Shape, Source, Tensors
-from firstlight.graph.weights import FusedExperts, Part
+from firstlight.graph.weights import ExpertWeights, FusedExperts, Part, Weight, around_number
 
 # A problem's code, and the tensor as found and as expected.
 Mismatch = tuple[str, str, str]
@@ -20,13 +21,15 @@ class Matcher:
     def __init__(self, stored: Mapping[str, StoredTensor], stored_format: Format) -> None:
         self.used: set[str] = set()
         self.mismatches: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        # By code, the mismatches of experts that are wrong in the same way as a listed one.
+        self.unlisted: Counter[str] = Counter()
         self._stored, self._format = stored, stored_format
         self._layouts = cache(self._layouts_for)
         self._fused = cache(self._match_fused)
 
     def source(self, part: Part) -> Source | None:
         """None if something is wrong, which `mismatches` then tells."""
-        depth = part.shape[1] if len(part.shape) == 2 else 1
+        depth = math.prod(part.shape[1:])
         if part.fused and (pair := self._fused(part.fused.experts)):
             transposed, found = pair[0], pair[2] if part.fused.is_down else pair[1]
             if found is None:
@@ -34,12 +37,58 @@ class Matcher:
             slabs = {leaf: t.slab(part.fused.expert, transposed) for leaf, t in found[1].items()}
             return Source(found[0], slabs, part.fused.first_row, part.shape[0], depth)
 
-        layouts = self._layouts(part.leaf, part.shape)
-        leaves = {next(iter(layout.expected)) for layout in layouts}
-        present = (m for m in part.modules for leaf in leaves if f"{m}.{leaf}" in self._stored)
-        module = next(present, part.modules[0])
-        found = self._match(layouts, lambda leaf: f"{module}.{leaf}", lambda expected: expected)
+        layouts, module = self._layouts(part.leaf, part.shape), self._module(part)
+        found = self._match(
+            layouts,
+            lambda leaf: f"{module or part.modules[0]}.{leaf}",
+            lambda expected: expected,
+            is_expert=part.fused is not None,
+        )
         return found and Source(*found, 0, part.shape[0], depth)
+
+    def runs(self, experts: ExpertWeights) -> Iterator[tuple[range, list[Source | None]]]:
+        """Each run of experts that are stored alike, with the sources of its first one's parts.
+
+        Matching 30,000 experts' matrices one by one would take longer than all else in a plan.
+        """
+        count, fused = len(experts), experts[0].parts[0].fused
+        if fused is None or self._fused(fused.experts):
+            yield range(count), list(map(self.source, experts[0].parts))
+            return
+
+        @cache
+        def stored_as(before: str, after: str) -> list[StoredTensor | None]:
+            get = self._stored.get
+            return [get(f"{before}{expert}{after}") for expert in range(count)]
+
+        first = 0
+        while first < count:
+            listed = {code: len(pairs) for code, pairs in self.mismatches.items()}
+            sources = list(map(self.source, experts[first].parts))
+            names = self._telling_names(experts[first])
+            columns = [stored_as(*around_number(name, first)) for name in names]
+            end = min(_end_of_run(column, first) for column in columns)
+            for column in columns:
+                if (tensor := column[first]) and tensor.name in self.used:
+                    self.used.update([other.name for other in column[first:end] if other])
+            for code, pairs in self.mismatches.items():
+                self.unlisted[code] += (len(pairs) - listed.get(code, 0)) * (end - first - 1)
+            yield range(first, end), sources
+            first = end
+
+    def _module(self, part: Part) -> str | None:
+        leaves = {next(iter(layout.expected)) for layout in self._layouts(part.leaf, part.shape)}
+        present = (m for m in part.modules for leaf in leaves if f"{m}.{leaf}" in self._stored)
+        return next(present, None)
+
+    def _telling_names(self, weight: Weight) -> Iterator[str]:
+        """Every tensor whose presence, type or shape could change how the weight is matched."""
+        for part in weight.parts:
+            layouts, module = self._layouts(part.leaf, part.shape), self._module(part)
+            leaves = {leaf for layout in layouts for leaf in layout.expected}
+            yield from (
+                f"{m}.{leaf}" for m in ([module] if module else part.modules) for leaf in leaves
+            )
 
     def _layouts_for(self, leaf: str, shape: Shape) -> list[Layout]:
         return [
@@ -73,7 +122,7 @@ class Matcher:
 
         def match(base: str, shape: Shape) -> _Found:
             layouts = [one for one in self._layouts("weight", shape) if "weight" in one.expected]
-            return self._match(layouts, lambda leaf: name_of(base, leaf), stacked)
+            return self._match(layouts, lambda leaf: name_of(base, leaf), stacked, fused.count > 1)
 
         return transposed, match(bases[0], shapes[0]), match(bases[1], shapes[1])
 
@@ -82,6 +131,7 @@ class Matcher:
         layouts: list[Layout],
         name_of: Callable[[str], str],
         adapt: Callable[[Expected], Expected],
+        is_expert: bool,
     ) -> _Found:
         """Takes the layout that fits best: the tensors present decide, not the config."""
         best: tuple[tuple[int, ...], Layout, dict[str, StoredTensor], list[Mismatch]] | None = None
@@ -90,7 +140,7 @@ class Matcher:
             for leaf, expected in layout.expected.items():
                 if (tensor := self._stored.get(name := name_of(leaf))) is not None:
                     tensors[leaf] = tensor
-                if mismatch := _compare(name, tensor, adapt(expected)):
+                if mismatch := _compare(name, tensor, adapt(expected), is_expert):
                     wrong.append(mismatch)
             leaf, expected = next(iter(layout.expected.items()))
             recognised = leaf in tensors and tensors[leaf].dtype in expected.dtypes
@@ -105,12 +155,31 @@ class Matcher:
         return None if wrong else (layout, tensors)
 
 
-def _compare(name: str, tensor: StoredTensor | None, expected: Expected) -> Mismatch | None:
+def _end_of_run(column: list[StoredTensor | None], first: int) -> int:
+    model = column[first]
+    for index in range(first + 1, len(column)):
+        other = column[index]
+        if other is not model and not (
+            model and other and other.shape == model.shape and other.dtype == model.dtype
+        ):
+            return index
+    return len(column)
+
+
+def _compare(
+    name: str, tensor: StoredTensor | None, expected: Expected, is_expert: bool
+) -> Mismatch | None:
     if tensor is None:
         missing = "missing-tensor", f"no {name}", f"{name} {list(expected.shapes[0])}"
         return missing if expected.required else None
     if tensor.dtype not in expected.dtypes:
         return "tensor-type", f"{name} as {tensor.dtype}", f"{name} as {'/'.join(expected.dtypes)}"
     if tensor.shape not in expected.shapes:
-        return "tensor-shape", f"{name} {list(tensor.shape)}", f"{name} {list(expected.shapes[0])}"
+        # What an exporter leaves when it takes item 0 of all the experts, before or after unfusing.
+        shape = expected.shapes[0]
+        lost_axis = len(tensor.shape) == len(shape) - 1 or (
+            len(shape) == 3 and tensor.shape[:1] == (1,)
+        )
+        code = "missing-experts" if is_expert and lost_axis else "tensor-shape"
+        return code, f"{name} {list(tensor.shape)}", f"{name} {list(shape)}"
     return None

@@ -23,7 +23,7 @@ def planned_kind(weight: Weight, stored: Sequence[Kind], dtype: str, at_load: st
         return Dense("float32")
     if weight.absorbed:
         return Dense(dtype)  # it is multiplied along the axis that groups do not follow
-    if at_load:
+    if at_load and weight.use is not Use.TOWER:
         layers, vocabulary = AT_LOAD[at_load]
         return (layers if weight.use is Use.LAYER else vocabulary) or Dense(dtype)
     integers = [kind for kind in stored if isinstance(kind, GroupedInt)]

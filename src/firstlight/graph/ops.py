@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any
 
 from firstlight.graph.cache import Cache, KVCache, LatentCache
-from firstlight.graph.weights import Weight
-
-T = TypeVar("T")
+from firstlight.graph.weights import Declared, ExpertWeights, Weight
 
 
 @dataclass(frozen=True)
@@ -130,8 +128,8 @@ class Experts:
 
     x: Buffer
     routes: Buffer
-    gate_up: tuple[Weight, ...]
-    down: tuple[Weight, ...]
+    gate_up: ExpertWeights
+    down: ExpertWeights
     hidden: Buffer
     results: Buffer
     out: Buffer
@@ -167,36 +165,59 @@ Op = (
 )
 
 
+def _each(ops: Iterable[Op], kind: Any) -> tuple[Any, ...]:
+    fields = (field for op in ops for field in vars(op).values())
+    return tuple(dict.fromkeys(field for field in fields if isinstance(field, kind)))
+
+
+def declared_in(ops: Iterable[Op]) -> tuple[Declared, ...]:
+    return _each(ops, Declared)
+
+
+def buffers_in(ops: Iterable[Op]) -> tuple[Buffer, ...]:
+    return _each(ops, Buffer)
+
+
+def caches_in(ops: Iterable[Op]) -> tuple[Cache, ...]:
+    return _each(ops, Cache)
+
+
 @dataclass(frozen=True)
 class Graph:
-    ops: tuple[Op, ...]
+    opening: tuple[Op, ...]
+    layers: tuple[tuple[Op, ...], ...]
+    closing: tuple[Op, ...]
     vocab_size: int
     hidden_size: int
     max_positions: int
+    # A vision tower's weights. They are checked and planned, but no op reads them.
+    tower: tuple[Weight, ...] = ()
     # Patterns for stored tensors that the model has no use for, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
 
     @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        return (*self.opening, *(op for layer in self.layers for op in layer), *self.closing)
+
+    @cached_property
+    def declared(self) -> tuple[Declared, ...]:
+        return declared_in(self.ops) + self.tower
+
+    @cached_property
     def weights(self) -> tuple[Weight, ...]:
-        return tuple(dict.fromkeys(self._each(Weight)))
+        return tuple(w for d in self.declared for w in (d if isinstance(d, ExpertWeights) else [d]))
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(self._each(Buffer)))
+        return buffers_in(self.ops)
 
     @cached_property
     def caches(self) -> tuple[Cache, ...]:
-        return tuple(op.cache for op in self.ops if isinstance(op, Attention | LatentAttention))
+        return caches_in(self.ops)
 
-    @property
+    @cached_property
     def window(self) -> int | None:
         """How far back any layer looks, if they all stop somewhere."""
         windows = [cache.window for cache in self.caches if cache.window]
         return max(windows) if len(windows) == len(self.caches) else None
-
-    def _each(self, kind: type[T]) -> Iterator[T]:
-        for field in (field for op in self.ops for field in vars(op).values()):
-            yield from (
-                v for v in (field if type(field) is tuple else [field]) if isinstance(v, kind)
-            )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 
@@ -13,18 +15,21 @@ class Use(Enum):
     HEAD = auto()
     TABLE = auto()  # rows are looked up in it, and it may also be the head
     ROUTER = auto()  # a rounding could change which expert is chosen
+    TOWER = auto()  # part of a vision tower
 
 
 @dataclass(frozen=True)
 class Split:
     """A tensor may be cut along `axis` between units of `unit` rows or columns.
 
-    Tensors with the same `group` count the same units, and so must be cut alike.
+    A layer's tensors with the same `group` count the same units, and so must be cut alike. Where
+    `shared_by` of the group's units use one of this tensor's, each rank that has any holds a copy.
     """
 
     group: str
     axis: int
     unit: int
+    shared_by: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,11 +84,48 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
+        """Any further axes, such as a convolution's, count as inputs."""
+        rows, inputs = sum(part.shape[0] for part in self.parts), self.parts[0].shape[1:]
+        return (rows, math.prod(inputs)) if inputs else (rows,)
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.parts[0].shape) == 2
+        return len(self.parts[0].shape) > 1
 
     def first_row(self, part: int) -> int:
         return sum(earlier.shape[0] for earlier in self.parts[:part])
+
+
+def around_number(name: str, expert: int) -> tuple[str, str]:
+    """What comes before and after an expert's number in one of its names."""
+    before, _, after = name.rpartition(f".{expert}.")
+    return f"{before}.", f".{after}"
+
+
+class ExpertWeights:
+    """The same weight of each of a layer's experts. Planning seldom needs any but the first."""
+
+    def __init__(self, first: Weight, count: int) -> None:
+        self._made, self._count = {0: first}, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Weight]:
+        return map(self.__getitem__, range(self._count))
+
+    def __getitem__(self, expert: int) -> Weight:
+        if expert not in self._made:
+            first = self._made[0]
+            parts = tuple(_renumbered(part, range(self._count)[expert]) for part in first.parts)
+            self._made[expert] = replace(first, parts=parts)
+        return self._made[expert]
+
+
+def _renumbered(part: Part, expert: int) -> Part:
+    modules = tuple(str(expert).join(around_number(module, 0)) for module in part.modules)
+    fused = part.fused and replace(part.fused, expert=expert)
+    return Part(modules, part.leaf, part.shape, part.split, fused)
+
+
+Declared = Weight | ExpertWeights

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 from firstlight.checkpoint import Config, read_json, read_text
-from firstlight.errors import bad_field, refusal, show
-
-if TYPE_CHECKING:
-    import jinja2
+from firstlight.errors import FirstlightError, RequestError, bad_field, refusal, show
 
 Message = Mapping[str, Any]
 
@@ -38,44 +33,6 @@ def find_template(folder: Path, tokenizer_config: Config, override: str | None) 
         return read_text(folder / "chat_template.jinja")
     older = read_json(folder / "chat_template.json", optional=True)
     return _in_config(tokenizer_config) or _in_config(older)
-
-
-def _compile(source: str) -> jinja2.Template:
-    """With the dialect that transformers gives its templates."""
-    import jinja2.ext
-    import jinja2.sandbox
-
-    class Generation(jinja2.ext.Extension):
-        """{% generation %} marks what the assistant wrote, which matters only in training."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    try:
-        return environment.from_string(source)
-    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-        raise refusal(
-            "bad-chat-template",
-            "The chat template does not compile",
-            found=f"{str(error)[:200]} (line {getattr(error, 'lineno', 1)})",
-            expected="a Jinja template",
-            fix="Correct it, or give another with --chat-template.",
-        ) from None
 
 
 def content_text(content: Any, where: str = "content") -> str:
@@ -113,14 +70,42 @@ def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return plain
 
 
+def _bad_template(what: str, found: str) -> FirstlightError:
+    fix = "Correct it, or give another with --chat-template."
+    return refusal(
+        "bad-chat-template", what, found=found, expected="a Jinja chat template", fix=fix
+    )
+
+
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._template = None if source is None else _compile(source)
-        self._special_tokens = special_tokens
+        self.source, self._special_tokens = source, special_tokens
+        self._template = None
+        if source is not None:
+            from firstlight.inputs.sandbox import Sandboxed
+
+            try:
+                self._template = Sandboxed(source)
+            except Exception as error:  # Jinja's own errors, or Python's on the code that it made
+                found = f"{str(error)[:200]} (line {getattr(error, 'lineno', 1)})"
+                raise _bad_template("The chat template does not compile", found) from None
 
     @property
     def exists(self) -> bool:
         return self._template is not None
+
+    def check(self) -> None:
+        """Refuses a template that can render no simple conversation."""
+        question = {"role": "user", "content": "Hello"}
+        failures = []
+        for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
+            try:
+                if not self.exists or self.render(messages):
+                    return
+                failures.append("no text")
+            except RequestError as error:
+                failures.append(error.problems[0].found)
+        raise _bad_template("The chat template does not render", failures[0])
 
     def render(
         self,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from firstlight.checkpoint import Config, read_json
-from firstlight.errors import RequestError
+from firstlight.errors import FirstlightError, RequestError
 from firstlight.settings import SamplingParams
 
 # The fields that vLLM takes from generation_config.json, and their names in a request.
@@ -35,7 +35,7 @@ def _eos_ids(config: Config) -> list[int]:
     return ids
 
 
-def read_generation(folder: Path, model_config: Config, *, take_defaults: bool) -> Generation:
+def read_generation(folder: Path, model_config: Config, take_defaults: bool) -> Generation:
     config = read_json(folder / "generation_config.json", optional=True)
     defaults = {}
     for key, name in _DEFAULTS.items():
@@ -45,5 +45,8 @@ def read_generation(folder: Path, model_config: Config, *, take_defaults: bool) 
                 SamplingParams(**{name: defaults[name]})
             except RequestError as error:
                 fix = "Correct the field, or start with --generation-config vllm."
-                raise config.refuse(key, error.problems[0].expected, fix) from None
-    return Generation(frozenset(_eos_ids(config) or _eos_ids(model_config)), defaults)
+                [problem] = config.refuse(key, error.problems[0].expected, fix).problems
+                changes = {"generation_config": "vllm"}
+                raise FirstlightError(replace(problem, changes=changes)) from None
+    holders = (config, model_config, model_config.section("text_config"))
+    return Generation(frozenset(next(filter(None, map(_eos_ids, holders)), ())), defaults)

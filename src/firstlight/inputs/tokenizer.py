@@ -58,6 +58,12 @@ class Tokenizer:
         older = read_json(folder / "special_tokens_map.json", optional=True)
         self.special_tokens = _special_tokens(older, self.config)
 
+    @cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        plain = int(self._inner.get_vocab_size(with_added_tokens=False))
+        return max(plain, max(self._added_ids, default=-1) + 1)
+
     @property
     def eos_token_id(self) -> int | None:
         token = self.special_tokens.get("eos_token")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from firstlight.checkpoint import Config
 from firstlight.errors import refusal, show
 from firstlight.graph.ops import Graph
-from firstlight.models import deepseek, granite, llama, mistral, qwen, qwen_moe
+from firstlight.models import deepseek, granite, llama, mistral, qwen, qwen_moe, qwen_vl
 from firstlight.models.decoder import Decoder
 
 # By model_type: the one architecture of that type that generates text, and its builder.
@@ -20,6 +22,8 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "mixtral": ("MixtralForCausalLM", mistral.mixtral),
     "qwen2_moe": ("Qwen2MoeForCausalLM", qwen_moe.qwen2_moe),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen_moe.qwen3_moe),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl),
+    "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", qwen_vl.qwen3_vl_moe),
     "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
     "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
@@ -37,4 +41,13 @@ def build_graph(config: Config, stored: Iterable[str] = ()) -> Graph:
             expected=", ".join(architecture for architecture, _ in FAMILIES.values()),
             fix="Choose a model of one of those families.",
         )
-    return FAMILIES[model_type][1](config).graph(stored)
+    tables = {name.rpartition(".")[0] for name in stored if ".layers." not in name}
+    return FAMILIES[model_type][1](config).graph(tables)
+
+
+def without_tower(graph: Graph) -> Graph:
+    if not graph.tower:
+        return graph
+    roots = {".".join(weight.parts[0].modules[0].split(".")[:2]) for weight in graph.tower}
+    unused = [(re.escape(root) + r"\..*", "only the language model is wanted") for root in roots]
+    return replace(graph, tower=(), unused=(*graph.unused, *unused))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from firstlight.checkpoint import Config
@@ -21,7 +21,7 @@ from firstlight.graph.weights import Part, Split, Use, Weight
 from firstlight.models.parts import linear, matrix, vector
 from firstlight.models.rope import MAX_POSITIONS, read_rope
 
-MAX_LAYERS = 4096
+MAX_LAYERS = 1024
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 4096
 
@@ -54,6 +54,8 @@ class Decoder:
     attention_scale: float | None = None
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    root: str = "model"  # the module that holds the embeddings and the layers
+    tower: Sequence[Weight] = ()
 
     def __post_init__(self) -> None:
         config = self.config
@@ -86,14 +88,14 @@ class Decoder:
         if self.heads % kv_heads:
             raise self.config.refuse("num_key_value_heads", f"a divisor of {self.heads}, the heads")
         queries, keys = self.attended.width, kv_heads * head_dim
-        group = queries // kv_heads
+        by_key = Split("heads", 0, head_dim, shared_by=self.heads // kv_heads)
         qkv = Buffer("qkv", queries + 2 * keys)
         inputs = [
-            matrix(f"{module}.q_proj", queries, self.hidden, Split("kv_heads", 0, group)),
-            matrix(f"{module}.k_proj", keys, self.hidden, Split("kv_heads", 0, head_dim)),
-            matrix(f"{module}.v_proj", keys, self.hidden, Split("kv_heads", 0, head_dim)),
+            matrix(f"{module}.q_proj", queries, self.hidden, Split("heads", 0, head_dim)),
+            matrix(f"{module}.k_proj", keys, self.hidden, by_key),
+            matrix(f"{module}.v_proj", keys, self.hidden, by_key),
         ]
-        output = matrix(f"{module}.o_proj", self.hidden, queries, Split("kv_heads", 1, group))
+        output = matrix(f"{module}.o_proj", self.hidden, queries, Split("heads", 1, head_dim))
         return [
             linear(self.normed, inputs, qkv, bias=self.qkv_bias),
             Attention(
@@ -131,32 +133,40 @@ class Decoder:
     def unused(self) -> list[tuple[str, str]]:
         return [(r".*\.rotary_emb\.inv_freq", "rope frequencies come from the config")]
 
-    def graph(self, stored: Iterable[str]) -> Graph:
+    def graph(self, stored: Container[str]) -> Graph:
         vocab, layers = self.config.count("vocab_size"), layer_count(self.config)
 
         def table(use: Use, *modules: str) -> Weight:
             part = Part(modules, "weight", (vocab, self.hidden), Split("vocab", 0, 1))
             return Weight((part,), use=use)
 
-        notes = []
-        embedding, head = table(Use.TABLE, "model.embed_tokens"), table(Use.HEAD, "lm_head")
+        notes, name = [], f"{self.root}.embed_tokens"
+        embedding, head = table(Use.TABLE, name), table(Use.HEAD, "lm_head")
         if self.config.switch("tie_word_embeddings"):
-            if {"lm_head", "model.embed_tokens"} <= {name.rpartition(".")[0] for name in stored}:
+            if "lm_head" in stored and name in stored:
                 # Headers cannot show that the two are equal, and fine-tunes do untie them.
                 notes.append("The config ties the embeddings, but the stored lm_head is used.")
             else:
-                embedding = head = table(Use.TABLE, "model.embed_tokens", "lm_head")
+                embedding = head = table(Use.TABLE, name, "lm_head")
 
-        ops: list[Op] = [Embed(embedding, self.residual, self.embedding_scale), self.angles]
-        for layer in range(layers):
-            prefix = f"model.layers.{layer}"
-            ops.append(self.norm(f"{prefix}.input_layernorm"))
-            ops += self.attention(f"{prefix}.self_attn", layer)
-            if layer == layers - 1:
+        def layer(index: int) -> tuple[Op, ...]:
+            prefix = f"{self.root}.layers.{index}"
+            ops: list[Op] = [self.norm(f"{prefix}.input_layernorm")]
+            ops += self.attention(f"{prefix}.self_attn", index)
+            if index == layers - 1:
                 # Once the last keys are cached, a row matters only if a token is drawn from it.
                 ops.insert(-1, KeepDrawn((self.residual, self.attended)))
             ops.append(self.norm(f"{prefix}.post_attention_layernorm"))
-            ops += self.feed_forward(prefix, layer)
-        ops += [self.norm("model.norm"), Logits(self.normed, head, self.logit_scale)]
-        unused = tuple(self.unused())
-        return Graph(tuple(ops), vocab, self.hidden, self.max_positions, unused, tuple(notes))
+            return (*ops, *self.feed_forward(prefix, index))
+
+        return Graph(
+            opening=(Embed(embedding, self.residual, self.embedding_scale), self.angles),
+            layers=tuple(map(layer, range(layers))),
+            closing=(self.norm(f"{self.root}.norm"), Logits(self.normed, head, self.logit_scale)),
+            vocab_size=vocab,
+            hidden_size=self.hidden,
+            max_positions=self.max_positions,
+            tower=tuple(self.tower),
+            unused=tuple(self.unused()),
+            notes=tuple(notes),
+        )

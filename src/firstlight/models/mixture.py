@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Buffer, Experts, Linear, Op, Route, Routing
-from firstlight.graph.weights import FusedExperts, FusedPart, Part, Split, Use, Weight
+from firstlight.graph.weights import (
+    ExpertWeights,
+    FusedExperts,
+    FusedPart,
+    Part,
+    Split,
+    Use,
+    Weight,
+)
 from firstlight.models.decoder import Decoder, layer_count
 
 # In all layers together. DeepSeek-V3 has 15,000.
@@ -42,10 +50,8 @@ class MixtureDecoder(Decoder):
             (f"{block}.{up}", f"{block}.{down}") for block in blocks for up, down in pairs
         )
         fused = FusedExperts(names, self.experts, self.expert_width, self.hidden)
-        experts = [
-            self.expert([f"{block}.experts.{e}" for block in blocks], self.expert_width, fused, e)
-            for e in range(self.experts)
-        ]
+        first = [f"{block}.experts.0" for block in blocks]
+        experts = self.expert_weights(first, self.expert_width, fused)
         routers = tuple(f"{block}.{router}" for block in blocks for router in self.routers)
         top_k = self.config.count("num_experts_per_tok", high=self.choosable_experts())
         routing = replace(self.routing, scale=self.routing.scale * self.residual_scale)
@@ -57,19 +63,20 @@ class MixtureDecoder(Decoder):
     def router_bias(self, block: str) -> Weight | None:
         return None
 
-    def expert(
-        self, modules: list[str], width: int, fused: FusedExperts | None = None, index: int = 0
-    ) -> tuple[Weight, Weight]:
-        """One expert's gate_up and down."""
+    def expert_weights(
+        self, modules: list[str], width: int, fused: FusedExperts | None = None
+    ) -> tuple[ExpertWeights, ExpertWeights]:
+        """The gate_up and the down of `fused`'s experts, or of a lone one."""
 
         def part(name: str, shape: tuple[int, int], axis: int, first_row: int = 0) -> Part:
             names = tuple(f"{m}.{own}" for m in modules for own in (name, _PROJECTIONS[name]))
-            place = FusedPart(fused, index, axis == 1, first_row) if fused else None
+            place = FusedPart(fused, 0, axis == 1, first_row) if fused else None
             return Part(names, "weight", shape, Split(f"mlp of {width}", axis, 1), place)
 
         up = (width, self.hidden)
         gate_up = Weight((part("gate_proj", up, 0), part("up_proj", up, 0, width)), gated=True)
-        return gate_up, Weight((part("down_proj", up[::-1], 1),))
+        down, count = Weight((part("down_proj", up[::-1], 1),)), fused.count if fused else 1
+        return ExpertWeights(gate_up, count), ExpertWeights(down, count)
 
     def mixture(
         self,
@@ -77,12 +84,12 @@ class MixtureDecoder(Decoder):
         routers: tuple[str, ...],
         routing: Routing,
         top_k: int,
-        experts: list[tuple[Weight, Weight]],
+        experts: tuple[ExpertWeights, ExpertWeights],
         bias: Weight | None = None,
     ) -> list[Op]:
-        router = Weight((Part(routers, "weight", (len(experts), self.hidden)),), use=Use.ROUTER)
-        logits, routes = Buffer(f"{name} logits", len(experts)), Buffer(f"{name} routes", 2 * top_k)
-        gate_up, down = zip(*experts, strict=True)
+        gate_up, down = experts
+        router = Weight((Part(routers, "weight", (len(down), self.hidden)),), use=Use.ROUTER)
+        logits, routes = Buffer(f"{name} logits", len(down)), Buffer(f"{name} routes", 2 * top_k)
         hidden = Buffer(f"{name} gated", down[0].shape[1], rows_per_token=top_k)
         results = Buffer(f"{name} results", self.hidden, rows_per_token=top_k)
         return [

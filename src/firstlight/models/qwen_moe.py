@@ -28,7 +28,7 @@ class _Qwen2Mixture(_QwenMixture):
             return ops
         # A gated expert is a mixture of one.
         width = self.config.count("shared_expert_intermediate_size")
-        shared = [self.expert([f"{prefix}.mlp.shared_expert"], width)]
+        shared = self.expert_weights([f"{prefix}.mlp.shared_expert"], width)
         gate = (f"{prefix}.mlp.shared_expert_gate",)
         return ops + self.mixture("shared", gate, Routing(sigmoid=True), 1, shared)
 

@@ -1,5 +1,6 @@
 """Decides everything before a weight is read, or says why the model cannot start."""
 
-from firstlight.planner.plan import Plan, check_config, make_plan
+from firstlight.planner.plan import Outcome, Plan, Planner
+from firstlight.planner.verdict import StartRefused, Verdict
 
-__all__ = ["Plan", "check_config", "make_plan"]
+__all__ = ["Outcome", "Plan", "Planner", "StartRefused", "Verdict"]

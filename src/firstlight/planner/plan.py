@@ -2,126 +2,150 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from firstlight.checkpoint import Config, StoredTensor
-from firstlight.errors import Problems, refusal
-from firstlight.footprints import CpuFootprint, Footprint, ReferenceFootprint
-from firstlight.formats import Binding, bind, read_format
+from firstlight.errors import Problem, Problems
+from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
+from firstlight.formats import Binding, Contents, assume, bind, match, read_format
+from firstlight.formats.binding import natural_dtype
 from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
-from firstlight.hardware import Cpu
-from firstlight.models import build_graph
-from firstlight.planner.memory import Memory, fit_memory
+from firstlight.hardware import Gpus, Target
+from firstlight.models import build_graph, without_tower
+from firstlight.planner import checks
+from firstlight.planner.memory import Fit, Fitter, Memory
+from firstlight.planner.sharding import Dealer, Ranks
 from firstlight.settings import INERT_OPTIONS, Settings, flag_name
+from firstlight.settings.options import MAX_RANKS
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
+    target: Target
     model_type: str
     graph: Graph
     binding: Binding
     footprint: Footprint
-    memory: Memory
+    fit: Fit
     notes: tuple[str, ...]
 
-
-def check_config(settings: Settings, config: Config, quantization: Config, cpu: Cpu) -> None:
-    """The checks that need no weight file, to run before one is downloaded."""
-    problems = Problems()
-    with problems.gather():
-        read_format(quantization, settings.quantization)
-    with problems.gather():
-        _check_length(settings, build_graph(config))
-    with problems.gather():
-        _check_backend(settings, cpu)
-    problems.raise_any()
+    @property
+    def memory(self) -> Memory:
+        """The first rank's."""
+        return self.fit.ranks[0]
 
 
-def make_plan(
-    settings: Settings,
-    config: Config,
-    quantization: Config,
-    stored: Mapping[str, StoredTensor],
-    cpu: Cpu,
-) -> Plan:
-    """Raises one error with every problem that it found."""
-    problems = Problems()
-    with problems.gather():
-        _check_backend(settings, cpu)
-    with problems.gather():
-        graph = build_graph(config, stored)
+@dataclass(frozen=True)
+class Outcome:
+    """A plan that has problems is only an account of what would be needed."""
+
+    plan: Plan | None
+    problems: tuple[Problem, ...]
+
+
+class Planner:
+    """Plans one checkpoint under any settings, doing the work that they share only once.
+
+    Without `stored`, the tensors are taken to be what the config implies.
+    """
+
+    def __init__(
+        self, config: Config, quantization: Config, stored: Mapping[str, StoredTensor] | None
+    ) -> None:
+        self._config, self._quantization, self._stored = config, quantization, stored
+        self._problems = Problems()
+        self._graph = self._format = None
+        with self._problems.gather():
+            self._graph = build_graph(config, stored or ())
+        with self._problems.gather():
+            self._format = read_format(quantization)
+        self._read, self._bind = cache(self._read_model), cache(self._bind_model)
+
+    def plan(self, settings: Settings, target: Target) -> Outcome:
+        problems = [*self._problems, *checks.check_target(settings, target)]
+        if self._graph:
+            problems += checks.check_length(settings, self._graph)
+        if self._format:
+            problems += checks.check_quantization(settings, self._format)
+        if not (self._graph and self._format) or settings.ranks > MAX_RANKS:
+            return Outcome(None, tuple(problems))
+
+        graph, contents, mismatches = self._read(settings.wants_images)
+        if mismatches and contents is None:
+            return Outcome(None, (*mismatches, *problems))
+        assert contents
+        quantization = settings.quantization
+        quantization = quantization if quantization in self._format.flag_values else None
+        dtype = _dtype(settings, natural_dtype(contents, quantization), target)
+        binding, dealer = self._bind(settings.wants_images, dtype, quantization)
+        footprint = _footprint(settings, dtype, target)
+        ranks = Ranks(
+            settings.tensor_parallel_size,
+            settings.pipeline_parallel_size,
+            settings.enable_expert_parallel,
+        )
+        fit = Fitter(settings, graph, binding, footprint, dealer.holdings(ranks), target).fit()
+        notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, footprint))
+        model_type = self._config.text("model_type")
+        plan = Plan(settings, target, model_type, graph, binding, footprint, fit, notes)
+        return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))
+
+    def _read_model(self, with_tower: bool) -> tuple[Graph, Contents | None, list[Problem]]:
+        """Where the tensors are wrong, memory is still planned, for the model that was meant."""
+        assert self._graph and self._format
+        graph = self._graph if with_tower else without_tower(self._graph)
+        problems, contents = Problems(), None
+        if self._stored is not None:
+            with problems.gather():
+                contents = match(graph, self._stored, self._format)
         with problems.gather():
-            _check_length(settings, graph)
-        stored_format = read_format(quantization, settings.quantization)
-        binding = bind(graph, stored, stored_format, settings.dtype, settings.quantization)
-        footprint = _footprint(settings, binding.dtype, cpu)
-        if (settings.max_model_len or 0) <= graph.max_positions:
-            memory = fit_memory(settings, graph, binding, footprint, cpu)
-    problems.raise_any()
+            contents = contents or assume(graph, self._config, self._quantization, self._format)
+        return graph, contents, list(problems)
 
-    notes = [*memory.notes, *graph.notes, *binding.notes]
-    rounded = {str(kind): footprint.input_bits(kind) for kind in set(binding.kinds.values())}
+    def _bind_model(
+        self, with_tower: bool, dtype: str, quantization: str | None
+    ) -> tuple[Binding, Dealer]:
+        graph, contents, _ = self._read(with_tower)
+        assert contents
+        binding = bind(contents, dtype, quantization)
+        return binding, Dealer(graph, binding)
+
+
+def _dtype(settings: Settings, natural: str, target: Target) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    lacks_it = natural == "bfloat16" and isinstance(target, Gpus) and not target.card.has_bfloat16
+    return "float16" if lacks_it else natural
+
+
+def _footprint(settings: Settings, dtype: str, target: Target) -> Footprint:
+    cache_dtype = {"auto": dtype, "fp8": FLOAT8}.get(
+        settings.kv_cache_dtype, settings.kv_cache_dtype
+    )
+    if isinstance(target, Gpus):
+        return CudaFootprint(cache_dtype, target.card, settings.ranks, not settings.enforce_eager)
+    threads = settings.cpu_threads or max(1, target.cores // settings.ranks)
+    if settings.backend == "reference":
+        return ReferenceFootprint(cache_dtype, threads)
+    isa = settings.cpu_isa if settings.cpu_isa in target.isas else target.isas[0]
+    return CpuFootprint(cache_dtype, isa, threads, settings.quantize_activations)
+
+
+def _notes(settings: Settings, binding: Binding, footprint: Footprint) -> list[str]:
+    kinds = {held.kind for runs in binding.held.values() for held in runs}
+    rounded = {str(kind): footprint.input_bits(kind) for kind in kinds}
+    notes = []
     if uses := [f"int{bits} for {kind} weights" for kind, bits in sorted(rounded.items()) if bits]:
         notes.append(
             f"For speed, activations are rounded to {' and '.join(uses)}. "
             "--no-quantize-activations keeps them in float32."
         )
-    notes += [
+    if settings.enforce_eager and not isinstance(footprint, CudaFootprint):
+        notes.append("--enforce-eager has no effect: on a CPU nothing is captured.")
+    return notes + [
         f"{flag_name(name)} has no effect: {INERT_OPTIONS[name].help}." for name in settings.ignored
     ]
-    model_type = config.text("model_type")
-    return Plan(settings, model_type, graph, binding, footprint, memory, tuple(notes))
-
-
-def _footprint(settings: Settings, dtype: str, cpu: Cpu) -> Footprint:
-    cache_dtype = {"auto": dtype, "fp8": FLOAT8}.get(
-        settings.kv_cache_dtype, settings.kv_cache_dtype
-    )
-    if settings.backend == "reference":
-        return ReferenceFootprint(cache_dtype, cpu.cores)
-    isa = cpu.isas[0] if settings.cpu_isa == "auto" else settings.cpu_isa
-    threads = settings.cpu_threads or cpu.cores
-    return CpuFootprint(cache_dtype, isa, threads, settings.quantize_activations)
-
-
-def _check_backend(settings: Settings, cpu: Cpu) -> None:
-    if settings.backend != "reference":
-        if settings.cpu_isa not in ("auto", *cpu.isas):
-            raise refusal(
-                "unsupported-isa",
-                "This processor cannot run those kernels",
-                found=f"--cpu-isa {settings.cpu_isa}",
-                expected=f"one of {', '.join(cpu.isas)}",
-                fix="Leave --cpu-isa out.",
-            )
-    elif settings.cpu_isa != "auto" or settings.cpu_threads:
-        raise refusal(
-            "bad-option",
-            "The reference backend leaves kernels and threads to PyTorch",
-            found="--cpu-isa or --cpu-threads with --backend reference",
-            expected="those options only with the cpu backend",
-            fix="Leave them out.",
-        )
-    elif importlib.util.find_spec("torch") is None:
-        raise refusal(
-            "missing-extra",
-            "The reference backend needs PyTorch",
-            found="no torch package",
-            expected="Firstlight's reference extra",
-            fix="Run `pip install '.[reference]'` in Firstlight's folder, or leave --backend out.",
-        )
-
-
-def _check_length(settings: Settings, graph: Graph) -> None:
-    if settings.max_model_len and settings.max_model_len > graph.max_positions:
-        raise refusal(
-            "context-too-long",
-            "The model was not made for so long a context",
-            found=f"--max-model-len {settings.max_model_len}",
-            expected=f"at most {graph.max_positions}, by its config.json",
-            fix=f"Use --max-model-len {graph.max_positions}, or leave it out.",
-        )

@@ -1,57 +1,263 @@
-"""A plan, written for people."""
+"""A verdict, written for people."""
 
 from __future__ import annotations
 
-import math
+import os
+import re
+import sys
 import textwrap
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple, TextIO
 
-from firstlight.errors import size_text
+from firstlight.errors import FirstlightError, Problem, counted, size_text
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.graph.weights import Use
-from firstlight.planner.memory import blocks_to_run
+from firstlight.hardware import Cpu, Gpus
+from firstlight.planner import figures
+from firstlight.planner.memory import MEMORY_CODES
 from firstlight.planner.plan import Plan
+from firstlight.planner.verdict import StartRefused, Verdict
+from firstlight.settings.command import serve_words
+
+WIDTH = 80
+_LABEL = 13  # the column where a row's text begins
+_BAR = 48
+_MOST_FILES = 3
+_FILE_CODES = ("missing-file", "unreadable-file", "truncated-file", "damaged-file", "lfs-pointer")
+_BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "1;31", "1;32", "1;33"
+# Each part of a device's memory: its mark in plain text, and its colour.
+_PARTS = {
+    "others": ("o", "90"),
+    "weights": ("#", "34"),
+    "cache": ("=", "32"),
+    "activations": ("+", "33"),
+    "reserves": ("~", "35"),
+}
 
 
-def parameter_count(plan: Plan) -> int:
-    return sum(math.prod(weight.shape) for weight in plan.graph.weights)
+class _Device(NamedTuple):
+    others: int
+    weights: int
+    cache: int
+    activations: int
+    reserves: int
 
 
-def bits_per_weight(plan: Plan) -> float:
-    return 8 * plan.memory.weights_bytes / parameter_count(plan)
+def wants_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR") or "utf" not in (stream.encoding or "").lower():
+        return False
+    is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
+    return is_terminal or bool(os.environ.get("FORCE_COLOR"))
 
 
-def _weights_remark(plan: Plan) -> str:
-    counts: Counter[str] = Counter()
-    for weight, kind in plan.binding.kinds.items():
-        if weight.is_matrix and weight.use is not Use.ROUTER:
-            counts[str(kind)] += math.prod(weight.shape)
-    bits = bits_per_weight(plan)
-    return f"{' and '.join(kind for kind, _ in counts.most_common())}, {bits:.2f} bits each"
+def printable(text: str) -> str:
+    """Names from a file or a paste must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def describe(plan: Plan) -> str:
-    memory, graph = plan.memory, plan.graph
-    each = blocks_to_run(memory.max_model_len, graph.window, memory.step_tokens)
-    at_once = min(memory.blocks // each, plan.settings.max_num_seqs)
-    cache = f"{memory.blocks * BLOCK_TOKENS:,} tokens in {plan.footprint.cache_dtype}"
-    shape = f"{len(graph.caches)} layers, {parameter_count(plan):,} parameters"
-    sizes = [
-        ("weights", memory.weights_bytes, _weights_remark(plan)),
-        ("cache", memory.cache_bytes, f"{cache}, touched as used"),
-        ("activations", sum(memory.activations.values()), f"{memory.step_tokens:,} tokens a step"),
-        *(("reserve", size, name) for name, size in memory.reserves.items()),
-        ("total", memory.total_bytes, f"of a budget of {size_text(memory.budget_bytes)}"),
+def render(verdict: Verdict, colour: bool = False, bytes_per_second: float | None = None) -> str:
+    """`bytes_per_second` is the bandwidth of this machine's memory, if it was measured."""
+    page, plan = _Page(colour), verdict.plan
+    blocks = [page.headline(verdict), *page.problems(verdict.problems)]
+    if plan and (verdict.ok or any(p.code in MEMORY_CODES for p in verdict.problems)):
+        blocks += [page.bars(plan), page.legend(plan), page.facts(plan, bytes_per_second)]
+    blocks.append([line for note in verdict.notes for line in _wrap(note, "  * ")])
+    blocks += page.alternatives(verdict)
+    return "\n\n".join(filter(None, map("\n".join, blocks)))
+
+
+def render_error(error: FirstlightError, colour: bool) -> str:
+    if isinstance(error, StartRefused):
+        return render(error.verdict, colour)
+    return "\n\n".join(map("\n".join, _Page(colour).problems(error.problems)))
+
+
+def announce(verdict: Verdict) -> None:
+    print(render(verdict, wants_colour(sys.stderr)), file=sys.stderr, flush=True)
+
+
+def _wrap(text: str, first: str = "") -> list[str]:
+    # A flag stays on one line with its value and a size with its unit, and a path is never cut.
+    glued = re.sub(r"(?<!\S)(--?[a-z][\w-]*) (?=[\dA-Z]|fp8|int[48])", "\\1\0", printable(text))
+    lines = textwrap.wrap(
+        re.sub(r"(?<=\d) (?=[KMG]i?B)", "\0", glued),
+        WIDTH,
+        initial_indent=first,
+        subsequent_indent=" " * len(first),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def _row(label: str, text: str) -> list[str]:
+    return _wrap(text, f"  {label}".ljust(_LABEL))
+
+
+def _devices(plan: Plan) -> list[_Device]:
+    others = plan.target.total_bytes - plan.target.free_bytes
+    ranks = [
+        (rank.weights_bytes, rank.cache_bytes, rank.activation_bytes, rank.reserve_bytes)
+        for rank in plan.fit.ranks
     ]
-    lines = [
-        f"Plan for {plan.settings.model}",
-        f"  model        {plan.model_type}, {shape}",
-        f"  backend      {plan.footprint.describe()}",
-        f"  context      {memory.max_model_len:,} tokens, with room for {at_once:,} such at once",
-        *(f"  {name:<12} {size_text(size):>10}  {remark}" for name, size, remark in sizes),
-    ]
-    for note in plan.notes:
-        lines += textwrap.wrap(
-            note, 80, initial_indent="  * ", subsequent_indent="    ", break_on_hyphens=False
+    if isinstance(plan.target, Cpu):
+        return [_Device(others, *map(sum, zip(*ranks, strict=True)))]
+    return [_Device(others, *rank) for rank in ranks]
+
+
+def _span(sizes: Iterable[int]) -> str:
+    every = list(sizes)
+    low, high = size_text(min(every)), size_text(max(every))
+    if low == high:
+        return low
+    return f"{low.removesuffix(high[-4:])} to {high}"
+
+
+class _Page:
+    def __init__(self, colour: bool) -> None:
+        self._colour = colour
+
+    def paint(self, text: str, style: str) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if self._colour and text else text
+
+    def mark(self, part: str, count: int = 1) -> str:
+        plain, style = _PARTS[part]
+        return self.paint(("█" if self._colour else plain) * count, style)
+
+    def headline(self, verdict: Verdict) -> list[str]:
+        word, style = "It will start.", _GREEN
+        if not verdict.ok:
+            word, style = f"It will not start: {counted(len(verdict.problems), 'problem')}.", _RED
+        elif not verdict.runnable:
+            word, style = "It fits, though this release can only plan it.", _YELLOW
+        lines = [self.paint(word, style)]
+        settings, target, plan = verdict.settings, verdict.target, verdict.plan
+        if settings.model:
+            lines += _row("model", settings.model)
+        if plan:
+            layers = counted(len(plan.graph.layers), "layer")
+            lines += _row(
+                "", f"{plan.model_type}, {layers}, {figures.parameter_count(plan):,} parameters"
+            )
+        if target:
+            where = "this machine"
+            if isinstance(target, Gpus):
+                where = f"{target.count or settings.ranks} x {target.card.name}"
+            if settings.ranks > 1:
+                where += (
+                    f" at -tp {settings.tensor_parallel_size} -pp {settings.pipeline_parallel_size}"
+                )
+            lines += _row("on", where + (f": {plan.footprint.describe()}" if plan else ""))
+        return lines
+
+    def problems(self, problems: Sequence[Problem]) -> Iterator[list[str]]:
+        """A download that went wrong can have the same problem in each of 160 files."""
+        left, shown = Counter(problem.code for problem in problems), Counter[str]()
+        for problem in problems:
+            code = problem.code
+            if code in _FILE_CODES and shown[code] == _MOST_FILES:
+                continue
+            shown[code] += 1
+            left[code] -= 1
+            lines = [self.paint(line, _BOLD) for line in _wrap(f"{problem.what} [{code}]")]
+            for label in ("found", "expected", "fix"):
+                lines += _row(f"{label}:", getattr(problem, label))
+            if code in _FILE_CODES and shown[code] == _MOST_FILES and left[code]:
+                lines.append(f"  The same holds for {counted(left[code], 'more file')}.")
+            yield lines
+
+    def bars(self, plan: Plan) -> list[str]:
+        """One scale for all. A bar that passes the device's size is marked where it does."""
+        devices, size = _devices(plan), plan.target.total_bytes
+        scale = max(size, *map(sum, devices))
+        lines, first = [], 0
+        drawn = [(self._bar(d, size, scale), f"{sum(d) / 2**30:.1f}") for d in devices]
+        for (bar, used), alike in groupby(drawn):
+            last = first + len(list(alike)) - 1
+            name = f"GPU {first}" if first == last else f"GPUs {first}-{last}"
+            name = "RAM" if isinstance(plan.target, Cpu) else name
+            lines.append(f"  {name}".ljust(_LABEL - 1) + f" {bar} {used}/{size / 2**30:.1f} GiB")
+            first = last + 1
+        return lines
+
+    def _bar(self, device: _Device, size: int, scale: int) -> str:
+        ends = [round(_BAR * end / scale) for end in accumulate(device)]
+        cells = [
+            next((p for p, end in zip(_PARTS, ends, strict=True) if i < end), "")
+            for i in range(_BAR)
+        ]
+        edge = min(round(_BAR * size / scale), _BAR - (scale > size))
+
+        def draw(parts: list[str]) -> str:
+            runs = ((part, len(list(run))) for part, run in groupby(parts))
+            free = "·" if self._colour else "."
+            return "".join(self.mark(p, n) if p else self.paint(free * n, _DIM) for p, n in runs)
+
+        wall = self.paint("]", _RED) if scale > size else "]"
+        return f"[{draw(cells[:edge])}{wall}{draw(cells[edge:])}"
+
+    def legend(self, plan: Plan) -> list[str]:
+        devices, memory = _devices(plan), plan.memory
+        kinds, bits = " and ".join(figures.matrix_kinds(plan)), figures.bits_per_weight(plan)
+        remarks = {
+            "others": "held by other programs",
+            "weights": f"{kinds}, {bits:.2f} bits each",
+            "cache": f"{memory.blocks * BLOCK_TOKENS:,} tokens in {plan.footprint.cache_dtype}",
+            "activations": f"{memory.step_tokens:,} tokens a step",
+            "reserves": ", ".join(f"{n} {b // 2**20:,} MiB" for n, b in memory.reserves.items()),
+        }
+        budgets = [rank.budget_bytes for rank in plan.fit.ranks]
+        budget = sum(budgets) if isinstance(plan.target, Cpu) else budgets[0]
+        if not devices[0].others:
+            del remarks["others"]
+        rows = [(part, _span(getattr(d, part) for d in devices), remarks[part]) for part in remarks]
+        within = f"of a budget of {size_text(budget)}"
+        rows.append(("total", _span(sum(d) - d.others for d in devices), within))
+        width, lines = max(len(size) for _, size, _ in rows), []
+        for part, size, remark in rows:
+            own = _wrap(remark, f"    {part:<12}{size:>{width}}  ")
+            lines += [f"  {self.mark(part)}{own[0][3:]}" if part in _PARTS else own[0], *own[1:]]
+        return lines
+
+    def facts(self, plan: Plan, bytes_per_second: float | None) -> list[str]:
+        fit, length = plan.fit, plan.memory.max_model_len
+        each = "" if isinstance(plan.target, Cpu) or len(fit.ranks) == 1 else " a card"
+        least = _row(
+            "least",
+            f"{size_text(fit.least_bytes)}{each} would do, for one request of {length:,} tokens",
         )
-    return "\n".join(lines)
+        if fit.problem:
+            return least
+        at_once = figures.full_requests_at_once(plan)
+        context = f"{length:,} tokens, with room for {counted(at_once, 'such request')} at once"
+        if fit.longest > length:
+            context += f"; it could be as long as {fit.longest:,}"
+        read = figures.bytes_in_turn(plan)
+        speed = f"reads {size_text(round(read))} of weights for each token"
+        if isinstance(plan.target, Gpus):
+            bytes_per_second = plan.target.card.gb_per_second * 1e9
+        if bytes_per_second:
+            rate = bytes_per_second / read
+            speed = (
+                f"at most {rate:,.{int(rate < 10)}f} tokens/s for one request: "
+                f"{size_text(round(read))} a token at {bytes_per_second / 1e9:,.0f} GB/s"
+            )
+        return [*_row("context", context), *least, *_row("decode", speed)]
+
+    def alternatives(self, verdict: Verdict) -> Iterator[list[str]]:
+        for index, remedy in enumerate(verdict.alternatives):
+            opening = "Or" if index else "The planner accepts it"
+            lines = [self.paint(line, _BOLD) for line in _wrap(f"{opening} {remedy.summary}:")]
+            yield lines + command_lines(serve_words(remedy.settings))
+
+
+def command_lines(words: Iterable[str]) -> list[str]:
+    """Wrapped so that it can still be pasted into a shell."""
+    lines = [" "]
+    for word in map(printable, words):
+        if len(lines[-1]) + len(word) + len("  \\") > WIDTH and lines[-1].strip():
+            lines[-1] += " \\"
+            lines.append("   ")
+        lines[-1] += f" {word}"
+    return lines

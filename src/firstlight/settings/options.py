@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from firstlight.errors import Problems, show, suggestion
+from firstlight.errors import Problem, Problems, show, suggestion
 from firstlight.settings import values
+
+MAX_RANKS = 1024
+# Writes an option's name as the user would have.
+Spell = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -24,32 +28,47 @@ def flag_name(name: str) -> str:
     return name if name.startswith("-") else "--" + name.replace("_", "-")
 
 
-def read_options(
-    given: Mapping[str, Any], options: Mapping[str, Option], spell: Callable[[str], str]
-) -> dict[str, Any]:
-    """Checks every value at once. `spell` writes a name as the user would have."""
-    problems = Problems()
+def _unknown(name: str, value: Any, options: Mapping[str, Option], spell: Spell) -> Problem:
+    """A typo's value goes to the option that was meant, if that can take it."""
+    hint = suggestion(spell(name), map(spell, options)).strip()
+    meant = next((known for known in options if hint.endswith(f" {spell(known)}?")), None)
+    changes: dict[str, Any] | None = {}
+    if meant:
+        read = options[meant].read
+        try:
+            changes = {meant: read(True if value == "" and read is values.boolean else value)}
+        except ValueError:
+            changes = None
+    what, expected = "Firstlight has no such option", "an option that --help lists"
+    return Problem(
+        "unknown-option", what, show(spell(name)), expected, hint or "Remove it.", changes
+    )
+
+
+def _salvage(
+    given: Mapping[str, Any], options: Mapping[str, Option], spell: Spell
+) -> tuple[dict[str, Any], Problems]:
     accepted: dict[str, Any] = {}
+    problems = []
     for name, value in given.items():
         if name not in options:
-            problems.add(
-                "unknown-option",
-                "Firstlight has no such option",
-                found=show(spell(name)),
-                expected="an option that --help lists",
-                fix=suggestion(spell(name), map(spell, options)).strip() or "Remove it.",
-            )
+            problems.append(_unknown(name, value, options, spell))
         elif value is not None:
             try:
                 accepted[name] = options[name].read(value)
             except ValueError as error:
-                problems.add(
-                    "bad-option",
-                    f"{spell(name)} cannot take this value",
-                    found="no value" if value == "" else show(value),
-                    expected=str(error),
-                    fix=f"Correct {spell(name)}, or leave it out.",
-                )
+                what = f"{spell(name)} cannot take this value"
+                found = "no value" if isinstance(value, str) and not value else show(value)
+                fix = f"Correct {spell(name)}, or leave it out."
+                problems.append(Problem("bad-option", what, found, str(error), fix, {}))
+    return accepted, Problems(problems)
+
+
+def read_options(
+    given: Mapping[str, Any], options: Mapping[str, Option], spell: Spell
+) -> dict[str, Any]:
+    """Checks every value at once."""
+    accepted, problems = _salvage(given, options, spell)
     problems.raise_any()
     return accepted
 
@@ -60,6 +79,20 @@ class Settings:
 
     model: str = _option("", values.text, "A folder, or a model's name on the Hugging Face Hub.")
     revision: str | None = _option(None, values.text, "The Hub branch, tag or commit to use.")
+    tensor_parallel_size: int = _option(
+        1, values.integer(1, MAX_RANKS), "How many ranks share each layer. Also -tp."
+    )
+    pipeline_parallel_size: int = _option(
+        1, values.integer(1, MAX_RANKS), "How many stages the layers are dealt to. Also -pp."
+    )
+    enable_expert_parallel: bool = _option(
+        False, values.boolean, "Deal whole experts to the ranks, not a slice of each."
+    )
+    distributed_executor_backend: str | None = _option(
+        None,
+        values.choice("uni", "mp", "ray", "external_launcher"),
+        "Where the ranks live: uni, mp, ray or external_launcher.",
+    )
     dtype: str = _option(
         "auto",
         values.choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
@@ -105,6 +138,14 @@ class Settings:
     enable_prefix_caching: bool = _option(
         True, values.boolean, "Reuse the cache of prompts that begin alike."
     )
+    enforce_eager: bool = _option(
+        False, values.boolean, "On a GPU, reserve no memory for CUDA graphs."
+    )
+    enable_sleep_mode: bool = _option(False, values.boolean, "Plan for a trainer that shares it.")
+    language_model_only: bool = _option(False, values.boolean, "Leave a vision tower out.")
+    limit_mm_per_prompt: Mapping[str, int] | None = _option(
+        None, values.media_limits, 'The most media in a prompt. {"image": 0} leaves a tower out.'
+    )
     backend: str = _option(
         "auto",
         values.choice("auto", "cpu", "reference"),
@@ -143,12 +184,21 @@ class Settings:
 
     # The inert options that were given, for the plan to mention.
     ignored: tuple[str, ...] = ()
+    # The options that could not be read, and so are not among the above.
+    rejected: tuple[str, ...] = ()
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def wants_images(self) -> bool:
+        return not self.language_model_only and (self.limit_mm_per_prompt or {}).get("image") != 0
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], spell: Callable[[str], str] = str) -> Settings:
-        problems = Problems()
-        with problems.gather():
-            accepted = read_options(given, OPTIONS | INERT_OPTIONS, spell)
+    def salvage(cls, given: Mapping[str, Any], spell: Spell = str) -> tuple[Settings, Problems]:
+        """Keeps what can be read, so that the plan's other checks can still be made."""
+        accepted, problems = _salvage(given, OPTIONS | INERT_OPTIONS, spell)
         if given.get("model") is None:
             problems.add(
                 "no-model",
@@ -157,9 +207,25 @@ class Settings:
                 expected="a folder or a Hub name",
                 fix="Name one, such as HuggingFaceTB/SmolLM2-135M-Instruct.",
             )
+        settings = cls(
+            **{name: value for name, value in accepted.items() if name in OPTIONS},
+            ignored=tuple(name for name in accepted if name in INERT_OPTIONS),
+            rejected=tuple(n for n in given if n not in accepted and given[n] is not None),
+        )
+        return settings, problems
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], spell: Spell = str) -> Settings:
+        settings, problems = cls.salvage(given, spell)
         problems.raise_any()
-        honoured = {name: value for name, value in accepted.items() if name in OPTIONS}
-        return cls(**honoured, ignored=tuple(name for name in accepted if name in INERT_OPTIONS))
+        return settings
+
+    def changed(self, changes: Mapping[str, Any]) -> Settings:
+        """A value of None restores its option's default."""
+        new = {
+            n: getattr(Settings, n) if v is None else v for n, v in changes.items() if n in OPTIONS
+        }
+        return replace(self, **new)
 
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
@@ -167,7 +233,7 @@ OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Setti
 # vLLM's options that cannot change an answer here. Each says why.
 INERT_OPTIONS: dict[str, Option] = {
     "trust_remote_code": Option(values.boolean, "code in a checkpoint is never run"),
-    "enforce_eager": Option(values.boolean, "nothing is compiled or captured"),
+    "disable_custom_all_reduce": Option(values.boolean, "there is no such kernel"),
     "enable_chunked_prefill": Option(values.boolean, "long prompts are always chunked"),
     "block_size": Option(values.integer(1), "the kernels fix the size of a cache block"),
     "swap_space": Option(str, "a preempted request is recomputed, not swapped out"),

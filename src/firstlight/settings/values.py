@@ -5,9 +5,10 @@ Each returns the value, or raises ValueError whose message says what it expected
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -36,6 +37,41 @@ def integer(low: int, high: int = 2**31 - 1) -> Reader:
         return int(value)
 
     return read
+
+
+def size(value: Any) -> int:
+    """Bytes, with a unit as nvidia-smi or vLLM writes it. Only 0 is clear without one."""
+    if not isinstance(value, str):
+        return int(integer(0, 2**50)(value))
+    if match := re.fullmatch(r"([0-9.]+) ?([kmgt])(i?)b", value, re.IGNORECASE):
+        value = match[1] + (match[2].upper() if match[3] else match[2].lower())
+    if not (_SUFFIXED.fullmatch(value) or re.fullmatch(r"0|[0-9]{7,15}", value)):
+        raise ValueError("a size with its unit, such as 1317MiB or 1.5GiB")
+    return int(integer(0, 2**50)(value))
+
+
+def json_object(value: Any) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ValueError("a JSON object")
+    return parsed
+
+
+def media_limits(value: Any) -> dict[str, int]:
+    """Older releases of vLLM wrote image=2,video=0."""
+    if isinstance(value, str) and re.fullmatch(r"\w+=[0-9]{1,9}(,\w+=[0-9]{1,9})*", value):
+        value = {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)}
+    limits: dict[str, Any] = {
+        kind: limit.get("count") if isinstance(limit, Mapping) else limit
+        for kind, limit in json_object(value).items()
+    }
+    counts = all(type(count) is int and count >= 0 for count in limits.values())
+    if not counts or not limits.keys() <= {"image", "video", "audio"}:
+        raise ValueError('a count for image, video or audio, such as {"image": 2}')
+    return limits
 
 
 def length_or_auto(value: Any) -> int | None:

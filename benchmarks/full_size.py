@@ -1,0 +1,147 @@
+"""Checkpoints of real models' sizes, with whole headers and a hole where the weights would be."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import string
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from firstlight.checkpoint import read_json
+from firstlight.graph.weights import Use
+from firstlight.models import build_graph
+
+Entry = tuple[str, str, tuple[int, ...]]
+
+# The fields of the publishers' configs that decide a plan.
+QWEN2_5_7B = {
+    "model_type": "qwen2",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+}
+DEEPSEEK_V2 = {
+    "model_type": "deepseek_v2",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 102400,
+    "hidden_size": 5120,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 1536,
+    "num_hidden_layers": 60,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 160,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "topk_method": "group_limited_greedy",
+    "n_group": 8,
+    "topk_group": 3,
+    "max_position_embeddings": 163840,
+}
+DEEPSEEK_V2_AWQ = {
+    **DEEPSEEK_V2,
+    "torch_dtype": "float16",
+    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128},
+}
+QWEN3_VL_30B = {
+    "model_type": "qwen3_vl_moe",
+    "tie_word_embeddings": False,
+    "text_config": {
+        "dtype": "bfloat16",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 262144,
+    },
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "num_position_embeddings": 2304,
+        "out_hidden_size": 2048,
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
+_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "F8_E4M3": 1}
+_SHARD_BYTES = 5 * 10**9
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def entries(folder: Path) -> Iterator[Entry]:
+    """The folder's model in 16 bits, or in AWQ with groups of 128 if its config is quantised."""
+    config = read_json(folder / "config.json")
+    is_awq = "quantization_config" in config
+    for weight in build_graph(config).weights:
+        for part in weight.parts:
+            module = part.modules[0]
+            if is_awq and weight.is_matrix and weight.use is Use.LAYER:
+                outputs, inputs = part.shape
+                yield f"{module}.qweight", "I32", (inputs, outputs // 8)
+                yield f"{module}.qzeros", "I32", (inputs // 128, outputs // 8)
+                yield f"{module}.scales", "F16", (inputs // 128, outputs)
+            else:
+                yield f"{module}.{part.leaf}", "F16" if is_awq else "BF16", part.shape
+
+
+def write_sparse_shards(folder: Path, tensors: Iterable[Entry]) -> None:
+    shards: list[dict[str, Any]] = []
+    ends: list[int] = []
+    for name, dtype, shape in tensors:
+        if not ends or ends[-1] > _SHARD_BYTES:
+            shards.append({})
+            ends.append(0)
+        span = [ends[-1], ends[-1] + math.prod(shape) * _BYTES[dtype]]
+        shards[-1][name], ends[-1] = {"dtype": dtype, "shape": shape, "data_offsets": span}, span[1]
+    places: dict[str, str] = {}
+    for number, (shard, end) in enumerate(zip(shards, ends, strict=True), 1):
+        name, header = f"model-{number:05}-of-{len(shards):05}.safetensors", json.dumps(shard)
+        with (folder / name).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header.encode())
+            file.truncate(file.tell() + end)
+        places |= dict.fromkeys(shard, name)
+    index = json.dumps({"weight_map": places}, indent=2)
+    (folder / "model.safetensors.index.json").write_text(index)
+
+
+def write_tokenizer(folder: Path, size: int) -> None:
+    """A BPE with a merge for nearly every token, as a real one has."""
+    letters = string.ascii_lowercase[:8]
+    words = (map("".join, itertools.product(letters, repeat=n)) for n in itertools.count(1))
+    tokens = list(itertools.islice(itertools.chain.from_iterable(words), size))
+    model = {
+        "type": "BPE",
+        "vocab": {token: index for index, token in enumerate(tokens)},
+        "merges": [[token[:-1], token[-1]] for token in tokens[len(letters) :]],
+    }
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model}, indent=2))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))

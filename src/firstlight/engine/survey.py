@@ -1,0 +1,160 @@
+"""Reads all that a plan depends on, once, so that many settings can be tried against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from firstlight.checkpoint import Config, locate, read_json
+from firstlight.checkpoint.headers import has_weights
+from firstlight.checkpoint.source import Source
+from firstlight.errors import FirstlightError, Problem, Problems, size_text
+from firstlight.formats import read_quantization
+from firstlight.hardware import Cpu, Target
+from firstlight.inputs.chat import ChatTemplate, find_template
+from firstlight.inputs.generation import Generation, read_generation
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.planner import Outcome, Plan, Planner
+from firstlight.planner.checks import check_target, only_planned
+from firstlight.settings import Settings
+
+T = TypeVar("T")
+
+
+@dataclass
+class Findings:
+    """Whatever could be learnt, even where something else went wrong."""
+
+    problems: Problems = field(default_factory=Problems)
+    notes: list[str] = field(default_factory=list)
+    source: Source | None = None
+    plan: Plan | None = None
+    tokenizer: Tokenizer | None = None
+    chat_template: ChatTemplate | None = None
+    generation: Generation | None = None
+
+    @property
+    def has_tower(self) -> bool:
+        return bool(self.plan and self.plan.graph.tower)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.plan, tuple(self.problems))
+
+
+class Survey:
+    """If it is not `to_run` the model, it makes do with a config and says what it could not check.
+
+    `check` is the caller's own, such as of the port.
+    """
+
+    def __init__(self, to_run: bool, check: Callable[[Settings], object] | None = None) -> None:
+        self._to_run, self._check = to_run, check
+        self._memo: dict[Hashable, Any] = {}
+
+    def examine(self, settings: Settings, target: Target) -> Findings:
+        found = Findings()
+        with found.problems.gather():
+            if settings.model:
+                found.source = self._once(locate, settings.model, settings.revision)
+                self._examine_model(settings, target, found.source, found)
+        if found.plan is None:
+            found.problems.extend(check_target(settings, target))
+        if self._to_run:
+            found.problems.extend(only_planned(settings, found.has_tower, target))
+        if self._check:
+            with found.problems.gather():
+                self._check(settings)
+        return found
+
+    def _once(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Remembers a refusal too."""
+        key = (read, *arguments)
+        if key not in self._memo:
+            try:
+                self._memo[key] = read(*arguments)
+            except FirstlightError as error:
+                self._memo[key] = error
+        if isinstance(self._memo[key], FirstlightError):
+            raise FirstlightError(*self._memo[key].problems)
+        return self._memo[key]  # type: ignore[no-any-return]
+
+    def _examine_model(
+        self, settings: Settings, target: Target, source: Source, found: Findings
+    ) -> None:
+        folder, problems = source.folder, found.problems
+        config_only = not (self._to_run or source.pending or self._once(has_weights, folder))
+        stored = None
+        if not config_only:
+            with problems.gather():
+                stored = self._once(Source.read_headers, source)
+        with problems.gather():
+            config = self._once(read_json, folder / "config.json")
+            with problems.gather():
+                outcome = self._once(self._planner, source, config, stored is not None).plan(
+                    settings, target
+                )
+                found.plan = outcome.plan
+                problems.extend(outcome.problems)
+            with problems.gather():
+                take_defaults = settings.generation_config == "auto"
+                found.generation = self._once(read_generation, folder, config, take_defaults)
+
+        has_tokenizer = not config_only or (folder / "tokenizer.json").exists()
+        if has_tokenizer:
+            with problems.gather():
+                self._examine_text(settings, source, found)
+        if config_only:
+            unchecked = (
+                "the weight files and tensors"
+                + (not has_tokenizer) * ", the tokenizer and the chat template"
+            )
+            found.notes.append(f"Planned from config.json alone. Not checked: {unchecked}.")
+        if source.to_fetch:
+            found.notes.append(
+                f"The weights are a download of {size_text(sum(source.to_fetch.values()))}."
+            )
+            if isinstance(target, Cpu):
+                self._once(Source.check_disk, source)
+
+    def _planner(self, source: Source, config: Config, has_headers: bool) -> Planner:
+        stored = self._once(Source.read_headers, source) if has_headers else None
+        return Planner(config, read_quantization(source.folder, config), stored)
+
+    def _examine_text(self, settings: Settings, source: Source, found: Findings) -> None:
+        tokenizer = found.tokenizer = self._once(Tokenizer, source.folder)
+        if found.plan:
+            found.problems.extend(
+                _check_vocabulary(tokenizer, found.plan.graph.vocab_size, found.notes)
+            )
+        found.chat_template = self._once(self._template, source, tokenizer, settings.chat_template)
+        if not found.chat_template.exists:
+            found.notes.append("The model has no chat template, so it takes only plain prompts.")
+
+    def _template(self, source: Source, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
+        text = find_template(source.folder, tokenizer.config, override)
+        template = ChatTemplate(text, tokenizer.special_tokens)
+        template.check()
+        return template
+
+
+def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -> list[Problem]:
+    if tokenizer.size > vocab_size:
+        fix = (
+            "Use the tokenizer that was saved with the weights. If tokens were added in training, "
+            "save the model again with its resized embeddings."
+        )
+        what = "The tokenizer has tokens that the model lacks"
+        found, expected = (
+            f"ids up to {tokenizer.size - 1:,}",
+            f"ids below vocab_size, {vocab_size:,}",
+        )
+        return [Problem("tokenizer-mismatch", what, found, expected, fix)]
+    # Embeddings are padded, but by a few hundred rows or a few per cent.
+    if tokenizer.size < 0.9 * vocab_size - 512:
+        notes.append(
+            f"The tokenizer has {tokenizer.size:,} tokens, and the model {vocab_size:,}. "
+            "Check that they belong together."
+        )
+    return []

@@ -1,0 +1,72 @@
+"""Takes the server's port before anything is loaded."""
+
+from __future__ import annotations
+
+import errno
+import socket
+
+from firstlight.errors import FirstlightError, Problem, show
+from firstlight.settings import Settings
+
+_PORTS_TO_TRY = 64
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Without listening, so that clients are refused, not kept waiting, until it is ready."""
+    family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    listener = socket.socket(family, kind, protocol)
+    try:
+        # On, to take over a port that has just closed; then off, so that nobody takes it from us.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+class Ports:
+    """Holds each port that a check bound, until it is closed."""
+
+    def __init__(self) -> None:
+        self._bound: dict[tuple[str, int], socket.socket] = {}
+
+    def close(self) -> None:
+        for listener in self._bound.values():
+            listener.close()
+
+    def reserve(self, settings: Settings) -> socket.socket:
+        host, port = settings.host, settings.port
+        try:
+            return self._hold(host, port)
+        except (OSError, UnicodeError) as error:
+            fixes = {
+                errno.EADDRINUSE: "Stop the program that has it, or choose another with --port.",
+                errno.EACCES: "Choose a --port above 1023.",
+            }
+            fix = fixes.get(getattr(error, "errno", 0))
+            problem = Problem(
+                "port-unavailable",
+                f"Cannot listen on {show(host)}, port {port}",
+                found=str(getattr(error, "strerror", error)).lower(),
+                expected="a free port on an address of this machine",
+                fix=fix or "Correct --host. 0.0.0.0 is every address.",
+                changes={"port": self._free_after(host, port)} if fix else {"host": None},
+            )
+        raise FirstlightError(problem)
+
+    def _hold(self, host: str, port: int) -> socket.socket:
+        if (host, port) not in self._bound:
+            self._bound[host, port] = _bind(host, port)
+        return self._bound[host, port]
+
+    def _free_after(self, host: str, port: int) -> int:
+        first = port + 1 if 1024 <= port < 2**16 - _PORTS_TO_TRY else Settings.port
+        for other in range(first, first + _PORTS_TO_TRY):
+            try:
+                self._hold(host, other)
+            except OSError:
+                continue
+            return other
+        return 0

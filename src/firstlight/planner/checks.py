@@ -1,0 +1,145 @@
+"""The options against the model and the hardware. Each problem carries the change that ends it."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator
+
+from firstlight.errors import Problem, counted
+from firstlight.formats.layout import Format
+from firstlight.graph.ops import Graph
+from firstlight.hardware import Cpu, Gpus, Target
+from firstlight.settings import Settings
+from firstlight.settings.options import MAX_RANKS
+
+_ONE_RANK = {"tensor_parallel_size": None, "pipeline_parallel_size": None}
+_CPU_ONLY = {"cpu_isa": None, "cpu_threads": None}
+
+
+def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
+    split = f"-tp {settings.tensor_parallel_size} -pp {settings.pipeline_parallel_size}"
+    if settings.ranks > MAX_RANKS:
+        found, expected = f"{split}, which is {settings.ranks:,}", f"at most {MAX_RANKS:,}"
+        yield Problem("bad-option", "Too many ranks", found, expected, "Use fewer.", _ONE_RANK)
+    elif isinstance(target, Gpus) and settings.ranks > (target.count or MAX_RANKS):
+        yield Problem(
+            "too-few-gpus",
+            "The split needs more cards than there are",
+            found=counted(target.count or 0, "card"),
+            expected=f"{settings.ranks}, for {split}",
+            fix="Split it over the cards that there are.",
+            changes=_ONE_RANK | {"tensor_parallel_size": target.count},
+        )
+    if settings.distributed_executor_backend == "uni" and settings.ranks > 1:
+        yield Problem(
+            "bad-option",
+            "--distributed-executor-backend uni runs one rank",
+            found=split,
+            expected="no split",
+            fix="Leave --distributed-executor-backend out.",
+            changes={"distributed_executor_backend": None},
+        )
+    yield from (
+        _check_cpu(settings, target) if isinstance(target, Cpu) else _check_gpu(settings, target)
+    )
+
+
+def _check_gpu(settings: Settings, gpus: Gpus) -> Iterator[Problem]:
+    card = gpus.card
+    if settings.dtype == "bfloat16" and not card.has_bfloat16:
+        yield Problem(
+            "unsupported-dtype",
+            f"The {card.model} has no bfloat16",
+            found="--dtype bfloat16 on compute capability {}.{}".format(*card.capability),
+            expected="float16 or float32, or compute capability 8.0",
+            fix="Use --dtype float16.",
+            changes={"dtype": "float16"},
+        )
+    if settings.backend != "auto" or settings.cpu_isa != "auto" or settings.cpu_threads:
+        yield Problem(
+            "bad-option",
+            "The plan is for GPUs, but some options are for the CPU",
+            found="--backend, --cpu-isa or --cpu-threads with --gpu",
+            expected="one or the other",
+            fix="Leave them out, or leave --gpu out.",
+            changes=_CPU_ONLY | {"backend": None},
+        )
+
+
+def _check_cpu(settings: Settings, cpu: Cpu) -> Iterator[Problem]:
+    if settings.backend != "reference":
+        if settings.cpu_isa not in ("auto", *cpu.isas):
+            yield Problem(
+                "unsupported-isa",
+                "This processor cannot run those kernels",
+                found=f"--cpu-isa {settings.cpu_isa}",
+                expected=f"one of {', '.join(cpu.isas)}",
+                fix="Leave --cpu-isa out.",
+                changes={"cpu_isa": None},
+            )
+    elif settings.cpu_isa != "auto" or settings.cpu_threads:
+        yield Problem(
+            "bad-option",
+            "The reference backend leaves kernels and threads to PyTorch",
+            found="--cpu-isa or --cpu-threads with --backend reference",
+            expected="those options only with the cpu backend",
+            fix="Leave them out.",
+            changes=_CPU_ONLY,
+        )
+    elif importlib.util.find_spec("torch") is None:
+        yield Problem(
+            "missing-extra",
+            "The reference backend needs PyTorch",
+            found="no torch package",
+            expected="Firstlight's reference extra",
+            fix="Run `pip install '.[reference]'` in Firstlight's folder, or leave --backend out.",
+            changes={"backend": None},
+        )
+
+
+def check_length(settings: Settings, graph: Graph) -> Iterator[Problem]:
+    if settings.max_model_len and settings.max_model_len > graph.max_positions:
+        yield Problem(
+            "context-too-long",
+            "The model was not made for so long a context",
+            found=f"--max-model-len {settings.max_model_len}",
+            expected=f"at most {graph.max_positions}, by its config.json",
+            fix=f"Use --max-model-len {graph.max_positions}, or leave it out.",
+            changes={"max_model_len": graph.max_positions},
+        )
+
+
+def check_quantization(settings: Settings, stored: Format) -> Iterator[Problem]:
+    if settings.quantization not in (None, *stored.flag_values):
+        yield Problem(
+            "bad-option",
+            f"--quantization does not suit this checkpoint, which is {stored.name}",
+            found=f"--quantization {settings.quantization}",
+            expected=", ".join(stored.flag_values),
+            fix="Leave --quantization out: a stored format is recognised by itself.",
+            changes={"quantization": None},
+        )
+
+
+def only_planned(settings: Settings, has_tower: bool, target: Target) -> Iterator[Problem]:
+    """What this release plans but has no means to run."""
+
+    def lacking(what: str, fix: str, **changes: object) -> Problem:
+        message = f"This release can plan {what}, but not run it"
+        expected = "one rank, reading text, on this machine's CPU"
+        return Problem("not-runnable", message, what, expected, fix, changes or None)
+
+    if isinstance(target, Gpus):
+        yield lacking("a GPU", "Leave --gpu out.")
+    if settings.ranks > 1:
+        yield lacking("a split", "Leave -tp and -pp out.", **_ONE_RANK)
+    if settings.distributed_executor_backend in ("ray", "external_launcher"):
+        what, fix = (
+            f"the {settings.distributed_executor_backend} executor",
+            "Leave the executor unnamed.",
+        )
+        yield lacking(what, fix, distributed_executor_backend=None)
+    if settings.enable_sleep_mode:
+        yield lacking("sleep mode", "Leave --enable-sleep-mode out.", enable_sleep_mode=None)
+    if has_tower:
+        yield lacking("a vision tower", "Add --language-model-only.", language_model_only=True)

@@ -1,0 +1,43 @@
+"""Figures that follow from a plan, for people to read."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from firstlight.graph.weights import Use
+from firstlight.hardware import Cpu
+from firstlight.planner.memory import blocks_to_run
+from firstlight.planner.plan import Plan
+
+
+def parameter_count(plan: Plan) -> int:
+    held = (one for runs in plan.binding.held.values() for one in runs)
+    return sum(len(experts) * math.prod(weight.shape) for weight, experts, _ in held)
+
+
+def bits_per_weight(plan: Plan) -> float:
+    return 8 * sum(rank.weights_bytes for rank in plan.fit.ranks) / parameter_count(plan)
+
+
+def matrix_kinds(plan: Plan) -> list[str]:
+    """Commonest first."""
+    counts: Counter[str] = Counter()
+    for weight, experts, kind in (one for runs in plan.binding.held.values() for one in runs):
+        if weight.is_matrix and weight.use is not Use.ROUTER:
+            counts[str(kind)] += len(experts) * math.prod(weight.shape)
+    return [kind for kind, _ in counts.most_common()]
+
+
+def full_requests_at_once(plan: Plan) -> int:
+    memory = plan.memory
+    each = blocks_to_run(memory.max_model_len, plan.graph.window, memory.step_tokens)
+    return min(memory.blocks // each, plan.settings.max_num_seqs)
+
+
+def bytes_in_turn(plan: Plan) -> float:
+    """The weights that one decoded token waits for: a stage's cards read theirs side by side."""
+    reads, width = [rank.token_bytes for rank in plan.fit.ranks], plan.settings.tensor_parallel_size
+    if isinstance(plan.target, Cpu):
+        return sum(reads)
+    return sum(max(reads[first : first + width]) for first in range(0, len(reads), width))

@@ -1,0 +1,178 @@
+"""Searches for settings that the planner accepts, the least lossy first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from firstlight.errors import counted
+from firstlight.hardware import Gpus, Target
+from firstlight.planner.memory import MEMORY_CODES, MIN_MODEL_LEN, USEFUL_LENGTH
+from firstlight.planner.plan import Outcome, Plan
+from firstlight.settings import Settings
+from firstlight.settings.command import differences, serve_command
+from firstlight.settings.options import MAX_RANKS
+
+Attempt = Callable[[Settings, Target], Outcome]
+Changes = Mapping[str, Any]
+
+_MOST_REMEDIES = 5
+_CARDS_IN_A_NODE = 8
+_SHORTER = {"max_model_len": None}
+_FP8_CACHE = {"kv_cache_dtype": "fp8"}
+_INT8, _INT4 = {"quantization": "int8"}, {"quantization": "int4"}
+_TEXT_ONLY = {"language_model_only": True}
+# Limits that cost no quality to lift.
+_LIMITS = ("max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization")
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Settings that the planner has accepted. `gpus` is set if they need more cards."""
+
+    summary: str
+    settings: Settings
+    max_model_len: int
+    gpus: int | None = None
+
+    @property
+    def command(self) -> str:
+        return serve_command(self.settings)
+
+
+def find_remedies(
+    settings: Settings, target: Target, outcome: Outcome, attempt: Attempt
+) -> list[Remedy]:
+    corrected = settings
+    # A correction can uncover another problem, as a smaller split does one of memory.
+    for _ in range(4):
+        others = [problem for problem in outcome.problems if problem.code not in MEMORY_CODES]
+        if not others:
+            break
+        for problem in others:
+            if problem.changes is None:
+                return []
+            corrected = corrected.changed(problem.changes)
+        outcome = attempt(corrected, target)
+    if outcome.plan is None:
+        return []
+    search = _Search(settings, corrected, outcome.plan, attempt)
+    if not outcome.problems:
+        return [search.remedy(outcome.plan)]
+    return search.run()
+
+
+class _Search:
+    def __init__(self, asked: Settings, base: Settings, plan: Plan, attempt: Attempt) -> None:
+        self._asked, self._base, self._plan, self._attempt = asked, base, plan, attempt
+        self._target = target = plan.target
+        self._cards = (target.count or base.ranks) if isinstance(target, Gpus) else 1
+        self._useful = min(plan.memory.max_model_len, USEFUL_LENGTH)
+
+    def run(self) -> list[Remedy]:
+        found = self._on_this_hardware(self._useful)[:_MOST_REMEDIES]
+        found = found or self._on_this_hardware(MIN_MODEL_LEN)[:1]
+        return [*map(self.remedy, found), *self._on_more_cards()]
+
+    def remedy(self, plan: Plan, gpus: int | None = None) -> Remedy:
+        length, summary = plan.memory.max_model_len, differences(self._asked, plan.settings)
+        if plan.settings.max_model_len is None:
+            summary += f", for a context of {length:,}"
+        if gpus:
+            summary = f"on {counted(gpus, 'card')}, {summary}"
+        return Remedy(summary, plan.settings, length, gpus)
+
+    def _accepted(self, changes: Changes, target: Target, shortest: int) -> Plan | None:
+        settings = self._base.changed(changes)
+        outcome = self._attempt(settings, target)
+        if outcome.problems or not outcome.plan or outcome.plan.memory.max_model_len < shortest:
+            return None
+        if self._base.max_model_len and not settings.max_model_len:
+            # A length was asked for, so one is named. A round one survives a change in free memory.
+            length = outcome.plan.memory.max_model_len
+            named = {"max_model_len": length // 1024 * 1024 or length}
+            return self._accepted({**changes, **named}, target, shortest)
+        return outcome.plan
+
+    def _losses(self) -> Iterator[Changes]:
+        base, binding = self._base, self._plan.binding
+        contexts: list[Changes] = [{}]
+        contexts += [_SHORTER] * bool(base.max_model_len)
+        if base.kv_cache_dtype != "fp8":
+            contexts += [{**context, **_FP8_CACHE} for context in contexts]
+        weights: list[Changes] = [{}]
+        if binding.dtype == "float32":
+            has_bfloat16 = not isinstance(self._target, Gpus) or self._target.card.has_bfloat16
+            weights.append({"dtype": "bfloat16" if has_bfloat16 else "float16"})
+        if not binding.contents.format.quantized and base.quantization != "int4":
+            weights += [
+                {**weights[-1], **bits} for bits in (_INT8, _INT4)[bool(base.quantization) :]
+            ]
+        towers: list[Changes] = [{}, _TEXT_ONLY] if self._plan.graph.tower else [{}]
+        return ({**t, **w, **c} for t in towers for w in weights for c in contexts)
+
+    def _lifts(self) -> list[Changes]:
+        given = [name for name in _LIMITS if getattr(self._base, name) is not None]
+        lifts = [{}, *({name: None} for name in given)]
+        return lifts + [dict.fromkeys(given)] * (len(given) > 1)
+
+    def _splits(self, cards: int) -> list[Changes]:
+        """Widest first, which decodes fastest. Longer pipelines hold fewer copies of anything."""
+        if not isinstance(self._target, Gpus):
+            return []
+        layers = len(self._plan.graph.layers)
+        stages = [n for n in range(1, min(cards, layers) + 1) if cards % n == 0]
+        return [
+            {"tensor_parallel_size": cards // n, "pipeline_parallel_size": n}
+            for n in stages
+            if cards // n <= _CARDS_IN_A_NODE or n == stages[-1]
+        ]
+
+    def _cards_needed(self, changes: Changes) -> int:
+        """A lower bound, from the weights and reserves of one rank that holds everything."""
+        whole = {**changes, "tensor_parallel_size": None, "pipeline_parallel_size": None}
+        plan = self._attempt(self._base.changed(whole), self._target).plan
+        room = self._target.free_bytes - plan.memory.reserve_bytes if plan else 0
+        return math.ceil(plan.memory.weights_bytes / room) if plan and room > 0 else MAX_RANKS + 1
+
+    def _on_this_hardware(self, shortest: int) -> list[Plan]:
+        plans: list[Plan] = []
+        taken: list[Changes] = []
+        for loss in self._losses():
+            if self._cards_needed(loss) > self._cards:
+                continue
+            for lift in self._lifts():
+                for split in ({}, *self._splits(self._cards)):
+                    changes = {**lift, **split, **loss}
+                    # Whatever does all that an earlier remedy does, and more, is of no interest.
+                    kind = {**lift, **dict.fromkeys(split, "another"), **loss}
+                    if any(earlier.items() <= kind.items() for earlier in taken):
+                        continue
+                    if plan := self._accepted(changes, self._target, shortest):
+                        plans.append(plan)
+                        taken.append(kind)
+        return plans
+
+    def _on_more_cards(self) -> list[Remedy]:
+        """As the model is, and in four bits where that saves some cards but not enough."""
+        if not isinstance(self._target, Gpus):
+            return []
+        target = replace(self._target, count=None)
+        found = [self._fewest_cards(target, {})]
+        if not self._plan.binding.contents.format.quantized and self._base.quantization != "int4":
+            too_few = self._cards_needed(_INT4) > self._cards
+            found += [self._fewest_cards(target, _INT4)] if too_few else []
+        return list(filter(None, found))
+
+    def _fewest_cards(self, target: Gpus, loss: Changes) -> Remedy | None:
+        fewest = max(self._cards + 1, self._cards_needed(loss))
+        # Cards come in powers of two, and then in whole nodes.
+        sizes = [2, 4, *range(_CARDS_IN_A_NODE, MAX_RANKS + 1, _CARDS_IN_A_NODE)]
+        for cards in [size for size in sizes if size >= fewest][:3]:
+            for lift in self._lifts():
+                for split in self._splits(cards)[:2]:
+                    if plan := self._accepted({**lift, **split, **loss}, target, self._useful):
+                        return self.remedy(plan, cards)
+        return None

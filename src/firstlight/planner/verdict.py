@@ -1,0 +1,108 @@
+"""What planning came to, for programs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from firstlight.errors import FirstlightError, Problem
+from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.hardware import Gpus, Target
+from firstlight.planner.plan import Plan
+from firstlight.planner.remedies import Remedy
+from firstlight.settings import Settings
+from firstlight.settings.command import serve_command
+
+
+class Rank(NamedTuple):
+    weights_bytes: int
+    kv_cache_bytes: int
+    activation_bytes: int
+    reserve_bytes: int
+    total_bytes: int
+    budget_bytes: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`docs/planning.md` describes each field."""
+
+    settings: Settings
+    target: Target | None
+    plan: Plan | None
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+    alternatives: tuple[Remedy, ...] = ()
+    # False if it asks for something that this release can only plan.
+    runnable: bool = True
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def command(self) -> str | None:
+        if self.ok:
+            return serve_command(self.settings)
+        count_is_open = isinstance(self.target, Gpus) and self.target.count is None
+        return next((a.command for a in self.alternatives if count_is_open or not a.gpus), None)
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self.plan.memory.max_model_len if self.plan and self.ok else None
+
+    @property
+    def kv_cache_tokens(self) -> int | None:
+        return self.plan.memory.blocks * BLOCK_TOKENS if self.plan and self.ok else None
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [
+            Rank(
+                m.weights_bytes,
+                m.cache_bytes,
+                m.activation_bytes,
+                m.reserve_bytes,
+                m.total_bytes,
+                m.budget_bytes,
+            )
+            for m in (self.plan.fit.ranks if self.plan else ())
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "runnable": self.ok and self.runnable,
+            "problems": [
+                {key: getattr(p, key) for key in ("code", "message", "found", "expected", "fix")}
+                for p in self.problems
+            ],
+            "notes": list(self.notes),
+            "command": self.command,
+            "alternatives": [
+                {key: getattr(a, key) for key in ("summary", "command", "max_model_len", "gpus")}
+                for a in self.alternatives
+            ],
+            "max_model_len": self.max_model_len,
+            "kv_cache_tokens": self.kv_cache_tokens,
+            "ranks": [rank._asdict() for rank in self.ranks],
+        }
+
+    def __str__(self) -> str:
+        from firstlight.planner.report import render
+
+        return render(self)
+
+
+class StartRefused(FirstlightError):
+    """It carries the whole verdict, and prints as `firstlight plan` does."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(*verdict.problems)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return str(self.verdict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FirstlightError, self.problems  # a plan cannot leave its process
