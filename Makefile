@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm bench bench-plan profile
+.PHONY: run install test test-arm test-lm-eval docs soak bench bench-plan bench-server profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs.
 run: .venv/package.stamp
@@ -22,6 +22,15 @@ test: install
 test-arm: install
 	tools/foreign_builds.sh arm
 	$(BIN)/pytest tests/test_foreign_isas.py -k neon
+
+docs: .venv/package.stamp
+	$(BIN)/python -m firstlight.entrypoints.flag_table > docs/flags.md
+
+soak: .venv/package.stamp
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-server: .venv/package.stamp
+	$(BIN)/python -m benchmarks.server_cost $(ARGS)
 
 bench: .venv/package.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks.race $(ARGS)
@@ -50,3 +59,11 @@ $(BIN)/pip:
 	@echo "Compiling llama.cpp. This takes about 8 minutes on two cores."
 	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
 	@touch $@
+
+# In an environment of its own, as it has many dependencies.
+build/lm-eval/bin/lm_eval:
+	$(PYTHON) -m venv build/lm-eval
+	build/lm-eval/bin/pip install --quiet --constraint requirements-dev.txt torch transformers accelerate 'lm-eval[api]'
+
+test-lm-eval: .venv/package.stamp build/lm-eval/bin/lm_eval
+	$(BIN)/python -m tools.compare_lm_eval build/lm-eval/bin/lm_eval

@@ -42,9 +42,10 @@ class Contestant(ABC):
     def peak_bytes(self) -> int:
         return read_table(Path(f"/proc/{self.process.pid}/status"))["VmHWM"] * 1024
 
-    def close(self) -> None:
+    def close(self) -> str:
+        """Gives the rest of its log."""
         self.process.terminate()
-        self.process.communicate()
+        return self.process.communicate()[1] or ""
 
 
 class Firstlight(Contestant):
@@ -57,8 +58,8 @@ class Firstlight(Contestant):
         for line in self.process.stderr or ():
             log += line
             if ready := re.match(r"Ready .*:(\d+)/v1", line):
-                self._port = int(ready[1])
-                self.build = re.findall(r"backend +(.*)", log)[0]
+                self.port = int(ready[1])
+                self.build = re.findall(r"this machine.*: (.*)", log)[0]
                 return
         raise SystemExit(log)
 
@@ -75,7 +76,7 @@ class Firstlight(Contestant):
         """Bare sockets, since a heavier client would take CPU time from the server."""
         switches = dict.fromkeys(("stream", "ignore_eos", "return_token_ids"), True)
         body = json.dumps({"prompt": prompt, "max_tokens": new_tokens, "temperature": 0} | switches)
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
         writer.write(f"{head}\r\nConnection: close\r\n\r\n{body}".encode())
         tokens, times = [], []

@@ -82,7 +82,8 @@ def main() -> None:
     for work in (work for work in WORKLOADS if not args.only or work.name in args.only):
         prompts = [random.Random(i).choices(ids, k=work.prompt) for i in range(work.clients)]
         params = SamplingParams(temperature=0, max_tokens=work.new_tokens, ignore_eos=True)
-        llm.llm_engine.runner = recorder = Recorder(worker.backend, llm.plan)
+        recorder = Recorder(worker.backend, llm.plan)
+        worker.step = recorder.step  # type: ignore[method-assign]
         started = time.perf_counter()
         llm.generate(prompts, params, use_tqdm=False)
         wall = time.perf_counter() - started

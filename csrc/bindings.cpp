@@ -42,10 +42,6 @@ Rows rows_of(const Buffer& b) {
 
 const float* data_of(const std::optional<Vector>& v) { return v ? v->data() : nullptr; }
 
-void require(bool condition, const char* otherwise) {
-  if (!condition) throw std::invalid_argument(otherwise);
-}
-
 Source source_of(const Stored& rows, DType dtype) {
   const auto size = ptrdiff_t(rows.itemsize());
   require(size == with_type(dtype, [](auto t) { return ptrdiff_t(sizeof t); }),
@@ -91,6 +87,7 @@ void bind_device(nb::module_& m) {
           "isa"_a, "scratch"_a.noconvert(), nb::keep_alive<1, 3>())
       .def_prop_ro("lanes", [](const Device& self) { return self.kernels.lanes; })
       .def_prop_ro("panel", [](const Device& self) { return self.kernels.panel; })
+      .def("progress", &Device::progress)
       .def("exercise_arithmetic",
            [](Device& self, int bits, int tasks, int rounds) {
              std::vector<double> done(tasks);
@@ -205,6 +202,21 @@ void bind_program(nb::module_& m) {
             self.add(matmul_op({rows_of(x), rows_of(out), weight, data_of(bias), scale, finish}));
           },
           "x"_a, "weight"_a, "bias"_a.none(), "scale"_a, "finish"_a, "out"_a)
+      .def(
+          "adapted_matmul",
+          [](Program& self, Buffer x, const Matrix& weight, MaybeVector bias, float scale,
+             Finish finish, Buffer out, Matrices shrink, Matrices expand, Bytes active,
+             Buffer shrunk, Buffer expanded) {
+            require(shrink.size() == active.size() && expand.size() == active.size() &&
+                        expand.at(0).columns == weight.columns &&
+                        weight.columns <= int(expanded.shape(1)),
+                    "the adapters do not fit the weight");
+            self.add(adapted_matmul_op(
+                {rows_of(x), rows_of(out), weight, data_of(bias), scale, finish},
+                {shrink, expand, active.data(), rows_of(shrunk), rows_of(expanded)}));
+          },
+          "x"_a, "weight"_a, "bias"_a.none(), "scale"_a, "finish"_a, "out"_a, "shrink"_a,
+          "expand"_a, "active"_a.noconvert(), "shrunk"_a, "expanded"_a)
       .def(
           "attention",
           [](Program& self, Buffer qkv, Buffer angles, Buffer out, ByteRows pages, DType dtype,

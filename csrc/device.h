@@ -12,6 +12,7 @@ class Device {
       : kernels(kernels), pool_(threads), scratch_(scratch), share_(scratch_per_thread) {}
 
   int threads() const { return pool_.size(); }
+  uint64_t progress() const { return pool_.progress(); }
 
   // Calls body(task, scratch) for each task below `count`, in parallel.
   template <class Body>

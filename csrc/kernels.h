@@ -30,7 +30,7 @@ enum class Finish {
   gate,   // out = silu(gate) * up, which alternate in the matrix a vector at a time
 };
 
-// y = (x · weightᵀ + bias) * scale
+// y = (x · weightᵀ + bias + addend) * scale
 struct Matmul {
   Rows x, out;
   Matrix weight;
@@ -38,6 +38,8 @@ struct Matmul {
   float scale;
   Finish finish;
   const int* gather = nullptr;  // if not null, row r of `out` comes from row gather[r] of `x`
+  // If not null, each row's addend or null, with the weight's order of columns.
+  const float* const* addends = nullptr;
 };
 
 struct Attention {

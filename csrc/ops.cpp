@@ -76,9 +76,35 @@ Op matmul_op(Matmul matmul) {
   return [=](Device& device, Step& step) { run_matmuls(device, {{matmul, {0, step.rows}}}); };
 }
 
+Op adapted_matmul_op(Matmul matmul, Adapters own) {
+  return [=](Device& device, Step& step) {
+    std::vector<MatmulJob> shrink, expand;
+    std::vector<const float*> addends(step.rows);
+    for (Range rows{0, 0}; rows.end < step.rows;) {
+      const int slot = step.adapters[rows.begin = rows.end];
+      while (rows.end < step.rows && step.adapters[rows.end] == slot) ++rows.end;
+      require(slot < int(own.shrink.size()), "there is no such slot for an adapter");
+      if (slot < 0 || !own.active[slot]) continue;
+      Rows expanded = own.expanded;
+      expanded.width = own.expand[slot].columns;
+      shrink.push_back(
+          {{matmul.x, own.shrunk, own.shrink[slot], nullptr, 1.f, Finish::store}, rows});
+      expand.push_back(
+          {{own.shrunk, expanded, own.expand[slot], nullptr, 1.f, Finish::store}, rows});
+      for (int row = rows.begin; row < rows.end; ++row) addends[row] = row_of(expanded, row);
+    }
+    run_matmuls(device, shrink);
+    run_matmuls(device, expand);
+    Matmul whole = matmul;
+    whole.addends = addends.data();
+    run_matmuls(device, {{whole, {0, step.rows}}});
+  };
+}
+
 Op keep_drawn_op(std::vector<Rows> buffers) {
   return [=](Device&, Step& step) {
     step.rows = int(step.draws.size());
+    for (int to = 0; to < step.rows; ++to) step.adapters[to] = step.adapters[step.draws[to].row];
     for (const Rows& buffer : buffers) {
       for (int to = 0; to < step.rows; ++to) {
         const int from = step.draws[to].row;

@@ -2,12 +2,17 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
 #include <vector>
 
 #include "device.h"
 #include "step.h"
 
 namespace fl {
+
+inline void require(bool condition, const char* otherwise) {
+  if (!condition) throw std::invalid_argument(otherwise);
+}
 
 using Op = std::function<void(Device&, Step&)>;
 
@@ -32,10 +37,18 @@ struct Experts {
   std::vector<Matrix> gate_up, down;
 };
 
+// For each slot, the two matrices of its adapter, and whether it has any for this weight.
+struct Adapters {
+  std::vector<Matrix> shrink, expand;
+  const uint8_t* active;
+  Rows shrunk, expanded;
+};
+
 Op embed_op(Matrix table, float scale, Rows out);
 Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
 Op norm_op(Rows x, const float* weight, float eps, Rows out);
 Op matmul_op(Matmul matmul);
+Op adapted_matmul_op(Matmul matmul, Adapters adapters);
 Op attention_op(Attention attention);
 Op latent_attention_op(LatentAttention attention);
 Op route_op(Route route);

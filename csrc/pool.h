@@ -19,11 +19,14 @@ class Pool {
   ~Pool();
 
   int size() const { return int(workers_.size()) + 1; }
+  // It changes with every loop, and with every task that is begun.
+  uint64_t progress() const { return loops_.load() << 32 | uint32_t(ticket_.load()); }
 
   // Calls body(task, thread) for each task below `count`, and rethrows what any of them threw.
   // One loop at a time.
   template <class Body>
   void run(int count, const Body& body) {
+    loops_.store(loops_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     if (count == 1) return body(0, 0);
     dispatch(count, &body, [](const void* erased, int task, int thread) {
       (*static_cast<const Body*>(erased))(task, thread);
@@ -44,6 +47,7 @@ class Pool {
   const void* body_ = nullptr;
   Call call_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<uint64_t> loops_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;

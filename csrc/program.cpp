@@ -2,14 +2,9 @@
 
 #include <algorithm>
 #include <chrono>
-#include <stdexcept>
 
 namespace fl {
 namespace {
-
-void require(bool condition, const char* otherwise) {
-  if (!condition) throw std::invalid_argument(otherwise);
-}
 
 bool all_below(const std::vector<int>& ids, int limit) {
   return std::all_of(ids.begin(), ids.end(), [=](int id) { return 0 <= id && id < limit; });
@@ -37,6 +32,8 @@ void Program::check(const Step& step) const {
     require(previous < draw.row && draw.row < step.rows, "draws must be on rising rows");
     previous = draw.row;
     require(draw.given < limits.vocab, "a token is outside the vocabulary");
+    require(draw.mask.empty() || 8 * draw.mask.size() >= size_t(limits.vocab),
+            "a mask is too short");
     require(draw.sampling.bias_ids.size() == draw.sampling.bias_values.size(),
             "each biased token needs one value");
     for (const auto* ids : {&draw.sampling.allowed, &draw.sampling.bias_ids, &draw.banned,

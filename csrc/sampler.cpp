@@ -101,7 +101,7 @@ class Candidates {
 
 bool needs_adjusting(const Draw& draw) {
   return !(draw.sampling.allowed.empty() && draw.sampling.bias_ids.empty() && draw.banned.empty() &&
-           draw.prompt_ids.empty() && draw.output_ids.empty());
+           draw.prompt_ids.empty() && draw.output_ids.empty() && draw.mask.empty());
 }
 
 // Applies masks, biases and penalties, in vLLM's order. `counts` is working memory.
@@ -115,6 +115,11 @@ void adjust(const Draw& draw, const float* logits, int vocab, float* out, int* c
   } else {
     std::fill_n(out, vocab, kForbidden);
     for (int id : s.allowed) out[id] = logits[id];
+  }
+  for (int first = 0; first < vocab && !draw.mask.empty(); first += 8) {
+    const auto bits = uint8_t(draw.mask[first / 8]);
+    const int count = bits == 0xFF ? 0 : std::min(8, vocab - first);
+    for (int i = 0; i < count; ++i) out[first + i] = bits >> i & 1 ? out[first + i] : kForbidden;
   }
   for (int id : draw.banned) out[id] = kForbidden;
   for (size_t i = 0; i < s.bias_ids.size(); ++i) {

@@ -1,6 +1,7 @@
 // One step's input and output: firstlight/graph/batch.py, flattened.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "kernels.h"
@@ -24,6 +25,7 @@ struct Draw {
   double uniform = 0;
   Sampling sampling;
   std::vector<int> banned, prompt_ids, output_ids;
+  std::string_view mask;  // a bit for each token that is allowed; empty allows all
 };
 
 struct Drawn {
@@ -41,6 +43,7 @@ struct Step {
   std::vector<int> tokens;
   std::vector<int> positions;            // kPositionAxes each
   std::vector<const float*> embeddings;  // null: look the token up
+  std::vector<int> adapters;             // a slot, or -1
   // In order of row.
   std::vector<Draw> draws;
   std::vector<Drawn> drawn;

@@ -3,8 +3,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
-#include <stdexcept>
-
 namespace nb = nanobind;
 
 namespace fl {
@@ -27,6 +25,10 @@ Draw read_draw(nb::handle from, int first_row) {
   if (draw.given >= 0) return draw;
   read(from, "uniform", draw.uniform);
   read(from, "banned", draw.banned);
+  if (const nb::object mask = from.attr("mask"); !mask.is_none()) {
+    const auto bytes = nb::cast<nb::bytes>(mask);  // the draw keeps it alive
+    draw.mask = {bytes.c_str(), bytes.size()};
+  }
   read(from, "prompt_ids", draw.prompt_ids);
   read(from, "output_ids", draw.output_ids);
   const nb::object sampling = from.attr("sampling");
@@ -50,6 +52,9 @@ void read_chunk(nb::handle from, int hidden, Step& step) {
   step.block_tables.push_back(nb::cast<std::vector<int>>(from.attr("blocks")));
   step.chunks.push_back({step.rows, start, count, step.block_tables.back().data()});
   step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
+  int adapter = -1;
+  read(from, "adapter", adapter);
+  step.adapters.resize(step.rows + count, adapter);
 
   std::vector<std::vector<int>> positions;
   read(from, "positions", positions);
@@ -62,9 +67,8 @@ void read_chunk(nb::handle from, int hidden, Step& step) {
   for (nb::handle span : from.attr("embeddings")) {
     const int offset = nb::cast<int>(span[0]);
     const auto rows = nb::cast<Embeddings>(span[1], /*convert=*/false);
-    if (offset < 0 || offset + int(rows.shape(0)) > count || int(rows.shape(1)) != hidden) {
-      throw std::invalid_argument("embeddings do not fit their chunk");
-    }
+    require(offset >= 0 && offset + int(rows.shape(0)) <= count && int(rows.shape(1)) == hidden,
+            "embeddings do not fit their chunk");
     for (size_t t = 0; t < rows.shape(0); ++t) {
       step.embeddings[step.rows + offset + t] = rows.data() + t * hidden;
     }

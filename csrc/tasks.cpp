@@ -15,6 +15,7 @@ void* take_bytes(Scratch& scratch, size_t bytes) {
 }
 
 void run_matmuls(Device& device, const std::vector<MatmulJob>& jobs) {
+  if (jobs.empty()) return;
   struct Task {
     const Matmul* op;
     Range rows, columns;

@@ -4,11 +4,14 @@ import shlex
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from firstlight import LLM, plan
 from firstlight.entrypoints.cli import main
-from firstlight.entrypoints.flags import read_flags
+from firstlight.entrypoints.flag_table import flag_table
+from firstlight.entrypoints.flags import read_engine_flags
 from firstlight.settings import INERT_OPTIONS, OPTIONS, Settings, flag_name
 from tests.support.servers import firstlight, serving
 
@@ -28,11 +31,137 @@ from tests.support.servers import firstlight, serving
         ("m --dtype half", "dtype", "float16"),
         ("--trust-remote-code m", "ignored", ("trust_remote_code",)),
         ("m", "host", "127.0.0.1"),
+        ("m -tp 4", "ranks", 4),
+        ("m -tp=2 -pp 3 -dp=1 -O3", "ranks", 6),
+        ("m --tensor-parallel=2", "ranks", 2),
+        ("m --tensor_parallel 2", "ranks", 2),
+        ("m -q awq", "quantization", "awq"),
+        ("m --port 1 --port 2 --host ::", "port", 2),
+        ("m --enable-prefix-caching=False", "enable_prefix_caching", False),
+        ("m --api-key k1 k2", "api_key", ("k1", "k2")),
+        ("m --disable-log-requests False", "enable_log_requests", True),
+        ("m --worker-use-ray", "distributed_executor_backend", "ray"),
+        ('m --limit-mm-per-prompt {"video":0}', "limit_mm_per_prompt", {"video": 0}),
+        ("m --limit_mm_per_prompt.video 0", "limit_mm_per_prompt", {"video": 0}),
+        ("m --limit-mm-per-prompt image=2", "limit_mm_per_prompt", {"image": 2}),
+        (
+            'm --hf-overrides {"a_b":[1]} --hf-overrides.a_b+ 2,x --hf-overrides.c.d-e=0.5',
+            "hf_overrides",
+            {"a_b": [1, 2, "x"], "c": {"d-e": 0.5}},
+        ),
+        ('m --rope-theta 5e5 --hf-overrides {"a":1}', "hf_overrides", {"rope_theta": 5e5, "a": 1}),
+        ("m --structured-outputs-config.reasoning_parser qwen3", "reasoning_parser", "qwen3"),
+        (
+            'm --lora-modules a=p=q {"name":"b","path":"r"}',
+            "lora_modules",
+            (("a", "p=q"), ("b", "r")),
+        ),
     ],
 )
 def test_spellings(line, name, value):
-    settings = Settings.read(read_flags(line.split(), OPTIONS | INERT_OPTIONS, "model"))
+    settings = Settings.read(read_engine_flags(line.split()))
     assert (settings.model, getattr(settings, name)) == ("m", value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_line_beats_a_config_file(tmp_path, encoding):
+    lines = [
+        "model: a/b  # a comment",
+        "port: 1",
+        "max_model_len: 32k",
+        "enable-prefix-caching: false",
+        "no-enforce-eager: false",
+        "api-key: 0123",
+        "served-model-name: [1.10, café]",
+        "hf-overrides: {rope_scaling: {factor: 4}}",
+        "quantization:",
+    ]
+    (tmp_path / "c.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    assert Settings.read(
+        read_engine_flags(["--port=2", "--config", f"{tmp_path}/c.yaml"])
+    ) == Settings(
+        model="a/b",
+        port=2,
+        max_model_len=32_000,
+        enable_prefix_caching=False,
+        enforce_eager=True,
+        api_key=("0123",),
+        served_model_name=("1.10", "café"),
+        hf_overrides={"rope_scaling": {"factor": 4}},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no flags"),
+        ("- a", "'- a'"),
+        ("port: 1\n\thost: x", "line 2"),
+        ("a: &x [1]\nb: [*x, *x]", "alias"),
+        ("a: " + "[" * 5000, "nested"),
+        ("hf-overrides: {a: !!python/object/apply:os.getpid []}", "constructor"),
+        ("hf-overrides: {a: 2024-13-45}", "month"),
+        ("max-modle-len: 5", "Did you mean --max-model-len?"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_config_file_is_explained(tmp_path, capsys, text, words):
+    (tmp_path / "c.yaml").write_text(text)
+    assert main(["serve", "./m", "--port=0", "--config", f"{tmp_path}/c.yaml"]) == 2
+    assert words in capsys.readouterr().err
+
+
+VLLM_FLAGS = """
+    tensor-parallel-size max-model-len gpu-memory-utilization port host served-model-name
+    trust-remote-code dtype max-num-seqs max-num-batched-tokens enable-auto-tool-choice
+    tool-call-parser reasoning-parser enable-prefix-caching enable-chunked-prefill quantization
+    kv-cache-dtype enforce-eager swap-space enable-expert-parallel api-key limit-mm-per-prompt
+    language-model-only enable-log-requests disable-log-requests chat-template
+    chat-template-content-format default-chat-template-kwargs tokenizer generation-config
+    override-generation-config distributed-executor-backend pipeline-parallel-size
+    data-parallel-size api-server-count enable-sleep-mode weight-transfer-config logprobs-mode
+    kv-cache-memory-bytes num-gpu-blocks-override block-size cpu-offload-gb enable-lora max-loras
+    max-lora-rank lora-modules hf-overrides load-format seed max-logprobs mm-processor-kwargs
+    mm-encoder-tp-mode allowed-local-media-path speculative-config compilation-config
+    structured-outputs-config kv-transfer-config async-scheduling uvicorn-log-level
+    disable-log-stats enable-force-include-usage enable-prompt-tokens-details enable-reasoning task
+    rope-scaling rope-theta guided-decoding-backend speculative-model worker-use-ray
+    num-scheduler-steps use-v2-block-manager disable-frontend-multiprocessing config
+"""
+
+
+def test_the_generated_table_is_current_and_has_vllms_flags():
+    table = (Path(__file__).parent.parent / "docs/flags.md").read_text()
+    assert table == flag_table(), "run `make docs`"
+    assert [flag for flag in VLLM_FLAGS.split() if f"| `--{flag}` |" not in table] == []
+
+
+def test_a_flag_without_effect_gets_one_notice(tiny):
+    notes = " ".join(plan(tiny, **dict.fromkeys(INERT_OPTIONS, "1")).notes)
+    assert {notes.count(f"{flag_name(name)} has no effect") for name in INERT_OPTIONS} == {1}
+
+
+def test_flags_that_change_the_model_and_its_prompts(tiny, scratch):
+    (scratch / "chat_template.jinja").write_text("{{ mood }}:{{ messages[0].content }}")
+    llm = LLM(
+        tiny,
+        tokenizer=scratch,
+        default_chat_template_kwargs={"mood": "calm"},
+        override_generation_config={"max_new_tokens": 3, "temperature": 0},
+        rope_scaling={"rope_type": "linear", "factor": 2},
+    )
+    [output] = llm.chat([{"role": "user", "content": "hi"}], use_tqdm=False)
+    assert (output.prompt, len(output.outputs[0].token_ids)) == ("calm:hi", 3)
+    assert llm.plan.memory.max_model_len == 2048
+    assert not plan(tiny, override_generation_config={"temprature": 1}).ok
+
+
+def test_a_key_is_never_printed(tiny, capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    assert main(["serve", str(tiny), "--port=0", "--max-model-len=9999"]) == 2
+    assert main(["serve", str(tiny), "--port=0", "--api-key", "hunter2 "]) == 2
+    error = capsys.readouterr().err
+    assert '--api-key "$VLLM_API_KEY"' in error and "hunter2" not in error
 
 
 @pytest.mark.parametrize(
@@ -47,6 +176,14 @@ def test_spellings(line, name, value):
         ("serve m other", ["'other'"]),
         ("serve m -x 2", ["'-x'"]),
         ("serve ./nowhere --port 0", ["no such folder"]),
+        ("serve ./m -q bitsandbytes", ["'bitsandbytes'"]),
+        ("serve ./m --tool-call-parser gemma4 --kv-cache-dtype fp8_e5m2", ["gemma4", "e5m2"]),
+        (
+            "serve ./m --cpu-offload-gb 4 --task embed",
+            ["support --cpu-offload-gb", "support --task"],
+        ),
+        ("serve ./m --lora-modules a", ["name=path"]),
+        ("run-batch --model m -i x", ["two files"]),
         ("chat --ur", ["--url"]),
     ],
 )
@@ -60,6 +197,9 @@ def test_help_lists_every_option(capsys):
     assert main(["serve", "--help"]) == 0
     text = capsys.readouterr().out
     assert all(flag_name(name) in text for name in OPTIONS | INERT_OPTIONS)
+    assert main(["serve", "--help=lora"]) == 0
+    text = capsys.readouterr().out
+    assert "--max-loras" in text and "--port" not in text
 
 
 def test_a_busy_port_is_refused_before_loading(tiny):
@@ -77,12 +217,13 @@ def test_a_busy_port_is_refused_before_loading(tiny):
 def test_the_printed_request_works_and_a_signal_ends_the_server(tiny, ending):
     with serving(tiny, "--max-model-len", 64) as server:
         assert server.log.index("It will start") < server.log.index("Ready")
+        assert "Model loading took" in server.log and "GPU KV cache size" in server.log
         command = shlex.split(server.log[server.log.index("curl") :].replace("\\\n", ""))
         assert '"chat.completion"' in subprocess.check_output(
             [*command, "--noproxy", "*"], text=True
         )
         server.process.send_signal(ending)
-        assert server.process.wait(30) in (128 + ending, -ending)
+        assert server.process.wait(30) == {signal.SIGINT: 130, signal.SIGTERM: 0}[ending]
 
 
 def test_chat_keeps_its_history_and_survives_a_full_context(smollm2):

@@ -129,8 +129,10 @@ void finish(const Block& block) {
   const int end = lesser(op.out.width, first + block.width / interleaved);
   for (int r = 0; r < block.rows; ++r) {
     float* const out = op.out.data + (block.first_row + r) * op.out.stride;
+    const float* const addend = op.addends ? op.addends[block.first_row + r] : nullptr;
     const auto y = [&](int column) {
-      const Floats sum = load(block.sums + r * block.sums_stride + column - block.first_column);
+      Floats sum = load(block.sums + r * block.sums_stride + column - block.first_column);
+      if (addend) sum += load(addend + column);
       return (op.bias ? sum + load(op.bias + column) : sum) * op.scale;
     };
     for (int c = first; c < end; c += kLanes) {

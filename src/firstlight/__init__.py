@@ -11,18 +11,26 @@ if TYPE_CHECKING:
     from firstlight.entrypoints.plan import plan
     from firstlight.errors import FirstlightError, Problem
     from firstlight.planner import StartRefused, Verdict
-    from firstlight.settings import SamplingParams
+    from firstlight.settings import (
+        GuidedDecodingParams,
+        LoRARequest,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",
     "FirstlightError",
+    "GuidedDecodingParams",
+    "LoRARequest",
     "Logprob",
     "Problem",
     "RequestOutput",
     "SamplingParams",
     "StartRefused",
+    "StructuredOutputsParams",
     "Verdict",
     "plan",
 ]
@@ -32,11 +40,14 @@ _HOMES = {
     "LLM": "entrypoints.llm",
     "CompletionOutput": "engine.outputs",
     "FirstlightError": "errors",
+    "GuidedDecodingParams": "settings",
+    "LoRARequest": "settings",
     "Logprob": "engine.outputs",
     "Problem": "errors",
     "RequestOutput": "engine.outputs",
     "SamplingParams": "settings",
     "StartRefused": "planner",
+    "StructuredOutputsParams": "settings",
     "Verdict": "planner",
     "plan": "entrypoints.plan",
 }

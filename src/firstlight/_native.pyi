@@ -25,6 +25,7 @@ class Device:
     lanes: int
     panel: int
     def __init__(self, isa: str, scratch: _Array | memoryview) -> None: ...
+    def progress(self) -> int: ...
     def exercise_arithmetic(self, bits: int, tasks: int, rounds: int, /) -> float: ...
     def exercise_memory(self, rows: memoryview[float], /) -> None: ...
 
@@ -87,6 +88,20 @@ class Program:
         scale: float,
         finish: Finish,
         out: _Array,
+    ) -> None: ...
+    def adapted_matmul(
+        self,
+        x: _Array,
+        weight: Matrix,
+        bias: _Array | None,
+        scale: float,
+        finish: Finish,
+        out: _Array,
+        shrink: Sequence[Matrix],
+        expand: Sequence[Matrix],
+        active: _Array,
+        shrunk: _Array,
+        expanded: _Array,
     ) -> None: ...
     def attention(
         self,

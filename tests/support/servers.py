@@ -1,10 +1,20 @@
 """Runs the real command."""
 
+import asyncio
 import contextlib
 import re
+import socket
 import subprocess
 import sys
+import threading
+import time
 from types import SimpleNamespace
+
+import openai
+import uvicorn
+
+from firstlight.engine.background import BackgroundEngine
+from firstlight.entrypoints.openai.app import create_app
 
 COMMAND = [sys.executable, "-m", "firstlight"]
 
@@ -31,3 +41,40 @@ def serving(model, *flags, **options):
         process.terminate()
         _, later = process.communicate(timeout=60)
     assert "Traceback" not in later, later
+
+
+@contextlib.contextmanager
+def serving_here(engine):
+    """In this process, so that a test can reach into the engine. Gives the server's address."""
+    background, ready = BackgroundEngine(engine), threading.Event()
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(background), log_level="error", lifespan="off")
+    )
+
+    async def run():
+        background.start()
+        ready.set()
+        await server.serve([listener])
+        await background.stop()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=asyncio.run, args=[run()], daemon=True)
+        thread.start()
+        ready.wait()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+def client_of(url, key="unused"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value

@@ -15,6 +15,14 @@ class Backend(Protocol):
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         """Copies in one part's rows from `first`. Returns how many values its type cannot hold."""
 
+    def clear_adapter(self, slot: int) -> None: ...
+
+    def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:
+        """One part's share of `AdapterSlots.weights_beside(weight)`. Returns as `load` does."""
+
+    def progress(self) -> int:
+        """A number that keeps changing during a step. Any thread may ask."""
+
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         """Caches every chunk before any attends, and answers the draws in order."""
 

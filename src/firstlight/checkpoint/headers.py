@@ -98,6 +98,10 @@ def _parse(path: Path, opening: Opening) -> list[StoredTensor]:
     return tensors
 
 
+def read_file_header(path: Path) -> list[StoredTensor]:
+    return _parse(path, _local_opening(path))
+
+
 def _read_index(folder: Path) -> dict[str, str]:
     """Each tensor's file, if the weights are shards with an index."""
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
@@ -132,12 +136,12 @@ def has_weights(folder: Path) -> bool:
         raise config.unreadable(folder, error) from None
 
 
-def no_weights(place: Path | str, others: list[str]) -> FirstlightError:
+def no_weights(place: Path | str, others: list[str], expected: str = "") -> FirstlightError:
     return refusal(
         "no-weights",
         f"{place} has no weights that Firstlight reads",
         found=listing(map(show, others)) or "no safetensors files",
-        expected=f"{SINGLE_FILE}, or shards with {INDEX_FILE}",
+        expected=expected or f"{SINGLE_FILE}, or shards with {INDEX_FILE}",
         fix="Use the model's safetensors release. For a small one, add --quantization int4."
         if any(name.endswith(".gguf") for name in others)
         else "Use the model's safetensors release, or save it again with transformers.",

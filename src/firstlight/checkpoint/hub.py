@@ -37,7 +37,10 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download, utils
 
     # Progress is shown for weights only. A bar for small files would come before the verdict.
-    hide = "config.json" in patterns and not utils.are_progress_bars_disabled()
+    hide = (
+        any(name.endswith("config.json") for name in patterns)
+        and not utils.are_progress_bars_disabled()
+    )
     try:
         if hide:
             utils.disable_progress_bars()

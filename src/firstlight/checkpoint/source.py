@@ -22,6 +22,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/tool_use.jinja",
     INDEX_FILE,
 ]
 
@@ -64,6 +65,10 @@ class Source:
             hub.download(self.pending, self.folder.name, weight_files(self.folder) or [SINGLE_FILE])
 
 
+def is_hub_name(name: str) -> bool:
+    return len(name) <= 200 and bool(_HUB_NAME.fullmatch(name))
+
+
 def locate(model: str, revision: str | None) -> Source:
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
@@ -82,7 +87,7 @@ def locate(model: str, revision: str | None) -> Source:
         raise hub.not_found(model, "a GGUF file", fix)
     if os.path.exists(path):
         raise hub.not_found(model, "a file", "Name the folder that holds config.json.")
-    if not _HUB_NAME.fullmatch(model) or len(model) > 200:
+    if not is_hub_name(model):
         raise hub.not_found(model, "no such folder", hub.nearby(path) + "Check the path.")
     if cached := _cached(model, revision or "main"):
         return Source(cached)

@@ -16,6 +16,9 @@ from firstlight.errors import FirstlightError, Problem, show
 
 logger = logging.getLogger("firstlight")
 
+_WATCHES = 10  # within one stall timeout
+_STOP_SECONDS = 5
+
 
 class Job:
     """The updates of some requests. Iterating gives a list of all that came since the last one."""
@@ -23,7 +26,7 @@ class Job:
     def __init__(self, requests: list[Request]) -> None:
         self.requests = requests
         self.cancelled = False
-        self._choices_left = sum(request.params.n for request in requests)
+        self.choices_left = sum(request.params.n for request in requests)
         self._pending: list[Update] = []
         self._failure: Problem | None = None
         self._changed = asyncio.Event()
@@ -32,7 +35,7 @@ class Job:
         if update.failure:
             return self.fail(update.failure)
         self._pending.append(update)
-        self._choices_left -= update.finish_reason is not None
+        self.choices_left -= update.finish_reason is not None
         return self._changed.set()
 
     def fail(self, problem: Problem) -> None:
@@ -47,7 +50,7 @@ class Job:
         return self
 
     async def __anext__(self) -> list[Update]:
-        while not self._pending and self._choices_left and not (self._failure or self.cancelled):
+        while not self._pending and self.choices_left and not (self._failure or self.cancelled):
             self._changed.clear()
             await self._changed.wait()
         if self._pending:
@@ -64,7 +67,10 @@ class BackgroundEngine:
     def __init__(self, engine: Engine, on_death: Callable[[], None] = lambda: None) -> None:
         self.startup = engine.startup
         self.failure: Problem | None = None
-        self._engine, self._on_death = engine, on_death
+        self.stall: Problem | None = None
+        self.unfinished = 0  # outputs, running or waiting
+        self.engine, self._on_death = engine, on_death
+        self._steps = 0
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[Request, Job] = {}
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -72,37 +78,79 @@ class BackgroundEngine:
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._thread.start()
+        self._watcher = self._loop.create_task(self._watch())
 
     async def stop(self) -> None:
+        self._watcher.cancel()
         self._commands.put(None)
-        await asyncio.to_thread(self._thread.join)
+        await asyncio.to_thread(self._thread.join, _STOP_SECONDS)
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def check_room(self) -> None:
+        if self.failure:
+            raise FirstlightError(self.failure)
+        limit = self.startup.plan.settings.max_queued_requests
+        # Those that the next step will start are not waiting for anything.
+        starting = (
+            0 if self.engine.scheduler.is_blocked else self.startup.plan.settings.max_num_seqs
+        )
+        if (
+            waiting := self.unfinished - max(starting, len(self.engine.scheduler.running))
+        ) >= limit:
+            what, fix = "The server is too busy", "Try again shortly."
+            found, expected = f"{waiting:,} waiting", f"fewer than {limit:,}"
+            raise FirstlightError(Problem("queue-full", what, found, expected, fix))
 
     def submit(self, requests: list[Request]) -> Job:
         """The caller must `release` the job, whether or not it finished."""
-        if self.failure:
-            raise FirstlightError(self.failure)
+        self.check_room()
         job = Job(requests)
+        self.unfinished += job.choices_left
         self._jobs.update(dict.fromkeys(requests, job))
-        self._commands.put(partial(_each, self._engine.add, requests))
+        self._commands.put(partial(_each, self.engine.add, requests))
         return job
 
     def release(self, job: Job) -> None:
-        job.cancel()
-        held = [request for request in job.requests if self._jobs.pop(request, None)]
-        self._commands.put(partial(_each, self._engine.abort, held))
+        if not job.cancelled:
+            job.cancel()
+            self.unfinished -= job.choices_left
+            for request in job.requests:
+                del self._jobs[request]
+            self._commands.put(partial(_each, self.engine.abort, job.requests))
+
+    async def _watch(self) -> None:
+        """A slow step still moves the runner's count on. Watches are counted, not timed, so a
+        machine that was suspended is not taken to be stuck."""
+        timeout = self.startup.plan.settings.stall_timeout
+        last, still = None, 0
+        while True:
+            await asyncio.sleep(timeout / _WATCHES)
+            now = (self._steps, self.engine.runner.progress())
+            still = still + 1 if self.engine.busy and now == last else 0
+            last = now
+            if still < _WATCHES:
+                self.stall = None
+            elif not self.stall:
+                found, fix = f"no progress for {timeout:g} s", "Restart the server."
+                self.stall = Problem("engine-stuck", "The engine is stuck", found, "some", fix)
+                logger.error(self.stall.one_line())
 
     def _run(self) -> None:
         try:
             while self._obey():
-                if updates := self._engine.step():
+                if updates := self.engine.step():
                     self._loop.call_soon_threadsafe(self._deliver, updates)
+                self._steps += 1
         except Exception as error:
             logger.exception("The engine stopped")
             self._loop.call_soon_threadsafe(self._die, error)
 
     def _obey(self) -> bool:
         """Carries out commands until there is a step to run. False means stop."""
-        while not (self._engine.busy and self._commands.empty()):
+        while not (self.engine.busy and self._commands.empty()):
             if (command := self._commands.get()) is None:
                 return False
             command()
@@ -112,6 +160,7 @@ class BackgroundEngine:
         for update in updates:
             if job := self._jobs.get(update.request):
                 job.deliver(update)
+                self.unfinished -= update.finish_reason is not None
 
     def _die(self, error: Exception) -> None:
         fix = "Restart the server. Its log has the details, for a bug report."

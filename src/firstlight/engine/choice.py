@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from firstlight.engine.grammar import Constraint
 from firstlight.engine.outputs import Logprob, Logprobs, Update
 from firstlight.engine.request import Request
+from firstlight.engine.startup import Startup
+from firstlight.engine.stats import Times
 from firstlight.engine.text import Detokenizer, StopStrings
+from firstlight.errors import FirstlightError, Problem
 from firstlight.graph.batch import Chunk, Draw, Drawn
-from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.scheduler import Sequence
 
 _MASK = 2**64 - 1
@@ -26,24 +29,37 @@ def uniform(seed: int, position: int) -> float:
 
 
 class Choice:
-    def __init__(self, request: Request, index: int, seed: int, tokenizer: Tokenizer) -> None:
-        self.request, self.index = request, index
-        self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt)
-        self._seed, self._tokenizer = seed, tokenizer
-        self._prompt_length = len(request.prompt_token_ids)
+    def __init__(self, request: Request, index: int, seed: int, startup: Startup) -> None:
+        self.request, self.index, tokenizer = request, index, startup.tokenizer
+        adapter = request.adapter.identity if request.adapter else None
+        self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt, adapter=adapter)
+        self.times = Times(request.arrived)
+        # Set where its grammar gave out. The step still runs, as others may share its blocks.
+        self.failure: Problem | None = None
+        self._seed, self._tokenizer, self._vocab_size = (
+            seed,
+            tokenizer,
+            startup.plan.graph.vocab_size,
+        )
+        self._constraint = request.grammar and Constraint(
+            request.grammar, tokenizer, request.thinking
+        )
+        self.prompt_length = len(request.prompt_token_ids)
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if request.prompt_logprobs is not None and index == 0:
             self._prompt_logprobs = [None]
             self.sequence.reusable = 0  # a cached token has no logits
         params = request.params
-        self._text = Detokenizer(tokenizer, request.prompt_token_ids, params.skip_special_tokens)
+        self._text = Detokenizer(
+            tokenizer, request.prompt_token_ids, params.skip_special_tokens, request.markers
+        )
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
 
     @property
     def written(self) -> int:
-        return len(self.sequence.tokens) - self._prompt_length
+        return len(self.sequence.tokens) - self.prompt_length
 
-    def chunk(self, start: int, end: int) -> Chunk:
+    def chunk(self, start: int, end: int, adapter: int | None) -> Chunk:
         tokens = self.sequence.tokens
         draws = []
         if self._prompt_logprobs is not None:
@@ -53,7 +69,7 @@ class Choice:
             draws = [Draw(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
         if end == len(tokens):
             draws.append(self._next_draw(end - 1 - start))
-        return Chunk(tokens[start:end], start, self.sequence.blocks, draws)
+        return Chunk(tokens[start:end], start, self.sequence.blocks, draws, adapter=adapter)
 
     def _next_draw(self, offset: int) -> Draw:
         request, tokens = self.request, self.sequence.tokens
@@ -61,12 +77,18 @@ class Choice:
         draw = Draw(offset, sampling, top_logprobs=request.logprobs)
         if sampling.temperature:
             draw.uniform = uniform(self._seed, len(tokens))
-        if self.written < request.params.min_tokens:
+        constraint = self._constraint
+        if self.written < request.params.min_tokens or (constraint and constraint.is_thinking):
             draw.banned = list(request.eos_token_ids | request.stop_token_ids)
+        if constraint:
+            try:
+                draw.mask, draw.banned = constraint.mask(self._vocab_size, list(draw.banned)), ()
+            except FirstlightError as error:
+                self.failure = error.problems[0]
         if sampling.repetition_penalty != 1:
             draw.prompt_ids = request.prompt_token_ids
         if draw.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
-            draw.output_ids = tokens[self._prompt_length :]
+            draw.output_ids = tokens[self.prompt_length :]
         return draw
 
     def record(self, draw: Draw, drawn: Drawn) -> Update | None:
@@ -83,12 +105,14 @@ class Choice:
             update.logprobs = self._logprobs(drawn)
         self.sequence.tokens.append(drawn.token)
         self._write(update)
+        if self._constraint and not update.finish_reason:
+            self._constraint.advance(drawn.token)
         return update
 
     def _write(self, update: Update) -> None:
         """Fills in the token's text, and whether it ends the output."""
         request, params, token = self.request, self.request.params, update.token
-        if token in request.eos_token_ids and not params.ignore_eos:
+        if token in request.eos_token_ids and (self._constraint or not params.ignore_eos):
             update.finish_reason = "stop"
         elif token in request.stop_token_ids:
             update.finish_reason, update.stop_reason = "stop", token

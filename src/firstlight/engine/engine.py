@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import random
+import time
 from typing import Protocol
 
+from firstlight.engine.adapters import Slots
 from firstlight.engine.choice import Choice
 from firstlight.engine.outputs import Update
 from firstlight.engine.request import Request
 from firstlight.engine.startup import Startup
-from firstlight.errors import Problem
+from firstlight.engine.stats import Stats
+from firstlight.errors import FirstlightError, Problem
+from firstlight.formats.lora import Adapter
 from firstlight.graph.batch import NO_TOKEN, Chunk, Drawn
 from firstlight.scheduler import Scheduler, Sequence
+from firstlight.scheduler.scheduler import Work
 
 
 class Runner(Protocol):
     """One worker, or anything that spreads a step over several."""
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]: ...
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None: ...
+
+    def progress(self) -> int:
+        """A number that keeps changing while work is being done. Any thread may ask."""
 
 
 class Engine:
@@ -26,75 +36,121 @@ class Engine:
     def __init__(self, startup: Startup, runner: Runner) -> None:
         plan = startup.plan
         self.startup, self.runner = startup, runner
+        slots = plan.adapter_slots.count if plan.adapter_slots else 0
         self.scheduler = Scheduler(
             blocks=plan.memory.blocks,
             max_sequences=plan.settings.max_num_seqs,
             step_tokens=plan.memory.step_tokens,
             window=plan.graph.window,
             prefix_caching=plan.settings.enable_prefix_caching,
+            max_adapters=slots,
         )
+        self.stats = Stats(plan.memory.max_model_len)
+        self._slots = Slots(slots, runner.load_adapter)
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
         self._unfinished: dict[Request, set[Choice]] = {}
+        self._longest: dict[Request, int] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._unfinished)
 
+    def adapter_names(self) -> tuple[list[str], list[str]]:
+        """Those in use, and those that are waited for. Any thread may ask."""
+        running, waiting = set[str](), set[str]()
+        for sequence, choice in self._choices.copy().items():
+            if lora := choice.request.lora_request:
+                (waiting if sequence in self.scheduler.waiting else running).add(lora.name)
+        return sorted(running), sorted(waiting)
+
     def add(self, request: Request) -> None:
         seed = request.params.seed
         seed = self._seeds.getrandbits(64) if seed is None else int(seed)
-        self._unfinished[request] = set()
+        self._unfinished[request], self._longest[request] = set(), 0
         for index in range(request.params.n):
-            choice = Choice(request, index, seed + index, self.startup.tokenizer)
+            choice = Choice(request, index, seed + index, self.startup)
             self._choices[choice.sequence] = choice
             self._unfinished[request].add(choice)
             self.scheduler.add(choice.sequence)
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: Request, reason: str = "abort") -> None:
         for choice in list(self._unfinished.get(request, ())):
-            self._retire(choice)
+            self._retire(choice, reason)
 
     def step(self) -> list[Update]:
+        updates: list[Update] = []
         try:
-            work = self.scheduler.schedule()
-            choices = [self._choices[sequence] for sequence, _, _ in work]
-            chunks = [self._choices[sequence].chunk(start, end) for sequence, start, end in work]
-            answers = iter(self.runner.step(chunks) if chunks else ())
+            started = self._start(self.scheduler.schedule(), updates)
+            answers = iter(self.runner.step([chunk for _, chunk in started]) if started else ())
         except BaseException:
             # The prefix cache now lists blocks that may never have been written.
             self.scheduler.pool.forget_all()
             raise
-        updates = []
-        for choice, chunk in zip(choices, chunks, strict=True):
+        now = time.monotonic()
+        for choice, chunk in started:
             for draw, drawn in zip(chunk.draws, answers, strict=False):
                 if choice.sequence not in self._choices:
                     continue  # its request failed earlier in this step
                 if drawn.token == NO_TOKEN:
-                    updates.append(self._fail(choice))
+                    updates.append(self._fail(choice, choice.failure or self._not_finite(choice)))
+                elif choice.failure:
+                    updates.append(self._fail(choice, choice.failure))
                 elif update := choice.record(draw, drawn):
                     updates.append(update)
+                    self.stats.token(choice.times, now, choice.prompt_length)
                     if update.finish_reason:
-                        self._retire(choice)
+                        self._retire(choice, update.finish_reason)
         return updates
 
-    def _retire(self, choice: Choice) -> None:
+    def _start(self, work: list[Work], updates: list[Update]) -> list[tuple[Choice, Chunk]]:
+        """Leaves out, and fails, the work of an adapter that cannot be loaded."""
+        now, choices = time.monotonic(), [self._choices[sequence] for sequence, _, _ in work]
+        adapters = {a.identity: a for choice in choices if (a := choice.request.adapter)}
+        slots: dict[bytes | None, int | Problem | None] = {None: None}
+        for identity, adapter in adapters.items():
+            try:
+                slots[identity] = self._slots.place(adapter, adapters)
+            except FirstlightError as error:
+                slots[identity] = error.problems[0]
+        started = []
+        for choice, (sequence, start, end) in zip(choices, work, strict=True):
+            if isinstance(slot := slots[sequence.adapter], Problem):
+                updates += [self._fail(choice, slot)] if sequence in self._choices else []
+                continue
+            if not choice.times.scheduled:
+                choice.times.scheduled = now
+                self.stats.prefix_cache_queries += (
+                    choice.prompt_length * self.scheduler.prefix_caching
+                )
+                self.stats.prefix_cache_hits += start
+            started.append((choice, choice.chunk(start, end, slot)))
+        return started
+
+    def _retire(self, choice: Choice, reason: str) -> None:
+        request = choice.request
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
-        self._unfinished[choice.request].remove(choice)
-        if not self._unfinished[choice.request]:
-            del self._unfinished[choice.request]
+        self.stats.finish(reason, choice.times, choice.prompt_length, choice.written)
+        self._longest[request] = max(self._longest[request], choice.written)
+        self._unfinished[request].remove(choice)
+        if not self._unfinished[request]:
+            del self._unfinished[request]
+            self.stats.longest_outputs.add(self._longest.pop(request))
 
-    def _fail(self, choice: Choice) -> Update:
-        for block in choice.sequence.blocks[choice.sequence.first_held :]:
-            self.scheduler.pool.forget(block)
-        self.abort(choice.request)
+    def _fail(self, choice: Choice, problem: Problem) -> Update:
+        for sibling in self._unfinished[choice.request]:
+            for block in sibling.sequence.blocks[sibling.sequence.first_held :]:
+                self.scheduler.pool.forget(block)
+        self.abort(choice.request, "error")
+        return Update(choice.request, choice.index, NO_TOKEN, failure=problem)
+
+    def _not_finite(self, choice: Choice) -> Problem:
         half = self.startup.plan.footprint.cache_dtype == "float16"
-        problem = Problem(
+        return Problem(
             "non-finite-logits",
             "The model's output is not a number",
             f"infinite or NaN logits after {choice.written} output tokens",
             "finite logits",
             "Use --dtype bfloat16." if half else "Check the checkpoint for damaged weights.",
         )
-        return Update(choice.request, choice.index, NO_TOKEN, failure=problem)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from firstlight.engine.request import Request
 from firstlight.errors import Problem
+from firstlight.settings import LoRARequest
 
 
 @dataclass(slots=True)
@@ -69,11 +70,13 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = False
     num_cached_tokens: int = 0
+    lora_request: LoRARequest | None = None
 
     @classmethod
     def empty(cls, request_id: str, request: Request) -> RequestOutput:
         outputs = [CompletionOutput(index) for index in range(request.params.n)]
-        return cls(request_id, request.prompt, request.prompt_token_ids, None, outputs)
+        prompt = (request.prompt, request.prompt_token_ids, None)
+        return cls(request_id, *prompt, outputs, lora_request=request.lora_request)
 
     def add(self, update: Update) -> None:
         self.outputs[update.index].add(update)

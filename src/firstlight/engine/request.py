@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 from firstlight.engine.startup import Startup
 from firstlight.errors import RequestError, bad_field, show
+from firstlight.formats.lora import Adapter
 from firstlight.graph.batch import Sampling
-from firstlight.settings import SamplingParams
+from firstlight.settings import LoRARequest, SamplingParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # Text is refused unread beyond this many characters for each token of context. Real text has
 # about four, and tokenizing takes some hundred bytes of memory for each.
@@ -31,6 +37,14 @@ class Request:
     eos_token_ids: frozenset[int]
     stop_token_ids: frozenset[int]
     salt: bytes
+    grammar: LLMatcher | None
+    # Whether the output begins within reasoning, which a grammar waits out. None: it may.
+    thinking: bool | None
+    # Special tokens that are shown all the same, for a parser's sake.
+    markers: frozenset[int]
+    lora_request: LoRARequest | None
+    adapter: Adapter | None
+    arrived: float = field(default_factory=time.monotonic)
 
 
 def make_request(
@@ -40,27 +54,35 @@ def make_request(
     *,
     add_special_tokens: bool = True,
     cache_salt: str | None = None,
+    lora_request: LoRARequest | None = None,
+    thinking: bool | None = False,
+    markers: Iterable[str] = (),
+    keep_start: bool = False,
 ) -> Request:
-    """Raises RequestError. It changes nothing, so any thread may call it."""
+    """Raises RequestError. Any thread may call it. A prompt that is to be truncated keeps its end,
+    or with `keep_start` its start."""
     params = params.clone()
     plan = startup.plan
     vocab, context = plan.graph.vocab_size, plan.memory.max_model_len
     if isinstance(prompt, str):
-        if len(prompt) > max(MAX_CHARACTERS_PER_TOKEN * context, _ALWAYS_READ_CHARACTERS):
+        if len(prompt) > readable_characters(context):
             raise _too_long(f"{len(prompt):,} characters", context)
         text, prompt = prompt, startup.tokenizer.encode(prompt, add_special_tokens)
     else:
         text = None
+    if (kept := params.truncate_prompt_tokens) is not None:
+        kept = max(1, context - (params.max_tokens or 1)) if kept == -1 else kept
+        if len(prompt) > kept:
+            text, prompt = None, prompt[:kept] if keep_start else prompt[-kept:]
     if len(prompt) >= context:
         raise _too_long(f"{len(prompt):,} tokens", context)
     if len(prompt) == 0:
         raise bad_field("prompt", found="no tokens", expected="at least one", fix="Send some text.")
-    token_ids = _token_ids("prompt", prompt, vocab)
+    token_ids = checked_ids("prompt", prompt, vocab)
 
-    eos = {*startup.generation.eos_token_ids, startup.tokenizer.eos_token_id}
-    eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < vocab)
-    stop_ids = frozenset(_token_ids("stop_token_ids", params.stop_token_ids or (), vocab))
-    allowed = _token_ids("allowed_token_ids", params.allowed_token_ids or (), vocab)
+    eos_ids = startup.eos_token_ids
+    stop_ids = frozenset(checked_ids("stop_token_ids", params.stop_token_ids or (), vocab))
+    allowed = checked_ids("allowed_token_ids", params.allowed_token_ids or (), vocab)
     endings = eos_ids | stop_ids
     if params.min_tokens and all(token in endings for token in allowed or range(vocab)):
         found = f"{params.min_tokens}, though every allowed token ends the output"
@@ -76,7 +98,7 @@ def make_request(
         frequency_penalty=float(params.frequency_penalty),
         presence_penalty=float(params.presence_penalty),
         allowed=allowed,
-        bias_ids=_token_ids("logit_bias", bias, vocab),
+        bias_ids=checked_ids("logit_bias", bias, vocab),
         bias_values=[float(value) for value in bias.values()],
     )
     limit = plan.settings.max_logprobs
@@ -91,7 +113,16 @@ def make_request(
         eos_token_ids=eos_ids,
         stop_token_ids=stop_ids,
         salt=hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b"",
+        adapter=None if lora_request is None else startup.adapters.find(lora_request),
+        lora_request=lora_request,
+        thinking=thinking,
+        markers=frozenset(t for t in map(startup.tokenizer.token_id, markers) if t is not None),
+        grammar=startup.grammars.compile(wanted) if (wanted := params.structured_outputs) else None,
     )
+
+
+def readable_characters(context: int) -> int:
+    return max(MAX_CHARACTERS_PER_TOKEN * context, _ALWAYS_READ_CHARACTERS)
 
 
 def _too_long(found: str, context: int) -> RequestError:
@@ -100,7 +131,7 @@ def _too_long(found: str, context: int) -> RequestError:
     return bad_field("prompt", found=found, expected=expected, fix="Shorten the prompt.")
 
 
-def _token_ids(param: str, values: Iterable[object], vocab: int) -> list[int]:
+def checked_ids(param: str, values: Iterable[object], vocab: int) -> list[int]:
     checked = []
     for value in values:
         whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from firstlight.engine.adapters import AdapterLibrary
+from firstlight.engine.grammar import Grammars
 from firstlight.engine.survey import Findings, Survey
 from firstlight.errors import Problem
 from firstlight.hardware import Cpu, Gpus, Target, probe_cpu
@@ -24,7 +26,11 @@ class Startup:
     plan: Plan
     tokenizer: Tokenizer
     chat_template: ChatTemplate
+    tool_template: ChatTemplate
     generation: Generation
+    eos_token_ids: frozenset[int]
+    grammars: Grammars
+    adapters: AdapterLibrary
 
 
 @contextmanager
@@ -83,8 +89,20 @@ def prepare(
     verdict, found = judge(settings, cpu or probe_cpu(), Survey(True, check), earlier)
     if not verdict.ok:
         raise StartRefused(verdict)
-    assert found.source and found.plan and found.tokenizer
-    assert found.chat_template and found.generation
+    plan, tokenizer, generation = found.plan, found.tokenizer, found.generation
+    assert found.source and plan and tokenizer and generation
+    assert found.chat_template and found.tool_template
     announce(verdict)
     found.source.fetch_weights()
-    return Startup(found.plan, found.tokenizer, found.chat_template, found.generation)
+    vocab, named = plan.graph.vocab_size, {*generation.eos_token_ids, tokenizer.eos_token_id}
+    eos_ids = frozenset(token for token in named if token is not None and 0 <= token < vocab)
+    return Startup(
+        plan,
+        tokenizer,
+        found.chat_template,
+        found.tool_template,
+        generation,
+        eos_ids,
+        Grammars(tokenizer, vocab, eos_ids, settings.disable_any_whitespace),
+        AdapterLibrary(plan),
+    )

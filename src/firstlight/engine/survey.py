@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from firstlight.checkpoint import Config, locate, read_json
 from firstlight.checkpoint.headers import has_weights
 from firstlight.checkpoint.source import Source
+from firstlight.engine.adapters import locate_adapter, rank_problem
 from firstlight.errors import FirstlightError, Problem, Problems, size_text
 from firstlight.formats import read_quantization
+from firstlight.formats.lora import Adapter, read_adapter
 from firstlight.hardware import Cpu, Target
 from firstlight.inputs.chat import ChatTemplate, find_template
 from firstlight.inputs.generation import Generation, read_generation
@@ -18,6 +22,7 @@ from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Outcome, Plan, Planner
 from firstlight.planner.checks import check_target, only_planned
 from firstlight.settings import Settings
+from firstlight.settings.options import MAX_LORA_RANK
 
 T = TypeVar("T")
 
@@ -32,6 +37,7 @@ class Findings:
     plan: Plan | None = None
     tokenizer: Tokenizer | None = None
     chat_template: ChatTemplate | None = None
+    tool_template: ChatTemplate | None = None
     generation: Generation | None = None
 
     @property
@@ -90,21 +96,21 @@ class Survey:
             with problems.gather():
                 stored = self._once(Source.read_headers, source)
         with problems.gather():
-            config = self._once(read_json, folder / "config.json")
+            overrides = json.dumps(settings.hf_overrides or {})
+            config = self._once(_read_config, folder, overrides)
             with problems.gather():
-                outcome = self._once(self._planner, source, config, stored is not None).plan(
-                    settings, target
-                )
-                found.plan = outcome.plan
-                problems.extend(outcome.problems)
+                planner = self._once(self._planner, source, config, stored is not None)
+                self._examine_plan(planner, settings, target, found)
             with problems.gather():
-                take_defaults = settings.generation_config == "auto"
-                found.generation = self._once(read_generation, folder, config, take_defaults)
+                found.generation = read_generation(folder, config, settings)
 
-        has_tokenizer = not config_only or (folder / "tokenizer.json").exists()
+        has_tokenizer = (
+            not config_only or (folder / "tokenizer.json").exists() or settings.tokenizer
+        )
         if has_tokenizer:
             with problems.gather():
-                self._examine_text(settings, source, found)
+                own = self._once(locate, settings.tokenizer, None) if settings.tokenizer else source
+                self._examine_text(settings, own, found)
         if config_only:
             unchecked = (
                 "the weight files and tensors"
@@ -118,6 +124,23 @@ class Survey:
             if isinstance(target, Cpu):
                 self._once(Source.check_disk, source)
 
+    def _examine_plan(
+        self, planner: Planner, settings: Settings, target: Target, found: Findings
+    ) -> None:
+        ranks = []
+        for _, path in settings.lora_modules if planner.knows_the_model else ():
+            with found.problems.gather():
+                adapter = self._once(self._adapter, planner, settings.wants_images, path)
+                if problem := rank_problem(adapter, settings.max_lora_rank or MAX_LORA_RANK):
+                    raise FirstlightError(problem)
+                ranks.append(adapter.rank)
+        outcome = planner.plan(settings, target, max(ranks, default=None))
+        found.plan = outcome.plan
+        found.problems.extend(outcome.problems)
+
+    def _adapter(self, planner: Planner, with_tower: bool, path: str) -> Adapter:
+        return read_adapter(locate_adapter(path), planner.graph(with_tower))
+
     def _planner(self, source: Source, config: Config, has_headers: bool) -> Planner:
         stored = self._once(Source.read_headers, source) if has_headers else None
         return Planner(config, read_quantization(source.folder, config), stored)
@@ -128,15 +151,29 @@ class Survey:
             found.problems.extend(
                 _check_vocabulary(tokenizer, found.plan.graph.vocab_size, found.notes)
             )
-        found.chat_template = self._once(self._template, source, tokenizer, settings.chat_template)
+        variables = json.dumps(settings.default_chat_template_kwargs or {})
+        given = (source, tokenizer, settings.chat_template, variables)
+        found.chat_template, found.tool_template = self._once(_templates, *given)
         if not found.chat_template.exists:
             found.notes.append("The model has no chat template, so it takes only plain prompts.")
 
-    def _template(self, source: Source, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
-        text = find_template(source.folder, tokenizer.config, override)
-        template = ChatTemplate(text, tokenizer.special_tokens)
-        template.check()
-        return template
+
+def _read_config(folder: Path, overrides: str) -> Config:
+    return read_json(folder / "config.json").overridden(json.loads(overrides))
+
+
+def _templates(
+    source: Source, tokenizer: Tokenizer, override: str | None, defaults: str
+) -> tuple[ChatTemplate, ChatTemplate]:
+    """For conversations without tools, and with them."""
+    variables = tokenizer.special_tokens | json.loads(defaults)
+    plain, with_tools = (
+        find_template(source.folder, tokenizer.config, override, name)
+        for name in ("default", "tool_use")
+    )
+    template = ChatTemplate(plain, variables)
+    template.check()
+    return template, template if with_tools == plain else ChatTemplate(with_tools, variables)
 
 
 def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -> list[Problem]:

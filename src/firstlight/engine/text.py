@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from firstlight.inputs.tokenizer import Tokenizer
 
@@ -10,11 +10,30 @@ _UNFINISHED = "\ufffd"
 _CONTEXT_TOKENS = 4  # the most that one character can take
 
 
+def undecided_from(text: str, markers: Iterable[str]) -> int:
+    """Where the tail begins that more text could yet turn into one of the markers."""
+    starts = (
+        start
+        for marker in markers
+        for start in range(max(0, len(text) - len(marker) + 1), len(text))
+        if marker.startswith(text[start:])
+    )
+    return min(starts, default=len(text))
+
+
 class Detokenizer:
     """A token's text depends on the one before it, so a short window of tokens is decoded."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        skip_special: bool,
+        shown: Collection[int] = (),
+    ) -> None:
+        """`shown` are special tokens that are not skipped."""
+        self._tokenizer, self._always_shown = tokenizer, shown
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
         start = max(0, len(prompt) - _CONTEXT_TOKENS)
         for _ in range(_CONTEXT_TOKENS):
             if start and b"\x80" <= tokenizer.token_bytes(prompt[start]) < b"\xc0":
@@ -40,7 +59,8 @@ class Detokenizer:
         return self._decode(self._window)[self._shown :]
 
     def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, self._skip_special)
+        skipped, shown = self._skipped, self._always_shown
+        return self._tokenizer.decode([t for t in token_ids if t not in skipped or t in shown])
 
 
 class StopStrings:

@@ -14,7 +14,7 @@ from typing import IO, Any
 from firstlight.entrypoints.flags import describe_flags, read_flags
 from firstlight.errors import FirstlightError, refusal, show
 from firstlight.settings import Settings, flag_name, values
-from firstlight.settings.options import Option, read_options
+from firstlight.settings.option import Option, read_options
 
 _DEFAULT_URL = f"http://{Settings.host}:{Settings.port}/v1"
 _OPTIONS = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -15,6 +16,7 @@ from firstlight.errors import REFUSED, FirstlightError, refusal, show, suggestio
 _COMMANDS = {
     "plan": "Say whether a model will start, and what to run if not",
     "serve": "Serve a model over OpenAI's HTTP API",
+    "run-batch": "Answer a file of requests, resuming where it stopped",
     "chat": "Talk to a running server in the terminal",
 }
 INTERRUPTED = 130
@@ -54,7 +56,7 @@ def _dispatch(words: list[str]) -> int:
         return 0
     if name in ("-h", "--help"):
         print("usage: firstlight COMMAND [--help]\n")
-        print("\n".join(f"  {command:<8}{summary}" for command, summary in _COMMANDS.items()))
+        print("\n".join(f"  {command:<11}{summary}" for command, summary in _COMMANDS.items()))
         return 0
     if name not in _COMMANDS:
         raise refusal(
@@ -64,8 +66,19 @@ def _dispatch(words: list[str]) -> int:
             expected=", ".join(_COMMANDS),
             fix=suggestion(name, _COMMANDS) + "To serve a model, run `firstlight serve MODEL`.",
         )
-    command = importlib.import_module(f"firstlight.entrypoints.{name}")
-    if "-h" in words or "--help" in words:
-        print(command.usage())
+    # NumPy would start a thread for each core, which spin beside ours and are never used.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    command = importlib.import_module(f"firstlight.entrypoints.{name.replace('-', '_')}")
+    if asked := next((word for word in words if re.fullmatch("-h|--help(=.*)?", word)), None):
+        print(_matching(command.usage(), asked.partition("=")[2]))
         return 0
     return int(command.run(words))
+
+
+def _matching(usage: str, word: str) -> str:
+    """--help=word shows only the flags that mention it."""
+    if word in ("", "all"):
+        return usage
+    entries = re.findall(r"(?m)^  -.*(?:\n      .*)*", usage)
+    matches = [entry for entry in entries if word.lower().replace("_", "-") in entry.lower()]
+    return "\n".join(matches) or f"No flag mentions {show(word)}."

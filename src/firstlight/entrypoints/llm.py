@@ -11,6 +11,7 @@ from typing import Any
 
 from firstlight.engine.engine import Engine
 from firstlight.engine.outputs import RequestOutput
+from firstlight.engine.parsers.reasoning import thinks_first
 from firstlight.engine.request import Request, make_request
 from firstlight.engine.startup import prepare
 from firstlight.entrypoints.progress import progress_bar
@@ -18,11 +19,12 @@ from firstlight.errors import FirstlightError, bad_field, refusal, show
 from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner.report import announce
-from firstlight.settings import SamplingParams, Settings
+from firstlight.settings import LoRARequest, SamplingParams, Settings
 from firstlight.worker import Worker
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -32,12 +34,12 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        if listening := sorted({"host", "port"} & options.keys()):
+        if listening := sorted({"host", "port", "api_key"} & options.keys()):
             raise refusal(
                 "bad-option",
                 "LLM does not listen for requests",
                 found=" and ".join(listening),
-                expected="no host or port",
+                expected="no host, port or api_key",
                 fix="Leave them out, or run `firstlight serve`.",
             )
         settings, problems = Settings.salvage({"model": model, **options})
@@ -59,6 +61,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order.
 
@@ -69,7 +72,9 @@ class LLM:
             prompts and isinstance(prompts[0], Integral)
         )
         every: Sequence[Any] = prompts if several else [prompts]  # type: ignore[assignment]
-        return self._run([_read_prompt(prompt) for prompt in every], sampling_params, use_tqdm)
+        return self._run(
+            [_read_prompt(prompt) for prompt in every], sampling_params, use_tqdm, lora_request
+        )
 
     def chat(
         self,
@@ -77,15 +82,17 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
-        template = self._startup.chat_template
+        template = self._startup.tool_template if tools else self._startup.chat_template
         if chat_template is not None:
-            template = ChatTemplate(chat_template, self._startup.tokenizer.special_tokens)
+            template = ChatTemplate(chat_template, template.variables)
         several = isinstance(messages, list | tuple) and all(
             isinstance(conversation, list | tuple) for conversation in messages
         )
@@ -95,23 +102,38 @@ class LLM:
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
+                variables={"tools": tools or None, **(chat_template_kwargs or {})},
             )
             for conversation in conversations
         ]
-        return self._run(prompts, sampling_params, use_tqdm, add_special_tokens=False)
+        return self._run(prompts, sampling_params, use_tqdm, lora_request, add_special_tokens=False)
 
     def _run(
         self,
         prompts: Sequence[str | Sequence[int]],
         params: Params,
         show_progress: bool,
+        adapters: Adapters,
         *,
         add_special_tokens: bool = True,
     ) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
+        every = zip(
+            prompts,
+            _one_each("sampling_params", params, SamplingParams, len(prompts)),
+            _one_each("lora_request", adapters, LoRARequest | None, len(prompts)),
+            strict=True,
+        )
         requests = [
-            make_request(self._startup, prompt, own, add_special_tokens=add_special_tokens)
-            for prompt, own in zip(prompts, self._params_for(len(prompts), params), strict=True)
+            make_request(
+                self._startup,
+                prompt,
+                own,
+                add_special_tokens=add_special_tokens,
+                lora_request=adapter,
+                thinking=thinks_first(prompt, self._startup),
+            )
+            for prompt, own, adapter in every
         ]
         with self._lock:
             try:
@@ -135,18 +157,13 @@ class LLM:
                 advance(sum(update.finish_reason is not None for update in updates), len(updates))
         return list(outputs.values())
 
-    def _params_for(self, count: int, params: Params) -> Sequence[SamplingParams]:
-        params = self.get_default_sampling_params() if params is None else params
-        if isinstance(params, SamplingParams):
-            return [params] * count
-        if (
-            not isinstance(params, list | tuple)
-            or len(params) != count
-            or not all(isinstance(own, SamplingParams) for own in params)
-        ):
-            expected = f"one SamplingParams, or a list of {count}: one for each prompt"
-            raise bad_field("sampling_params", found=show(params), expected=expected)
-        return params
+
+def _one_each(name: str, given: Any, kind: Any, count: int) -> Sequence[Any]:
+    every = given if isinstance(given, list | tuple) else [given] * count
+    if len(every) != count or not all(isinstance(own, kind) for own in every):
+        expected = f"one for all, or a list of {count}: one for each prompt"
+        raise bad_field(name, found=show(given), expected=expected)
+    return every
 
 
 def _read_prompt(prompt: Any) -> str | Sequence[int]:

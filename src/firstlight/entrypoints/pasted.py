@@ -12,7 +12,7 @@ from typing import Any
 from firstlight.entrypoints import shell
 from firstlight.entrypoints.flags import is_flag, read_engine_flags
 from firstlight.errors import listing, show
-from firstlight.settings import INERT_OPTIONS, OPTIONS, flag_name
+from firstlight.settings import EVERY_OPTION, flag_name
 
 # The words after which a server's flags begin, whatever prompt or launcher came before.
 _SERVER = re.compile(
@@ -86,7 +86,7 @@ def _read_trainer(words: Sequence[str]) -> Pasted:
         name = _TRAINER_SPELLINGS.get(name, name)
         if flag in _TRAINER_MODELS:
             pasted.given["model"] = value
-        elif flag.startswith("vllm_") and name in OPTIONS | INERT_OPTIONS:
+        elif flag.startswith("vllm_") and name in EVERY_OPTION:
             pasted.given[name] = None if value == "None" else value
         elif flag.startswith("vllm_"):
             passed_over.append(f"--{flag}")

@@ -13,7 +13,7 @@ from typing import Any
 from firstlight.engine.startup import judge
 from firstlight.engine.survey import Survey
 from firstlight.entrypoints import pasted, shell
-from firstlight.entrypoints.flags import describe_flags, read_engine_flags
+from firstlight.entrypoints.flags import describe_flags, from_environment, read_engine_flags
 from firstlight.entrypoints.port import Ports
 from firstlight.errors import REFUSED, FirstlightError, Problem, refusal, show, size_text
 from firstlight.footprints import CpuFootprint
@@ -23,7 +23,8 @@ from firstlight.hardware.gpu import CARDS, matching_cards
 from firstlight.planner import Verdict
 from firstlight.planner.report import render, wants_colour
 from firstlight.settings import Settings, flag_name, values
-from firstlight.settings.options import MAX_RANKS, Option, read_options
+from firstlight.settings.option import Option, read_options
+from firstlight.settings.options import MAX_RANKS
 
 _OPTIONS = {
     "gpu": Option(values.text, 'Plan for this card, such as "A100 40GB", not for this machine.'),
@@ -93,7 +94,7 @@ def _plan(
             else pasted.Pasted({"model": text}, serves)
         )
         own = {n: command.given.pop(n) for n in _OPTIONS if n in command.given} | own
-        settings, problems = Settings.salvage(command.given | given, spell)
+        settings, problems = Settings.salvage(from_environment() | command.given | given, spell)
         notes = command.notes
         with problems.gather():
             target = _target(read_options(own, _OPTIONS, spell), command.gpus, notes)

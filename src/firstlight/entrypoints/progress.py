@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_LOG_SECONDS = 10  # between lines, where a bar cannot be redrawn
+
 
 @contextmanager
-def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(total: int, shown: bool, done: int = 0) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes how many outputs a step finished, and its count of tokens."""
     if not shown:
         yield lambda finished, tokens: None
@@ -27,13 +29,19 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    task = bar.add_task("", total=total, rate=0.0)
-    started, written = time.perf_counter(), 0
+    task = bar.add_task("", total=total, completed=done, rate=0.0)
+    started = logged = time.perf_counter()
+    written = 0
 
     def advance(finished: int, tokens: int) -> None:
-        nonlocal written
-        written += tokens
-        bar.update(task, advance=finished, rate=written / (time.perf_counter() - started))
+        nonlocal written, done, logged
+        written, done, now = written + tokens, done + finished, time.perf_counter()
+        bar.update(task, completed=done, rate=written / (now - started))
+        if not bar.console.is_terminal and now - logged > _LOG_SECONDS:
+            logged = now
+            bar.console.print(
+                f"Generating {done}/{total}, {written / (now - started):,.1f} tokens/s"
+            )
 
     with bar:
         yield advance

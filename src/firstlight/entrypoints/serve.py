@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shlex
 import socket
 import sys
@@ -13,8 +12,9 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from firstlight.engine.startup import Startup, prepare
-from firstlight.entrypoints.flags import describe_flags, read_engine_flags
+from firstlight.entrypoints.flags import CONFIG, describe_flags, from_environment, read_engine_flags
 from firstlight.entrypoints.port import Ports
+from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.planner.report import announce
 from firstlight.settings import INERT_OPTIONS, OPTIONS, Settings, flag_name
 
@@ -23,16 +23,14 @@ def usage() -> str:
     inert = "Accepted for vLLM's sake, with no effect: " + ", ".join(map(flag_name, INERT_OPTIONS))
     return (
         "usage: firstlight serve MODEL [options]\n\n"
-        f"{describe_flags(OPTIONS.items(), Settings())}\n\n"
+        f"{describe_flags((OPTIONS | CONFIG).items(), Settings())}\n\n"
         f"{textwrap.fill(inert, 80, break_on_hyphens=False)}"
     )
 
 
 def run(words: Sequence[str]) -> int:
     started = time.perf_counter()
-    # NumPy would start a thread for each core, which spin beside ours and are never used.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    settings, problems = Settings.salvage(read_engine_flags(words), flag_name)
+    settings, problems = Settings.salvage(from_environment() | read_engine_flags(words), flag_name)
     with closing(Ports()) as ports:
         startup = prepare(settings, earlier=problems, check=ports.reserve, announce=announce)
         return _serve(startup, ports.reserve(settings), started)
@@ -44,7 +42,9 @@ def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
     from firstlight.entrypoints.openai.server import serve
     from firstlight.worker import Worker
 
+    loading = time.perf_counter()
     engine = Engine(startup, Worker(startup.plan))
+    print(_loaded(startup, time.perf_counter() - loading), file=sys.stderr, flush=True)
 
     def welcome() -> None:
         print(
@@ -53,6 +53,16 @@ def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
 
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return serve(engine, listener, welcome)
+
+
+def _loaded(startup: Startup, seconds: float) -> str:
+    """In the words that scripts look for in vLLM's log."""
+    memory = startup.plan.memory
+    return (
+        f"\nModel loading took {memory.weights_bytes / 2**30:.2f} GiB and {seconds:.2f} seconds\n"
+        f"Available KV cache memory: {memory.cache_bytes / 2**30:.2f} GiB\n"
+        f"GPU KV cache size: {memory.blocks * BLOCK_TOKENS:,} tokens"
+    )
 
 
 def _welcome(startup: Startup, listener: socket.socket, seconds: float) -> str:
@@ -66,9 +76,10 @@ def _welcome(startup: Startup, listener: socket.socket, seconds: float) -> str:
         )
     else:
         route, body = "completions", json.dumps({"prompt": "Once upon a time"})
+    key = '    -H "Authorization: Bearer $VLLM_API_KEY" \\\n' * bool(startup.plan.settings.api_key)
     return (
         f"\nReady in {seconds:.2f} s at {url}. Try:\n\n"
         f"  curl {shlex.quote(f'{url}/{route}')} \\\n"
         "    -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(body)}\n"
+        f"{key}    -d {shlex.quote(body)}\n"
     )

@@ -23,6 +23,7 @@ class Stock:
     kind: Kind
     count: int
     read: float
+    takes_adapters: bool = False
 
 
 @dataclass(frozen=True, eq=False)

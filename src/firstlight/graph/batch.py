@@ -41,7 +41,7 @@ class Draw:
     """Chooses the token after the chunk's row `offset`, or scores the `given` one.
 
     The random number comes with the draw, so no backend has random state. The tokens so far are
-    needed only for penalties.
+    needed only for penalties. A `mask` has a bit set for each allowed token, lowest first.
     """
 
     offset: int
@@ -50,6 +50,7 @@ class Draw:
     given: int | None = None
     top_logprobs: int | None = None
     banned: Sequence[int] = ()
+    mask: bytes | None = None
     prompt_ids: Sequence[int] = ()
     output_ids: Sequence[int] = ()
 
@@ -60,6 +61,7 @@ class Chunk:
 
     `blocks[i]` caches its i-th block of tokens. `positions` are three lists, one for each rope
     axis. Each of `embeddings` replaces the table's rows from an offset onwards.
+    `adapter` is the slot of its LoRA adapter.
     """
 
     token_ids: Sequence[int]
@@ -68,6 +70,7 @@ class Chunk:
     draws: Sequence[Draw] = ()
     positions: Sequence[Sequence[int]] | None = None
     embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    adapter: int | None = None
 
     @property
     def end(self) -> int:

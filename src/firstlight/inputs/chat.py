@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,24 +16,28 @@ Message = Mapping[str, Any]
 _CONTINUE_HERE = "\ue000continue\ue000"
 
 
-def _in_config(config: Config) -> str | None:
+def _in_config(config: Config, name: str) -> str | None:
     stored = config.values.get("chat_template")
     if isinstance(stored, list):
-        entries = (entry for entry in stored if isinstance(entry, dict))
-        stored = next((e.get("template") for e in entries if e.get("name") == "default"), stored)
+        named = {str(e.get("name")): e.get("template") for e in stored if isinstance(e, dict)}
+        stored = named.get(name, named.get("default", stored))
     if stored is not None and not isinstance(stored, str):
         raise config.refuse("chat_template", "a template, or a list with one named default")
     return stored
 
 
-def find_template(folder: Path, tokenizer_config: Config, override: str | None) -> str | None:
+def find_template(
+    folder: Path, tokenizer_config: Config, override: str | None, name: str = "default"
+) -> str | None:
+    """Some models have a second template, named tool_use."""
     if override is not None:
         is_text = "{" in override and not os.path.exists(override)
         return override if is_text else read_text(Path(override))
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+    for file in (f"additional_chat_templates/{name}.jinja", "chat_template.jinja"):
+        if (folder / file).exists():
+            return read_text(folder / file)
     older = read_json(folder / "chat_template.json", optional=True)
-    return _in_config(tokenizer_config) or _in_config(older)
+    return _in_config(tokenizer_config, name) or _in_config(older, name)
 
 
 def content_text(content: Any, where: str = "content") -> str:
@@ -52,7 +57,20 @@ def content_text(content: Any, where: str = "content") -> str:
     return "\n".join(texts)
 
 
-def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    """Clients send arguments as JSON text, and templates want the object."""
+    try:
+        functions = [call["function"] for call in calls]
+        given = (function.get("arguments") or {} for function in functions)
+        arguments = [json.loads(own) if isinstance(own, str) else own for own in given]
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        expected, fix = "calls whose function has JSON arguments", "Send them back as they came."
+        raise bad_field(where, found=show(calls), expected=expected, fix=fix) from None
+    every = zip(calls, functions, arguments, strict=True)
+    return [{**call, "function": {**function, "arguments": own}} for call, function, own in every]
+
+
+def _normalise(messages: Sequence[Message], knows_developer: bool) -> list[dict[str, Any]]:
     fix = 'Send a list such as [{"role": "user", "content": "Hello"}].'
     if not isinstance(messages, list | tuple) or not messages:
         raise bad_field("messages", found=show(messages), expected="one or more messages", fix=fix)
@@ -64,9 +82,14 @@ def _normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
         if message.get("content") is None and message["role"] != "assistant":
             raise bad_field(where, found=show(message), expected="a message with content", fix=fix)
         present = {key: value for key, value in message.items() if value is not None}
-        plain.append(
-            present | {"content": content_text(message.get("content"), f"{where}.content")}
-        )
+        present["content"] = content_text(message.get("content"), f"{where}.content")
+        if calls := present.pop("tool_calls", None):
+            present["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+        if reasoning := present.get("reasoning") or present.get("reasoning_content"):
+            present["reasoning"] = present["reasoning_content"] = reasoning
+        if present["role"] == "developer" and not knows_developer:
+            present["role"] = "system"
+        plain.append(present)
     return plain
 
 
@@ -78,8 +101,9 @@ def _bad_template(what: str, found: str) -> FirstlightError:
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self.source, self._special_tokens = source, special_tokens
+    def __init__(self, source: str | None, variables: Mapping[str, Any]) -> None:
+        """`variables` are the special tokens, and any other defaults."""
+        self.source, self.variables = source, variables
         self._template = None
         if source is not None:
             from firstlight.inputs.sandbox import Sandboxed
@@ -129,10 +153,10 @@ class ChatTemplate:
                 expected="only one of them",
                 fix="Set add_generation_prompt to false.",
             )
-        plain = _normalise(messages)
+        plain = _normalise(messages, knows_developer="developer" in (self.source or ""))
         if continue_final_message:
             plain[-1]["content"] += _CONTINUE_HERE
-        context = {"tools": None, "documents": None, **self._special_tokens, **(variables or {})}
+        context = {"tools": None, "documents": None, **self.variables, **(variables or {})}
         context |= {"messages": plain, "add_generation_prompt": add_generation_prompt}
         try:
             text = self._template.render(context)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from firstlight.checkpoint import Config, read_json
 from firstlight.errors import FirstlightError, RequestError
-from firstlight.settings import SamplingParams
+from firstlight.settings import SamplingParams, Settings
 
 # The fields that vLLM takes from generation_config.json, and their names in a request.
 _DEFAULTS = {
@@ -35,18 +36,28 @@ def _eos_ids(config: Config) -> list[int]:
     return ids
 
 
-def read_generation(folder: Path, model_config: Config, take_defaults: bool) -> Generation:
+def _defaults(config: Config, fix: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: config.values[key] for key, name in _DEFAULTS.items() if key in config}
+    for key, name in _DEFAULTS.items():
+        try:
+            SamplingParams(**{name: defaults[name]} if name in defaults else {})
+        except RequestError as error:
+            [problem] = config.refuse(key, error.problems[0].expected, fix).problems
+            raise FirstlightError(replace(problem, changes=changes)) from None
+    return defaults
+
+
+def read_generation(folder: Path, model_config: Config, settings: Settings) -> Generation:
     config = read_json(folder / "generation_config.json", optional=True)
     defaults = {}
-    for key, name in _DEFAULTS.items():
-        if take_defaults and key in config:
-            defaults[name] = config.values[key]
-            try:
-                SamplingParams(**{name: defaults[name]})
-            except RequestError as error:
-                fix = "Correct the field, or start with --generation-config vllm."
-                [problem] = config.refuse(key, error.problems[0].expected, fix).problems
-                changes = {"generation_config": "vllm"}
-                raise FirstlightError(replace(problem, changes=changes)) from None
+    if settings.generation_config == "auto":
+        fix = "Correct the field, or start with --generation-config vllm."
+        defaults = _defaults(config, fix, {"generation_config": "vllm"})
+    overrides = Config(
+        settings.override_generation_config or {}, Path("--override-generation-config")
+    )
+    for key in overrides.values.keys() - _DEFAULTS.keys():
+        raise overrides.refuse(key, f"only {', '.join(_DEFAULTS)}", "Leave that field out.")
+    defaults |= _defaults(overrides, "Correct the field.", {"override_generation_config": None})
     holders = (config, model_config, model_config.section("text_config"))
     return Generation(frozenset(next(filter(None, map(_eos_ids, holders)), ())), defaults)

@@ -67,7 +67,23 @@ class Tokenizer:
     @property
     def eos_token_id(self) -> int | None:
         token = self.special_tokens.get("eos_token")
-        return None if token is None else self._inner.token_to_id(token)
+        return None if token is None else self.token_id(token)
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._inner.token_to_id(token)
+        return found
+
+    def token_name(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._inner.id_to_token(token_id) or "")
+
+    def as_json(self) -> str:
+        return str(self._inner.to_str())
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        added = self._inner.get_added_tokens_decoder()
+        return frozenset(token_id for token_id, token in added.items() if token.special)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -85,7 +101,7 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be only part of a character."""
-        token: str = self._inner.id_to_token(token_id) or ""
+        token = self.token_name(token_id)
         if token_id in self._added_ids:
             return token.encode()
         if self._is_byte_level and all(letter in _BYTE_ALPHABET for letter in token):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Iterator
 
-from firstlight.errors import Problem, counted
+from firstlight.errors import Problem, counted, show
 from firstlight.formats.layout import Format
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Cpu, Gpus, Target
@@ -30,6 +30,9 @@ def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
             fix="Split it over the cards that there are.",
             changes=_ONE_RANK | {"tensor_parallel_size": target.count},
         )
+    if clashes := [name for name, _ in settings.lora_modules if name in settings.model_names]:
+        what, fix = "An adapter has the name of the model", "Give the adapter another."
+        yield Problem("bad-option", what, show(clashes[0]), "a name of its own", fix)
     if settings.distributed_executor_backend == "uni" and settings.ranks > 1:
         yield Problem(
             "bad-option",

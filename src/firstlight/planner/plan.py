@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from functools import cache
 
 from firstlight.checkpoint import Config, StoredTensor
-from firstlight.errors import Problem, Problems
+from firstlight.errors import Problem, Problems, counted
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
 from firstlight.formats import Binding, Contents, assume, bind, match, read_format
 from firstlight.formats.binding import natural_dtype
+from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
 from firstlight.models import build_graph, without_tower
 from firstlight.planner import checks
 from firstlight.planner.memory import Fit, Fitter, Memory
-from firstlight.planner.sharding import Dealer, Ranks
+from firstlight.planner.sharding import Dealer, Ranks, with_adapters
 from firstlight.settings import INERT_OPTIONS, Settings, flag_name
 from firstlight.settings.options import MAX_RANKS
 
@@ -30,6 +31,7 @@ class Plan:
     graph: Graph
     binding: Binding
     footprint: Footprint
+    adapter_slots: AdapterSlots | None
     fit: Fit
     notes: tuple[str, ...]
 
@@ -65,7 +67,15 @@ class Planner:
             self._format = read_format(quantization)
         self._read, self._bind = cache(self._read_model), cache(self._bind_model)
 
-    def plan(self, settings: Settings, target: Target) -> Outcome:
+    @property
+    def knows_the_model(self) -> bool:
+        return not self._problems
+
+    def graph(self, with_tower: bool) -> Graph:
+        return self._read(with_tower)[0]
+
+    def plan(self, settings: Settings, target: Target, adapter_rank: int | None = None) -> Outcome:
+        """`adapter_rank` is the highest among the adapters of --lora-modules."""
         problems = [*self._problems, *checks.check_target(settings, target)]
         if self._graph:
             problems += checks.check_length(settings, self._graph)
@@ -88,10 +98,17 @@ class Planner:
             settings.pipeline_parallel_size,
             settings.enable_expert_parallel,
         )
-        fit = Fitter(settings, graph, binding, footprint, dealer.holdings(ranks), target).fit()
+        holdings, slots = dealer.holdings(ranks), _adapter_slots(settings, adapter_rank)
+        if slots:
+            widened = {own: with_adapters(own, slots, dtype) for own in set(holdings)}
+            holdings = [widened[own] for own in holdings]
+        fit = Fitter(settings, graph, binding, footprint, holdings, target).fit()
         notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, footprint))
+        if slots:
+            room = f"{counted(slots.count, 'adapter')} of rank {slots.rank}"
+            notes += (f"The weights include room for {room}.",)
         model_type = self._config.text("model_type")
-        plan = Plan(settings, target, model_type, graph, binding, footprint, fit, notes)
+        plan = Plan(settings, target, model_type, graph, binding, footprint, slots, fit, notes)
         return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))
 
     def _read_model(self, with_tower: bool) -> tuple[Graph, Contents | None, list[Problem]]:
@@ -113,6 +130,13 @@ class Planner:
         assert contents
         binding = bind(contents, dtype, quantization)
         return binding, Dealer(graph, binding)
+
+
+def _adapter_slots(settings: Settings, adapter_rank: int | None) -> AdapterSlots | None:
+    if not (settings.enable_lora or settings.lora_modules):
+        return None
+    count = settings.max_loras or min(len(settings.lora_modules), 8) or 4
+    return AdapterSlots(count, settings.max_lora_rank or adapter_rank or 16)
 
 
 def _dtype(settings: Settings, natural: str, target: Target) -> str:

@@ -12,6 +12,7 @@ from itertools import accumulate
 from firstlight.footprints.base import Holding, Stock
 from firstlight.formats.binding import Binding, Held
 from firstlight.graph import ops
+from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.cache import Cache, KVCache
 from firstlight.graph.kinds import GROUP_UNIT, Dense
 from firstlight.graph.weights import Declared, ExpertWeights, Part, Use, Weight
@@ -123,6 +124,7 @@ class _Section:
         chosen = {
             w: op.hidden.rows_per_token for op in self.routed() for w in (op.gate_up, op.down)
         }
+        linear = [op.weight for op in self.own if isinstance(op, ops.Linear)]
         unread = [op.table for op in self.own if isinstance(op, ops.Embed)]
         for declared, runs in self.held.items():
             whole = self.is_dealt_whole(declared, ranks)
@@ -136,7 +138,7 @@ class _Section:
                 if isinstance(declared, ExpertWeights):
                     read = count * chosen[declared] / len(declared)
                 if count and math.prod(weight.shape):
-                    yield Stock(weight, kind, count, read)
+                    yield Stock(weight, kind, count, read, declared in linear)
 
     def buffers(self, ranks: Ranks, shares: Shares) -> Iterator[ops.Buffer]:
         widths = {buffer: buffer.width for buffer in ops.buffers_in(self.own)}
@@ -211,7 +213,7 @@ class Dealer:
             buffers.append(ops.Buffer("exchanged", graph.hidden_size))
         return Holding(
             weights=tuple(
-                Stock(stock.weight, stock.kind, stock.count * times, stock.read * times)
+                replace(stock, count=stock.count * times, read=stock.read * times)
                 for piece, times in pieces.items()
                 for stock in piece.weights
             ),
@@ -220,6 +222,19 @@ class Dealer:
             experts=max((piece.experts for piece in pieces), default=0),
             vocab_size=graph.vocab_size * any(piece.makes_logits for piece in pieces),
         )
+
+
+def with_adapters(holding: Holding, slots: AdapterSlots, dtype: str) -> Holding:
+    bases = [stock for stock in holding.weights if stock.takes_adapters]
+    added = tuple(
+        Stock(weight, Dense(dtype), slots.count * base.count, read=0.0)
+        for base in bases
+        for weight in slots.weights_beside(base.weight)
+    )
+    buffers = [buffer for base in bases for buffer in slots.buffers_for(base.weight)]
+    return replace(
+        holding, weights=holding.weights + added, buffers=_widest([*holding.buffers, *buffers])
+    )
 
 
 def _widest(buffers: Iterable[ops.Buffer]) -> tuple[ops.Buffer, ...]:

@@ -24,6 +24,8 @@ class Sequence:
     reusable: int | None = None
     # Sequences share cached prefixes only if their salts are equal.
     salt: bytes = b""
+    # It takes one of the slots for adapters, and shares prefixes only with its own kind.
+    adapter: bytes | None = None
     computed: int = 0
     # How many tokens the prefix cache supplied when it first ran.
     reused: int | None = None
@@ -35,9 +37,12 @@ class Sequence:
     def prefix_hash(self, block: int) -> bytes:
         while len(self.hashes) <= block:
             start = len(self.hashes) * BLOCK_TOKENS
-            parent = self.hashes[-1] if self.hashes else chain_hash(self.salt, [])
+            parent = self.hashes[-1] if self.hashes else self._root()
             self.hashes.append(chain_hash(parent, self.tokens[start : start + BLOCK_TOKENS]))
         return self.hashes[block]
+
+    def _root(self) -> bytes:
+        return chain_hash(chain_hash(self.salt, []) + chain_hash(self.adapter or b"", []), [])
 
 
 class Work(NamedTuple):
@@ -55,15 +60,19 @@ class Scheduler:
         step_tokens: int,
         window: int | None = None,
         prefix_caching: bool = True,
+        max_adapters: int = 0,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = 0
+        # Whether the last step left any sequence waiting.
+        self.is_blocked = False
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
         self._window = window
-        self._prefix_caching = prefix_caching
+        self._max_adapters = max_adapters
+        self.prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -71,6 +80,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             del self.waiting[sequence]
+            self.is_blocked &= bool(self.waiting)
         else:
             self.running.remove(sequence)
             self._release(sequence, len(sequence.blocks))
@@ -98,6 +108,7 @@ class Scheduler:
             end = min(len(sequence.tokens), sequence.computed + budget)
             budget -= end - sequence.computed
             step.append(self._advance(sequence, end))
+        self.is_blocked = bool(self.waiting)
         return step
 
     def _first_visible_block(self, position: int) -> int:
@@ -107,7 +118,7 @@ class Scheduler:
         start, sequence.computed = sequence.computed, end
         while len(sequence.blocks) < blocks_for(end):
             sequence.blocks.append(self.pool.allocate())
-        if self._prefix_caching:
+        if self.prefix_caching:
             # A backend caches a whole step before it attends, so later work in it may share these.
             for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
                 self.pool.remember(sequence.blocks[block], sequence.prefix_hash(block))
@@ -118,7 +129,7 @@ class Scheduler:
         if sequence.reusable is not None:
             limit = min(limit, sequence.reusable)
         hits: list[int] = []
-        for index in range(limit // BLOCK_TOKENS if self._prefix_caching else 0):
+        for index in range(limit // BLOCK_TOKENS if self.prefix_caching else 0):
             if (block := self.pool.find(sequence.prefix_hash(index))) is None:
                 break
             hits.append(block)
@@ -126,6 +137,11 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Starts a sequence only if its whole prompt has room, so as not to waste half of one."""
+        if sequence.adapter is not None:
+            # Those behind it wait too, or a popular adapter could keep it out for ever.
+            in_use = {other.adapter for other in self.running} - {None, sequence.adapter}
+            if len(in_use) >= self._max_adapters:
+                return False
         hits = self._cached_prefix(sequence)
         computed = len(hits) * BLOCK_TOKENS
         first_held = self._first_visible_block(computed)

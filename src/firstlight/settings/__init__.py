@@ -1,6 +1,23 @@
 """What the user asked for."""
 
-from firstlight.settings.options import INERT_OPTIONS, OPTIONS, Settings, flag_name
+from firstlight.settings.constraints import (
+    GuidedDecodingParams,
+    LoRARequest,
+    StructuredOutputsParams,
+)
+from firstlight.settings.option import flag_name
+from firstlight.settings.options import EVERY_OPTION, OPTIONS, Settings
 from firstlight.settings.sampling import SamplingParams
+from firstlight.settings.vllm import INERT_OPTIONS
 
-__all__ = ["INERT_OPTIONS", "OPTIONS", "SamplingParams", "Settings", "flag_name"]
+__all__ = [
+    "EVERY_OPTION",
+    "INERT_OPTIONS",
+    "OPTIONS",
+    "GuidedDecodingParams",
+    "LoRARequest",
+    "SamplingParams",
+    "Settings",
+    "StructuredOutputsParams",
+    "flag_name",
+]

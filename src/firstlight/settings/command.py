@@ -7,7 +7,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from firstlight.settings.options import OPTIONS, Settings, flag_name
+from firstlight.settings import values
+from firstlight.settings.option import flag_name
+from firstlight.settings.options import OPTIONS, Settings
 
 _DEFAULTS = Settings()
 
@@ -15,7 +17,9 @@ _DEFAULTS = Settings()
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag_name(name if value else f"no_{name}")
-    if isinstance(value, Mapping):
+    if OPTIONS[name].secret:
+        return f'{flag_name(name)} "$VLLM_API_KEY"'  # commands end up in logs
+    if isinstance(value, Mapping) or OPTIONS[name].read is values.origins:
         value = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     words = [str(item) for item in (value if isinstance(value, tuple) else [value])]
     joint = "=" if words[0].startswith("-") else " "

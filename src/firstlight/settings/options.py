@@ -2,75 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from firstlight.errors import Problem, Problems, show, suggestion
+from firstlight.errors import Problem, Problems, show
 from firstlight.settings import values
+from firstlight.settings.option import Option, Spell, salvage_options
+from firstlight.settings.vllm import INERT_OPTIONS, REFUSED_OPTIONS, RENAMED_OPTIONS
 
 MAX_RANKS = 1024
-# Writes an option's name as the user would have.
-Spell = Callable[[str], str]
+MAX_LORA_RANK = 1024
+_TOOL_PARSERS = ("hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml")
+_LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
-@dataclass(frozen=True)
-class Option:
-    read: values.Reader
-    help: str
-
-
-def _option(default: Any, read: values.Reader, help: str) -> Any:
-    return field(default=default, metadata={"option": Option(read, help)})
-
-
-def flag_name(name: str) -> str:
-    return name if name.startswith("-") else "--" + name.replace("_", "-")
-
-
-def _unknown(name: str, value: Any, options: Mapping[str, Option], spell: Spell) -> Problem:
-    """A typo's value goes to the option that was meant, if that can take it."""
-    hint = suggestion(spell(name), map(spell, options)).strip()
-    meant = next((known for known in options if hint.endswith(f" {spell(known)}?")), None)
-    changes: dict[str, Any] | None = {}
-    if meant:
-        read = options[meant].read
-        try:
-            changes = {meant: read(True if value == "" and read is values.boolean else value)}
-        except ValueError:
-            changes = None
-    what, expected = "Firstlight has no such option", "an option that --help lists"
-    return Problem(
-        "unknown-option", what, show(spell(name)), expected, hint or "Remove it.", changes
-    )
-
-
-def _salvage(
-    given: Mapping[str, Any], options: Mapping[str, Option], spell: Spell
-) -> tuple[dict[str, Any], Problems]:
-    accepted: dict[str, Any] = {}
-    problems = []
-    for name, value in given.items():
-        if name not in options:
-            problems.append(_unknown(name, value, options, spell))
-        elif value is not None:
-            try:
-                accepted[name] = options[name].read(value)
-            except ValueError as error:
-                what = f"{spell(name)} cannot take this value"
-                found = "no value" if isinstance(value, str) and not value else show(value)
-                fix = f"Correct {spell(name)}, or leave it out."
-                problems.append(Problem("bad-option", what, found, str(error), fix, {}))
-    return accepted, Problems(problems)
-
-
-def read_options(
-    given: Mapping[str, Any], options: Mapping[str, Option], spell: Spell
-) -> dict[str, Any]:
-    """Checks every value at once."""
-    accepted, problems = _salvage(given, options, spell)
-    problems.raise_any()
-    return accepted
+def _option(default: Any, read: values.Reader, help: str, *, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"option": Option(read, help, secret)})
 
 
 @dataclass(frozen=True)
@@ -79,6 +27,12 @@ class Settings:
 
     model: str = _option("", values.text, "A folder, or a model's name on the Hugging Face Hub.")
     revision: str | None = _option(None, values.text, "The Hub branch, tag or commit to use.")
+    tokenizer: str | None = _option(
+        None, values.text, "A folder or Hub name to take the tokenizer and chat template from."
+    )
+    hf_overrides: Mapping[str, Any] | None = _option(
+        None, values.json_object, "JSON whose fields replace those of config.json."
+    )
     tensor_parallel_size: int = _option(
         1, values.integer(1, MAX_RANKS), "How many ranks share each layer. Also -tp."
     )
@@ -173,14 +127,76 @@ class Settings:
         values.choice("auto", "vllm"),
         "auto takes sampling defaults from the model's generation_config.json; vllm does not.",
     )
+    override_generation_config: Mapping[str, Any] | None = _option(
+        None, values.json_object, 'Sampling defaults above the model\'s, as {"temperature": 0.5}.'
+    )
     chat_template: str | None = _option(
         None, values.text, "A Jinja chat template, or its file, in place of the model's own."
+    )
+    default_chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, values.json_object, "The template's variables, where a request does not set them."
+    )
+    trust_request_chat_template: bool = _option(
+        False, values.boolean, "Let a request bring its own template. Only for trusted clients."
+    )
+    tool_call_parser: str | None = _option(
+        None,
+        values.choice(*_TOOL_PARSERS, "none"),
+        f"{', '.join(_TOOL_PARSERS)} or none. Default: the one that the chat template implies.",
+    )
+    reasoning_parser: str | None = _option(
+        None,
+        values.choice("qwen3", "deepseek_r1", "none"),
+        "qwen3, deepseek_r1 or none. Default: the one that the chat template implies.",
+    )
+    disable_any_whitespace: bool = _option(
+        False,
+        values.boolean,
+        "Constrained JSON gets one space after a comma or colon, and no other.",
+    )
+    enable_lora: bool = _option(False, values.boolean, "Make room for LoRA adapters.")
+    lora_modules: tuple[values.NamedPath, ...] = _option(
+        (), values.named_paths, "Adapters, each as name=path. A request names one as its model."
+    )
+    max_loras: int | None = _option(
+        None,
+        values.integer(1, 1024),
+        "The most adapters in one step. Default: those of --lora-modules, up to 8; or 4.",
+    )
+    max_lora_rank: int | None = _option(
+        None,
+        values.integer(1, MAX_LORA_RANK),
+        "The highest rank of an adapter. Default: that of --lora-modules; or 16.",
     )
     served_model_name: tuple[str, ...] = _option(
         (), values.texts, "The names that requests may give as their model. Default: MODEL."
     )
     host: str = _option("127.0.0.1", values.text, "The address to listen on.")
     port: int = _option(8000, values.integer(0, 65535), "The port; 0 takes any free one.")
+    api_key: tuple[str, ...] = _option(
+        (), values.api_keys, "Requests must bear one of these. Also VLLM_API_KEY.", secret=True
+    )
+    allowed_origins: tuple[str, ...] = _option(
+        (), values.origins, 'The web pages that may call the server, such as ["*"].'
+    )
+    max_queued_requests: int = _option(
+        4096, values.integer(0), "With this many outputs waiting to run, a request gets a 429."
+    )
+    stall_timeout: float = _option(
+        60, values.positive, "Seconds without progress, while there is work, that fail /health."
+    )
+    shutdown_timeout: int = _option(
+        300, values.integer(0), "Seconds that requests in flight get to finish after SIGTERM."
+    )
+    enable_force_include_usage: bool = _option(
+        False, values.boolean, "Put usage in every chunk of every stream."
+    )
+    enable_log_requests: bool = _option(
+        False, values.boolean, "Log each request's id, sizes and outcome, but never its text."
+    )
+    uvicorn_log_level: str = _option(
+        "warning", values.choice(*_LOG_LEVELS), "At info and below, each HTTP request is logged."
+    )
 
     # The inert options that were given, for the plan to mention.
     ignored: tuple[str, ...] = ()
@@ -195,10 +211,30 @@ class Settings:
     def wants_images(self) -> bool:
         return not self.language_model_only and (self.limit_mm_per_prompt or {}).get("image") != 0
 
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
     @classmethod
     def salvage(cls, given: Mapping[str, Any], spell: Spell = str) -> tuple[Settings, Problems]:
         """Keeps what can be read, so that the plan's other checks can still be made."""
-        accepted, problems = _salvage(given, OPTIONS | INERT_OPTIONS, spell)
+        accepted, problems = salvage_options(given, EVERY_OPTION, spell)
+        for name in [name for name in accepted if name in RENAMED_OPTIONS]:
+            meant, more = salvage_options(
+                RENAMED_OPTIONS[name].means(accepted[name]), OPTIONS, spell
+            )
+            problems.extend(more)
+            for new, value in meant.items():
+                both = isinstance(value, dict) and new in accepted
+                accepted[new] = value | accepted[new] if both else accepted.get(new, value)
+        for name in [name for name in accepted if name in REFUSED_OPTIONS]:
+            option = REFUSED_OPTIONS[name]
+            if str(accepted[name]) not in option.harmless:
+                what, found = f"Firstlight does not support {spell(name)}", show(accepted.pop(name))
+                expected = " or ".join(option.harmless) or "no such option"
+                problems.extend(
+                    [Problem("unsupported-option", what, found, expected, option.help, {})]
+                )
         if given.get("model") is None:
             problems.add(
                 "no-model",
@@ -230,12 +266,4 @@ class Settings:
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}
 
-# vLLM's options that cannot change an answer here. Each says why.
-INERT_OPTIONS: dict[str, Option] = {
-    "trust_remote_code": Option(values.boolean, "code in a checkpoint is never run"),
-    "disable_custom_all_reduce": Option(values.boolean, "there is no such kernel"),
-    "enable_chunked_prefill": Option(values.boolean, "long prompts are always chunked"),
-    "block_size": Option(values.integer(1), "the kernels fix the size of a cache block"),
-    "swap_space": Option(str, "a preempted request is recomputed, not swapped out"),
-    "disable_log_stats": Option(values.boolean, "no statistics are logged"),
-}
+EVERY_OPTION: dict[str, Option] = {**OPTIONS, **RENAMED_OPTIONS, **INERT_OPTIONS, **REFUSED_OPTIONS}

@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from firstlight.errors import bad_field, show
+from firstlight.settings.constraints import StructuredOutputsParams
 
 MAX_N = 1024
 MAX_STOP_STRINGS = 256
@@ -80,6 +81,12 @@ _RULES: dict[str, _Rule] = {
     "include_stop_str_in_output": _SWITCH,
     "logit_bias": _optional((_is_bias, "a map from token ids to finite numbers")),
     "allowed_token_ids": _optional((lambda v: _is_ids(v) and len(v) > 0, "one or more token ids")),
+    "truncate_prompt_tokens": _optional(
+        (lambda v: _is_whole(v) and (v > 0 or v == -1), "a length, or -1")
+    ),
+    "structured_outputs": _optional(
+        (lambda v: isinstance(v, StructuredOutputsParams), "a StructuredOutputsParams")
+    ),
 }
 
 
@@ -108,8 +115,15 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # its older name
 
     def __post_init__(self) -> None:
+        if self.guided_decoding is not None:
+            if self.structured_outputs not in (None, self.guided_decoding):
+                raise bad_field("guided_decoding", found="structured_outputs too", expected="one")
+            self.structured_outputs, self.guided_decoding = self.guided_decoding, None
         if self.stop is None or isinstance(self.stop, str):
             self.stop = [] if self.stop is None else [self.stop]
         if self.stop_token_ids is None:
@@ -122,6 +136,8 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             expected = f"at most max_tokens, which is {self.max_tokens}"
             raise bad_field("min_tokens", found=show(self.min_tokens), expected=expected)
+        if self.structured_outputs and self.allowed_token_ids:
+            raise bad_field("allowed_token_ids", found="structured_outputs too", expected="one")
         if self.stop and not self.detokenize:
             raise bad_field("stop", found=show(self.stop), expected="none, as detokenize is off")
 

@@ -5,13 +5,14 @@ Each returns the value, or raises ValueError whose message says what it expected
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 Reader = Callable[[Any], Any]
 
@@ -84,13 +85,24 @@ def length_or_auto(value: Any) -> int | None:
 
 
 def share(value: Any) -> float:
+    with contextlib.suppress(ValueError):
+        if (number := positive(value)) <= 1:
+            return number
+    raise ValueError("a number above 0 and at most 1")
+
+
+def positive(value: Any) -> float:
     try:
         number = float(value) if isinstance(value, str | Real) else 0.0
-    except ValueError:
+    except (ValueError, OverflowError):
         number = 0.0
-    if isinstance(value, bool) or not 0 < number <= 1:
-        raise ValueError("a number above 0 and at most 1")
+    if isinstance(value, bool) or not 0 < number < 1e30:
+        raise ValueError("a number above 0")
     return number
+
+
+def anything(value: Any) -> Any:
+    return value
 
 
 def boolean(value: Any) -> bool:
@@ -108,8 +120,54 @@ def text(value: Any) -> str:
     return value
 
 
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def texts(value: Any) -> tuple[str, ...]:
-    return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+    words = tuple(map(text, _as_list(value)))
+    # Bytes of a command line that are not UTF-8 come as surrogates, which JSON cannot carry.
+    if re.search("[\ud800-\udfff]", "".join(words)):
+        raise ValueError("Unicode text")
+    return words
+
+
+def api_keys(value: Any) -> tuple[str, ...]:
+    keys = texts(value)
+    if not keys or not all(key.isprintable() and key == key.strip() for key in keys):
+        raise ValueError("keys that fit in an HTTP header")
+    return keys
+
+
+def origins(value: Any) -> tuple[str, ...]:
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        value = json.loads(value)
+    return texts(value)
+
+
+class NamedPath(NamedTuple):
+    name: str
+    path: str
+
+    def __str__(self) -> str:
+        plain = "=" not in self.name and self.name[0] not in "{-"
+        return f"{self.name}={self.path}" if plain else json.dumps(self._asdict())
+
+
+def named_paths(value: Any) -> tuple[NamedPath, ...]:
+    def read(item: Any) -> NamedPath:
+        if isinstance(item, str) and not item.lstrip().startswith("{"):
+            name, _, path = item.partition("=")
+        else:
+            fields = json_object(item)
+            name, path = fields.get("name", ""), fields.get("path", "")
+        return NamedPath(*texts([name, path]))
+
+    with contextlib.suppress(ValueError):
+        pairs = tuple(map(read, _as_list(value)))
+        if len({pair.name for pair in pairs}) == len(pairs):
+            return pairs
+    raise ValueError('name=path or {"name": ..., "path": ...} for each, with no name twice')
 
 
 def choice(*words: str, **synonyms: str) -> Reader:

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 from firstlight.backends import create_backend
-from firstlight.errors import refusal
+from firstlight.errors import FirstlightError, refusal
 from firstlight.formats.convert import check_zero_tensors, read_weight
+from firstlight.formats.lora import Adapter
 from firstlight.graph.batch import Chunk, Drawn
-from firstlight.graph.kinds import Dense
+from firstlight.graph.kinds import Dense, Kind
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 
@@ -20,18 +21,33 @@ class Worker:
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         return self.backend.step(chunks)
 
+    def progress(self) -> int:
+        return self.backend.progress()
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        slots = self._plan.adapter_slots
+        assert slots
+        self.backend.clear_adapter(slot)
+        for weight, deltas in adapter.deltas.items():
+            for delta in deltas:
+                rows = delta.rows(slots.rank, len(weight.parts))
+                if unfit := self.backend.load_adapter(slot, weight, delta.part, *rows):
+                    raise _overflow(delta.expand.name, Dense(self._plan.binding.dtype), unfit)
+
     def _load(self, weight: Weight) -> None:
         binding = self._plan.binding
         for part, first, rows in read_weight(binding, weight, self._plan.footprint.threads):
             if unfit := self.backend.load(weight, part, first, rows):
-                kind = binding.kinds[weight]
-                is_half = kind == Dense("float16")
-                raise refusal(
-                    "weight-overflow",
-                    f"{binding.sources[weight.parts[part]].name} does not fit in {kind}",
-                    found=f"{unfit:,} values that are too large or not numbers",
-                    expected="values within its range",
-                    fix="Use --dtype bfloat16."
-                    if is_half
-                    else "Download or export the model again.",
-                )
+                name = binding.sources[weight.parts[part]].name
+                raise _overflow(name, binding.kinds[weight], unfit)
+
+
+def _overflow(name: str, kind: Kind, count: int) -> FirstlightError:
+    is_half = kind == Dense("float16")
+    return refusal(
+        "weight-overflow",
+        f"{name} does not fit in {kind}",
+        found=f"{count:,} values that are too large or not numbers",
+        expected="values within its range",
+        fix="Use --dtype bfloat16." if is_half else "Download or export the model again.",
+    )

@@ -28,10 +28,10 @@ class Arena:
         with contextlib.suppress(OSError):  # some kernels are built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(memory, np.uint8)
-        self._taken = 0
+        self.taken = 0
 
     def take(self, size: int) -> NDArray[np.uint8]:
-        if self._taken + size > len(self.bytes):
+        if self.taken + size > len(self.bytes):
             raise MemoryError("the backend asked for more memory than was planned")
-        self._taken += size
-        return self.bytes[self._taken - size : self._taken]
+        self.taken += size
+        return self.bytes[self.taken - size : self.taken]

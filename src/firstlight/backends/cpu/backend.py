@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from firstlight import _native
+from firstlight.backends.cpu.adapters import CpuAdapters
 from firstlight.backends.cpu.arena import Arena
 from firstlight.backends.cpu.weights import CpuWeights
 from firstlight.errors import refusal
@@ -35,6 +36,10 @@ class CpuBackend:
         self._weights = CpuWeights(self._device, footprint, self.arenas["weights"])
         for weight, kind in plan.binding.kinds.items():
             self._weights.allocate(weight, kind)
+        self._slots = plan.adapter_slots
+        self._adapters = self._slots and CpuAdapters(
+            self._weights, self.arenas["weights"], graph, self._slots, plan.binding.dtype
+        )
 
         # A block's layers lie together, so a cache that is little used touches few pages.
         blocks = self.arenas["cache"].bytes.reshape(memory.blocks, memory.block_bytes)
@@ -49,6 +54,17 @@ class CpuBackend:
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights.load(weight, part, first, rows)
+
+    def clear_adapter(self, slot: int) -> None:
+        assert self._adapters
+        self._adapters.clear(slot)
+
+    def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:
+        assert self._adapters
+        return self._adapters.load(slot, weight, part, shrink, expand)
+
+    def progress(self) -> int:
+        return self._device.progress()
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         return list(map(Drawn._make, self._program.step(chunks)))
@@ -71,7 +87,9 @@ class CpuBackend:
             ) from None
 
     def _rows(self, buffer: ops.Buffer) -> NDArray[Any]:
-        padded = self.buffers[buffer.name].reshape(-1, row_bytes(buffer.width)).view(np.float32)
+        """Buffers of one name share their memory, which is planned for the widest."""
+        memory, stride = self.buffers[buffer.name], row_bytes(buffer.width)
+        padded = memory[: len(memory) // stride * stride].reshape(-1, stride).view(np.float32)
         return padded[:, : buffer.width]
 
     def _add(self, op: ops.Op) -> None:
@@ -91,7 +109,14 @@ class CpuBackend:
             case ops.Linear():
                 finish = _native.Finish["gate" if op.weight.gated else "add" if op.add else "store"]
                 bias = vectors.get(op.bias)
-                program.matmul(rows(op.x), matrix(op.weight), bias, op.scale, finish, rows(op.out))
+                product = (rows(op.x), matrix(op.weight), bias, op.scale, finish, rows(op.out))
+                if self._slots and self._adapters:
+                    shrunk, expanded = map(rows, self._slots.buffers_for(op.weight))
+                    program.adapted_matmul(
+                        *product, *self._adapters.beside(op.weight), shrunk, expanded
+                    )
+                else:
+                    program.matmul(*product)
             case ops.Attention():
                 program.attention(
                     qkv=rows(op.qkv),

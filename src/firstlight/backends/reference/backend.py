@@ -12,7 +12,7 @@ from firstlight.formats.rows import Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Draw, Drawn
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.graph.kinds import FLOAT8
+from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 
@@ -37,6 +37,24 @@ class ReferenceBackend:
             cache: torch.empty(slots, cache.block_elements() // BLOCK_TOKENS, dtype=dtype)
             for cache in plan.graph.caches
         }
+        self._slots, self._dtype = plan.adapter_slots, plan.binding.dtype
+        self._adapters: dict[int, dict[Weight, tuple[HeldWeight, HeldWeight]]] = {}
+        self._ops_run = 0
+
+    def clear_adapter(self, slot: int) -> None:
+        self._adapters[slot] = {}
+
+    def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:
+        assert self._slots
+        sides = self._slots.weights_beside(weight)
+        empty = HeldWeight(sides[0], Dense(self._dtype)), HeldWeight(sides[1], Dense(self._dtype))
+        held = zip(
+            self._adapters[slot].setdefault(weight, empty), sides, (shrink, expand), strict=True
+        )
+        return sum(own.load(side.first_row(part), rows) for own, side, rows in held)
+
+    def progress(self) -> int:
+        return self._ops_run
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights[weight].load(weight.first_row(part) + first, rows)
@@ -53,7 +71,11 @@ class ReferenceBackend:
 
         values: Values = {}
         drawn: list[Drawn] = []
+        slots = torch.tensor(
+            [-1 if c.adapter is None else c.adapter for c in chunks for _ in c.token_ids]
+        )
         for op in self._graph.ops:
+            self._ops_run += 1
             match op:
                 case ops.Embed():
                     values[op.out] = torch.cat([self._embed(op, chunk) for chunk in chunks])
@@ -62,7 +84,7 @@ class ReferenceBackend:
                 case ops.Norm():
                     values[op.out] = self._norm(values[op.x], op.weight, op.eps)
                 case ops.Linear():
-                    y = self._linear(values[op.x], op.weight, op.bias) * op.scale
+                    y = self._linear(values[op.x], op.weight, op.bias, slots) * op.scale
                     values[op.out] = values[op.out] + y if op.add else y
                 case ops.Attention():
                     values[op.out] = self._attention(op, values, chunks)
@@ -74,6 +96,7 @@ class ReferenceBackend:
                     self._experts(op, values)
                 case ops.KeepDrawn():
                     values = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
+                    slots = slots[drawn_rows]
                 case ops.Logits():
                     head = self._weights[op.weight].widen()
                     blocks = values[op.x].split(ROWS_AT_ONCE)
@@ -90,8 +113,18 @@ class ReferenceBackend:
     def _norm(self, x: torch.Tensor, weight: Weight | None, eps: float) -> torch.Tensor:
         return rms_norm(x, x.shape[-1:], self._weights[weight].widen(), eps) if weight else x
 
-    def _linear(self, x: torch.Tensor, weight: Weight, bias: Weight | None = None) -> torch.Tensor:
+    def _linear(
+        self,
+        x: torch.Tensor,
+        weight: Weight,
+        bias: Weight | None = None,
+        slots: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         y = linear(x, self._weights[weight].widen(), self._weights[bias].widen() if bias else None)
+        for slot, adapter in self._adapters.items():
+            if weight in adapter:
+                shrink, expand = (side.widen() for side in adapter[weight])
+                y[slots == slot] += linear(linear(x[slots == slot], shrink), expand)
         if weight.gated:
             gate, up = y.chunk(2, dim=1)
             return silu(gate) * up

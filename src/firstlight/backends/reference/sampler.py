@@ -35,6 +35,9 @@ def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     x = x.nan_to_num()
     if sampling.allowed:
         x[counts(*sampling.allowed) == 0] = -torch.inf
+    if draw.mask is not None:
+        bits = torch.tensor(list(draw.mask))[:, None] >> torch.arange(8) & 1
+        x[bits.flatten()[: len(x)] == 0] = -torch.inf
     x[list(draw.banned)] = -torch.inf
     return x
 

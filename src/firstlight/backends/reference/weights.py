@@ -13,7 +13,7 @@ class HeldWeight:
     def __init__(self, weight: Weight, kind: Kind) -> None:
         self._kind, self._depth = kind, weight.shape[-1]
         if isinstance(kind, Dense):
-            self._values = torch.empty(weight.shape, dtype=getattr(torch, kind.dtype))
+            self._values = torch.zeros(weight.shape, dtype=getattr(torch, kind.dtype))
             return
         rows, halved = weight.shape[0], isinstance(kind, GroupedInt) and kind.bits == 4
         self._values = torch.empty(rows, -(-self._depth // (1 + halved)), dtype=torch.uint8)

@@ -2,13 +2,47 @@
 
 from __future__ import annotations
 
+import secrets
+import string
+from collections import Counter
+
+from firstlight.engine.grammar import THINK_CLOSE, THINK_OPEN
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from firstlight.engine.parsers import MessageParser
+from firstlight.engine.parsers.calls import Call
+from firstlight.engine.parsers.reasoning import ReasoningParser, is_thinking_after
 from firstlight.engine.request import make_request
-from firstlight.engine.startup import Startup
-from firstlight.entrypoints.openai.protocol import ChatBody
-from firstlight.entrypoints.openai.reply import Json, Reply, finite, prompt_logprobs_json
-from firstlight.errors import bad_field
-from firstlight.inputs.chat import content_text
+from firstlight.entrypoints.openai.protocol import ChatBody, TokenizeBody, functions
+from firstlight.entrypoints.openai.reply import Reply, finite, prompt_logprobs_json
+from firstlight.entrypoints.openai.service import Json, Service
+from firstlight.entrypoints.openai.tools import tool_use
+from firstlight.errors import FirstlightError, RequestError, bad_field
+from firstlight.inputs.chat import ChatTemplate, content_text
+
+
+def render(body: ChatBody | TokenizeBody, service: Service) -> str:
+    template = (
+        service.startup.tool_template if functions(body.tools) else service.startup.chat_template
+    )
+    if body.chat_template is not None:
+        if not service.settings.trust_request_chat_template:
+            fix = "Leave it out, or start with --trust-request-chat-template."
+            raise bad_field("chat_template", found="a template", expected="none", fix=fix)
+        try:
+            template = ChatTemplate(body.chat_template, template.variables)
+        except FirstlightError as error:
+            raise RequestError(error.problems[0], "chat_template") from None
+    named = {
+        "tools": body.tools,
+        "documents": body.documents,
+        "reasoning_effort": body.reasoning_effort,
+    }
+    return template.render(
+        body.messages or (),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        variables=(body.chat_template_kwargs or {}) | {k: v for k, v in named.items() if v},
+    )
 
 
 class ChatReply(Reply):
@@ -18,36 +52,46 @@ class ChatReply(Reply):
     opens_with_empty_chunk = True  # OpenAI's client would count its logprobs twice
     body: ChatBody
 
-    def __init__(self, body: ChatBody, model: str, startup: Startup) -> None:
+    def __init__(self, body: ChatBody, service: Service) -> None:
+        startup, (model, adapter) = service.startup, service.model_named(body.model)
         if body.top_logprobs and not body.logprobs:
             fix = "Set logprobs to true."
             raise bad_field(
                 "top_logprobs", found="no logprobs", expected="both or neither", fix=fix
             )
-        limit = body.max_completion_tokens
+        self._tools = tools = tool_use(body, service.tool_parser)
+        limit, constraint = body.max_completion_tokens, body.constraint()
+        if constraint and tools.grammar:
+            found, expected = "a forced call, and a format too", "one of them"
+            raise bad_field("tool_choice", found=found, expected=expected)
+        if constraint:  # it leaves the model no way to call anything
+            self._tools = tools = tools._replace(make_parser=None)
         params = body.sampling_params(
             {"max_tokens": None, **startup.generation.defaults},
             max_tokens=body.max_tokens if limit is None else limit,
             logprobs=body.top_logprobs if body.logprobs else None,
+            structured_outputs=tools.grammar or constraint,
         )
-        prompt = startup.chat_template.render(
-            body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            variables=body.chat_template_kwargs,
-        )
+        prompt = render(body, service)
+        self._thinking = is_thinking_after(prompt, service.reasoning_parser)
         request = make_request(
             startup,
             prompt,
             params,
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
+            lora_request=adapter,
+            thinking=self._thinking,
+            markers=tools.markers + (THINK_OPEN, THINK_CLOSE) * (self._thinking is not False),
+            keep_start=body.truncation_side == "right",
         )
-        super().__init__(body, model, [request], startup.tokenizer)
+        super().__init__(body, model, [request], service)
         last = body.messages[-1]
         self._role = "assistant" if body.add_generation_prompt else last["role"]
         echoes = body.echo and last["role"] == self._role
         self._echo = content_text(last.get("content")) if echoes else ""
+        self._parsers: dict[int, MessageParser] = {}
+        self._calls: Counter[int] = Counter()
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         fields: Json = {}
@@ -58,13 +102,44 @@ class ChatReply(Reply):
         return fields
 
     def choice(self, output: RequestOutput, piece: CompletionOutput, first: bool) -> Json:
-        message = {"content": piece.text}
+        fields: Json = {}
+        message: Json = {"content": piece.text}
+        if self._thinking is not False or self._tools.make_parser:
+            message = self._parse(piece)
+            if piece.finish_reason == "stop" and self._calls[piece.index]:
+                fields["finish_reason"] = self._tools.finish_reason
         if first:
-            message = {"role": self._role, "content": self._echo + piece.text}
+            content = self._echo + (message.get("content") or "")
+            absent = not content and not self.body.stream and message.keys() - {"content"}
+            message |= {"role": self._role, "content": None if absent else content}
         logprobs = piece.logprobs and {
             "content": list(map(self._position, piece.token_ids, piece.logprobs))
         }
-        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+        return fields | {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+
+    def _parse(self, piece: CompletionOutput) -> Json:
+        if piece.index not in self._parsers:
+            reasoning = None if self._thinking is False else ReasoningParser(self._thinking)
+            calls = self._tools.make_parser() if self._tools.make_parser else None
+            self._parsers[piece.index] = MessageParser(reasoning, calls)
+        parsed = self._parsers[piece.index].push(piece.text, last=piece.finished())
+        message: Json = {"content": parsed.content} if parsed.content else {}
+        if parsed.reasoning and self.body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = parsed.reasoning
+        if calls_json := [made for call in parsed.calls if (made := self._call(piece.index, call))]:
+            message["tool_calls"] = calls_json
+        return message
+
+    def _call(self, choice: int, call: Call) -> Json | None:
+        if call.name is None:
+            return {"index": self._calls[choice] - 1, "function": {"arguments": call.arguments}}
+        if self._calls[choice] and not self.body.parallel_tool_calls:
+            return None
+        self._calls[choice] += 1
+        index = {"index": self._calls[choice] - 1} if self.body.stream else {}
+        # Mistral's templates take back only ids of nine letters and digits.
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        return index | {"id": call_id, "type": "function", "function": call._asdict()}
 
     def _position(self, token: int, entries: Logprobs) -> Json:
         def describe(token: int) -> Json:

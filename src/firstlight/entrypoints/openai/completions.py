@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from firstlight.engine.parsers.reasoning import thinks_first
 from firstlight.engine.request import make_request
-from firstlight.engine.startup import Startup
 from firstlight.entrypoints.openai.protocol import CompletionBody
-from firstlight.entrypoints.openai.reply import Json, Reply, finite, prompt_logprobs_json
+from firstlight.entrypoints.openai.reply import Reply, finite, prompt_logprobs_json
+from firstlight.entrypoints.openai.service import Json, Service
 
 
 class CompletionReply(Reply):
@@ -17,7 +18,8 @@ class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, model: str, startup: Startup) -> None:
+    def __init__(self, body: CompletionBody, service: Service) -> None:
+        startup, (model, adapter) = service.startup, service.model_named(body.model)
         # This is how clients score a text. The engine always makes a token, which we then drop.
         self._prompt_only = body.echo and body.max_tokens == 0
         self._offsets: Counter[tuple[str, int]] = Counter()
@@ -27,6 +29,7 @@ class CompletionReply(Reply):
             max_tokens=1 if self._prompt_only else body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
+            structured_outputs=body.constraint(),
         )
         requests = [
             make_request(
@@ -35,10 +38,13 @@ class CompletionReply(Reply):
                 params,
                 add_special_tokens=body.add_special_tokens,
                 cache_salt=body.cache_salt,
+                lora_request=adapter,
+                thinking=thinks_first(prompt, startup),
+                keep_start=body.truncation_side == "right",
             )
             for prompt in body.prompts()
         ]
-        super().__init__(body, model, requests, startup.tokenizer)
+        super().__init__(body, model, requests, service)
 
     def completion_tokens(self) -> int:
         return 0 if self._prompt_only else super().completion_tokens()

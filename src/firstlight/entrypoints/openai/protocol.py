@@ -5,26 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from firstlight.errors import Problem, RequestError, bad_field, show, suggestion
-from firstlight.settings import SamplingParams
+from firstlight.settings import SamplingParams, StructuredOutputsParams
 
 MAX_NESTING = 64
 MAX_CHOICES = 8192
+MAX_TOOLS = 512
 
 # They describe a request, and never change its answer.
 _DESCRIPTIVE = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-    | {"request_id", "parallel_tool_calls", "include_reasoning"}
+    | {"request_id", "guided_decoding_backend"}
 )
-# Features that are not here, with the values that ask for none of it. Clients send those unasked.
+# Features that a route may lack, with the values that ask for nothing. Clients send those unasked.
 _OFF: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "best_of": (1,),
     "suffix": ("",),
     "use_beam_search": (False,),
@@ -32,14 +32,58 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "priority": (0,),
     "spaces_between_special_tokens": (True,),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice"), ()),
-    **dict.fromkeys(("guided_grammar", "truncate_prompt_tokens", "reasoning_effort"), ()),
-    **dict.fromkeys(("chat_template", "documents", "mm_processor_kwargs"), ()),
+    **dict.fromkeys(("mm_processor_kwargs", "thinking_token_budget", "logprob_token_ids"), ()),
 }
-# Set by each route, since the two spell them differently.
-_SHARED_PARAMS = [
-    f.name for f in fields(SamplingParams) if f.name not in ("logprobs", "detokenize")
-]
+# Each route sets these itself, since the two spell them differently.
+_OWN_PARAMS = ("logprobs", "detokenize", "structured_outputs", "guided_decoding")
+_SHARED_PARAMS = [f.name for f in fields(SamplingParams) if f.name not in _OWN_PARAMS]
+_GUIDED = ("json", "regex", "choice", "grammar")
+
+
+class JsonSchemaFormat(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchemaFormat | None = None
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        if self.type == "json_schema":
+            if self.json_schema is None or self.json_schema.schema is None:
+                found, expected = "no json_schema.schema", "a JSON schema there"
+                raise bad_field("response_format", found=found, expected=expected)
+            return StructuredOutputsParams(json=self.json_schema.schema)
+        if self.type == "structural_tag":
+            return StructuredOutputsParams(structural_tag=msgspec.json.encode(self).decode())
+        return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
+
+
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+    disable_fallback: bool = False
+
+
+class FunctionName(msgspec.Struct):
+    name: str
+
+
+class NamedToolChoice(msgspec.Struct):
+    function: FunctionName
+    type: Literal["function"] = "function"
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -48,8 +92,15 @@ class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_obfuscation: bool | None = None  # padding that clients discard
 
 
-class Body(msgspec.Struct, kw_only=True):
+class ModelBody(msgspec.Struct, kw_only=True):
     model: str | None = None
+
+    def is_slow_to_prepare(self) -> bool:
+        """Whether it brings a grammar or a template to compile."""
+        return False
+
+
+class Body(ModelBody, kw_only=True):
     n: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -75,6 +126,39 @@ class Body(msgspec.Struct, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        asked = {"response_format": self.response_format and self.response_format.constraint()}
+        if self.structured_outputs:
+            options = msgspec.structs.asdict(self.structured_outputs)
+            asked["structured_outputs"] = StructuredOutputsParams(**options)
+        for kind in _GUIDED:
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                asked[f"guided_{kind}"] = StructuredOutputsParams(**{kind: value})
+        given = {name: params for name, params in asked.items() if params}
+        # Clients of old servers send JSON mode beside a schema, which says more.
+        if len(given) == 2 and given.get("response_format") == StructuredOutputsParams(
+            json_object=True
+        ):
+            given = {n: p for n, p in given.items() if p.kind == "json"} or given
+        if len(given) > 1:
+            raise bad_field(min(given), found=" and ".join(given), expected="only one constraint")
+        params = next(iter(given.values()), None)
+        if params and self.guided_whitespace_pattern:
+            params.whitespace_pattern = self.guided_whitespace_pattern
+        return params
+
+    def is_slow_to_prepare(self) -> bool:
+        return self.constraint() is not None
 
     def sampling_params(self, defaults: Mapping[str, Any], **overrides: Any) -> SamplingParams:
         given = {name: getattr(self, name) for name in _SHARED_PARAMS} | overrides
@@ -106,21 +190,78 @@ class ChatBody(Body, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    parallel_tool_calls: bool = True
+
+    def is_slow_to_prepare(self) -> bool:
+        forced = self.tool_choice not in (None, "none", "auto")
+        return forced or self.chat_template is not None or self.constraint() is not None
 
 
-B = TypeVar("B", bound=Body)
+class TokenizeBody(ModelBody, kw_only=True):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    reasoning_effort: str | None = None
+    tools: list[dict[str, Any]] | None = None
+
+    def is_slow_to_prepare(self) -> bool:
+        return self.chat_template is not None
+
+
+class DetokenizeBody(ModelBody, kw_only=True):
+    tokens: list[int]
+
+
+def functions(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+    """They stay as they came, since a template writes their keys in that order."""
+    if len(tools or ()) > MAX_TOOLS:
+        raise bad_field("tools", found=f"{len(tools or ()):,}", expected=f"at most {MAX_TOOLS}")
+    found = []
+    for tool in tools or ():
+        function = tool.get("function") if tool.get("type", "function") == "function" else None
+        if not (
+            isinstance(function, dict)
+            and isinstance(function.get("name"), str)
+            and function["name"]
+            and isinstance(function.get("parameters"), dict | None)
+        ):
+            expected = "a function with a name, and a schema as its parameters"
+            raise bad_field("tools", found=show(tool), expected=expected, fix="Correct that tool.")
+        found.append(function)
+    return found
+
+
+B = TypeVar("B", bound=ModelBody)
 
 
 def read_body(data: bytes, kind: type[B]) -> B:
-    given = {name: value for name, value in _read_object(data).items() if value is not None}
+    return convert_body(read_object(data), kind)
+
+
+def convert_body(fields: Mapping[str, Any], kind: type[B]) -> B:
+    given = {name: value for name, value in fields.items() if value is not None}
     for name, value in given.items():
+        if name in kind.__struct_fields__:
+            continue
         if name in _OFF and value not in _OFF[name]:
-            what, fix = f"Firstlight does not support {name}", "Leave it out."
+            what, fix = f"Firstlight does not support {name} here", "Leave it out."
             raise RequestError(
                 Problem("unsupported-field", what, show(value), "no value", fix), name
             )
-        if name not in (*kind.__struct_fields__, *_OFF, *_DESCRIPTIVE):
+        if name not in (*_OFF, *_DESCRIPTIVE):
             fix = suggestion(name, kind.__struct_fields__).strip() or "Leave it out."
             problem = Problem("unknown-field", "Unknown field", show(name), "a known one", fix)
             raise RequestError(problem, name[:120])
@@ -129,12 +270,12 @@ def read_body(data: bytes, kind: type[B]) -> B:
         body = msgspec.convert(given, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise _invalid(str(error), given) from None
-    if body.stream_options is not None and not body.stream:
+    if isinstance(body, Body) and body.stream_options is not None and not body.stream:
         raise bad_field("stream_options", found="no stream", expected="stream set to true")
     return body
 
 
-def _read_object(data: bytes) -> dict[str, Any]:
+def read_object(data: bytes) -> dict[str, Any]:
     def malformed(found: str) -> RequestError:
         expected = f"a JSON object, nested at most {MAX_NESTING} deep"
         what, fix = "The request's body cannot be read", "Check its quotes and brackets."

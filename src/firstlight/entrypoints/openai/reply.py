@@ -6,14 +6,12 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput, Update
 from firstlight.engine.request import Request
 from firstlight.entrypoints.openai.protocol import Body, StreamOptions
-from firstlight.inputs.tokenizer import Tokenizer
-
-Json = dict[str, Any]
+from firstlight.entrypoints.openai.service import Json, Service
 
 # JSON has no minus infinity, and this is what OpenAI writes for it.
 _LOWEST_LOGPROB = -9999.0
@@ -47,10 +45,8 @@ class Reply(ABC):
     chunk_object: ClassVar[str]
     opens_with_empty_chunk: ClassVar[bool] = False
 
-    def __init__(
-        self, body: Body, model: str, requests: list[Request], tokenizer: Tokenizer
-    ) -> None:
-        self.body, self.requests, self.tokenizer = body, requests, tokenizer
+    def __init__(self, body: Body, model: str, requests: list[Request], service: Service) -> None:
+        self.body, self.requests, self.tokenizer = body, requests, service.startup.tokenizer
         self._head = {
             "id": self.id_prefix + secrets.token_hex(16),
             "created": int(time.time()),
@@ -58,6 +54,8 @@ class Reply(ABC):
         }
         self._outputs = {r: RequestOutput.empty(str(i), r) for i, r in enumerate(requests)}
         self._options = body.stream_options or StreamOptions()
+        if service.settings.enable_force_include_usage:
+            self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
 
     @abstractmethod
     def choice(self, output: RequestOutput, piece: CompletionOutput, first: bool) -> Json:
@@ -101,6 +99,16 @@ class Reply(ABC):
     def last_chunks(self) -> Iterator[Json]:
         if self._options.include_usage:
             yield self._chunk([]) | {"usage": self._usage()}
+
+    def summary(self) -> str:
+        usage = self._usage()
+        endings = {
+            c.finish_reason or "abandoned" for o in self._outputs.values() for c in o.outputs
+        }
+        return (
+            f"{self._head['id']}: {usage['prompt_tokens']} tokens in, "
+            f"{usage['completion_tokens']} out, {' and '.join(sorted(endings))}"
+        )
 
     def completion_tokens(self) -> int:
         return sum(len(c.token_ids) for output in self._outputs.values() for c in output.outputs)

@@ -1,0 +1,102 @@
+"""The adapters that requests may name, and the slots that they take turns in."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from firstlight.checkpoint import hub
+from firstlight.checkpoint.source import is_hub_name
+from firstlight.errors import FirstlightError, Problem, RequestError, bad_field, show
+from firstlight.formats.lora import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    Adapter,
+    adapter_identity,
+    read_adapter,
+)
+from firstlight.planner import Plan
+from firstlight.settings import LoRARequest
+
+_REMEMBERED = 256
+
+
+def locate_adapter(path: str) -> Path:
+    folder = Path(os.path.expanduser(path))
+    if os.path.isdir(folder):
+        return folder
+    if not is_hub_name(path) or os.path.exists(folder):
+        raise hub.not_found(
+            path, "no such folder", f"{hub.nearby(folder)}Name the folder that holds {CONFIG_FILE}."
+        )
+    return hub.download(path, None, [CONFIG_FILE, WEIGHTS_FILE])
+
+
+def rank_problem(adapter: Adapter, limit: int) -> Problem | None:
+    if adapter.rank <= limit:
+        return None
+    return Problem(
+        "adapter-mismatch",
+        f"The adapter in {adapter.folder} has too high a rank",
+        found=str(adapter.rank),
+        expected=f"at most --max-lora-rank, {limit}",
+        fix=f"Start with --max-lora-rank {adapter.rank}.",
+        changes={"max_lora_rank": adapter.rank},
+    )
+
+
+class AdapterLibrary:
+    """Checks an adapter once for as long as its files stay the same. Any thread may use it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._lock = plan, threading.Lock()
+        self._folders: dict[str, Path] = {}
+        self._checked: OrderedDict[bytes, Adapter] = OrderedDict()
+
+    def find(self, request: LoRARequest) -> Adapter:
+        if not isinstance(request, LoRARequest):
+            raise bad_field("lora_request", found=show(request), expected="a LoRARequest")
+        if (slots := self._plan.adapter_slots) is None:
+            fix = "Start with --enable-lora, or enable_lora=True."
+            raise bad_field("lora_request", found="no room for adapters", expected="some", fix=fix)
+        try:
+            with self._lock:
+                adapter = self._read(request.path)
+        except FirstlightError as error:
+            raise RequestError(error.problems[0], "lora_request") from None
+        if problem := rank_problem(adapter, slots.rank):
+            raise RequestError(problem, "lora_request")
+        return adapter
+
+    def _read(self, path: str) -> Adapter:
+        folder = self._folders.get(path) or locate_adapter(path)
+        if not os.path.isdir(path):
+            self._folders[path] = folder  # the Hub is asked only once
+        identity = adapter_identity(folder)
+        if identity not in self._checked:
+            self._checked[identity] = read_adapter(folder.absolute(), self._plan.graph)
+            if len(self._checked) > _REMEMBERED:
+                self._checked.popitem(last=False)
+        return self._checked[identity]
+
+
+class Slots:
+    """Keeps the most recently used adapters loaded."""
+
+    def __init__(self, count: int, load: Callable[[int, Adapter], None]) -> None:
+        self._load, self._free = load, list(range(count))
+        self._loaded: OrderedDict[bytes, int] = OrderedDict()
+
+    def place(self, adapter: Adapter, needed: Collection[bytes]) -> int:
+        """`needed` are the identities of all the step's adapters, which must stay."""
+        if adapter.identity not in self._loaded:
+            if not self._free:
+                idle = next(other for other in self._loaded if other not in needed)
+                self._free.append(self._loaded.pop(idle))
+            self._load(self._free[-1], adapter)
+            self._loaded[adapter.identity] = self._free.pop()
+        self._loaded.move_to_end(adapter.identity)
+        return self._loaded[adapter.identity]

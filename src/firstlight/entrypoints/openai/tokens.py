@@ -1,0 +1,33 @@
+"""POST /tokenize and /detokenize"""
+
+from __future__ import annotations
+
+from firstlight.engine.request import checked_ids, readable_characters
+from firstlight.entrypoints.openai.chat_completions import render
+from firstlight.entrypoints.openai.protocol import DetokenizeBody, TokenizeBody
+from firstlight.entrypoints.openai.service import Json, Service
+from firstlight.errors import bad_field
+
+# Clients count tokens to learn by how much a text is too long.
+_ALWAYS_READ_CHARACTERS = 2**20
+
+
+def tokenize(body: TokenizeBody, service: Service) -> Json:
+    service.model_named(body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise bad_field("prompt", found="both or neither", expected="a prompt, or messages")
+    tokenizer, context = service.startup.tokenizer, service.startup.plan.memory.max_model_len
+    text = render(body, service) if body.prompt is None else body.prompt
+    if len(text) > (limit := max(readable_characters(context), _ALWAYS_READ_CHARACTERS)):
+        found, expected = f"{len(text):,} characters", f"at most {limit:,}"
+        raise bad_field("prompt", found=found, expected=expected, fix="Send it in pieces.")
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    tokens = tokenizer.encode(text, special)
+    names = list(map(tokenizer.token_name, tokens)) if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(body: DetokenizeBody, service: Service) -> Json:
+    service.model_named(body.model)
+    tokens = checked_ids("tokens", body.tokens, service.startup.plan.graph.vocab_size)
+    return {"prompt": service.startup.tokenizer.decode(tokens)}

@@ -1,0 +1,184 @@
+"""`firstlight run-batch`"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from firstlight.engine.engine import Engine
+from firstlight.engine.request import Request
+from firstlight.engine.startup import prepare
+from firstlight.entrypoints.batch_files import Answers, Line, read_lines
+from firstlight.entrypoints.flags import describe_flags, from_environment, read_engine_flags
+from firstlight.entrypoints.openai import protocol
+from firstlight.entrypoints.openai.chat_completions import ChatReply
+from firstlight.entrypoints.openai.completions import CompletionReply
+from firstlight.entrypoints.openai.reply import Reply
+from firstlight.entrypoints.openai.service import Json, Service, explain, too_large
+from firstlight.entrypoints.progress import progress_bar
+from firstlight.errors import FirstlightError, bad_field, counted, refusal, show
+from firstlight.planner.report import announce, printable
+from firstlight.settings import Settings, flag_name, values
+from firstlight.settings.option import Option, read_options
+from firstlight.worker import Worker
+
+_OPTIONS = {
+    "input_file": Option(values.text, "Requests in OpenAI's batch format, one a line. Also -i."),
+    "output_file": Option(values.text, "Where answers are appended. Also -o."),
+}
+_ROUTES: dict[str, tuple[Any, Callable[[Any, Service], Reply]]] = {
+    "/v1/chat/completions": (protocol.ChatBody, ChatReply),
+    "/v1/completions": (protocol.CompletionBody, CompletionReply),
+}
+
+
+def usage() -> str:
+    return (
+        "usage: firstlight run-batch -i IN.jsonl -o OUT.jsonl --model MODEL [serve's options]\n\n"
+        "Run it again after any interruption, and it answers only the lines that remain.\n\n"
+        f"{describe_flags(_OPTIONS.items())}"
+    )
+
+
+def run(words: Sequence[str]) -> int:
+    given = read_engine_flags(words, _OPTIONS, {"-i": "--input-file", "-o": "--output-file"})
+    files = read_options({name: given.pop(name, None) for name in _OPTIONS}, _OPTIONS, flag_name)
+    if len(files) < 2:
+        what, fix = "A batch job needs two files", "Add -i IN.jsonl -o OUT.jsonl."
+        raise refusal(
+            "bad-option", what, found=counted(len(files), "file"), expected="both", fix=fix
+        )
+    settings, problems = Settings.salvage(from_environment() | given, flag_name)
+    if not settings.model:
+        problems.raise_any()
+    requests, output = (Path(os.path.expanduser(files[name])) for name in _OPTIONS)
+    job = os.path.realpath(settings.model) if os.path.isdir(settings.model) else settings.model
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    answers, finished = Answers(output, requests, job), False
+    try:
+        if answers.kept:
+            _say(f"{output} has {answers.kept:,} of the {answers.total:,} answers already.")
+        if answers.kept < answers.total or problems:
+            startup = prepare(settings, earlier=problems, announce=announce)
+            batch = _Batch(Engine(startup, Worker(startup.plan)), Service(startup), answers)
+            batch.run(line for line in read_lines(requests, job) if not answers.has(line.ordinal))
+        finished = True
+    except KeyboardInterrupt:
+        _say("Stopped. The same command goes on from here.")
+        raise
+    finally:
+        answers.close(discard_if_empty=not finished)
+    _say(
+        f"{output} answers all {counted(answers.total, 'line')}, {answers.failed:,} with an error."
+    )
+    return 0
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@dataclass(eq=False)
+class _Pending:
+    line: Line
+    custom_id: Any
+    reply: Reply
+    choices_left: int
+
+
+class _Batch:
+    def __init__(self, engine: Engine, service: Service, answers: Answers) -> None:
+        self._engine, self._service, self._answers = engine, service, answers
+        self._pending: dict[Request, _Pending] = {}
+        self._written = 0
+
+    def run(self, lines: Iterator[Line]) -> None:
+        engine, answers = self._engine, self._answers
+        with progress_bar(answers.total, True, answers.kept) as advance:
+            while True:
+                # Only enough is read ahead to refill the engine, so memory is flat.
+                while len(engine.scheduler.waiting) < self._service.settings.max_num_seqs and (
+                    line := next(lines, None)
+                ):
+                    self._start(line)
+                updates = engine.step() if engine.busy else []
+                for update in updates:
+                    if (pending := self._pending.get(update.request)) is None:
+                        continue
+                    if update.failure:
+                        self._finish(pending, FirstlightError(update.failure))
+                        continue
+                    pending.reply.add(update)
+                    pending.choices_left -= update.finish_reason is not None
+                    if not pending.choices_left:
+                        self._finish(pending)
+                advance(self._written, len(updates))
+                self._written = 0
+                if not engine.busy and not updates:
+                    return
+
+    def _start(self, line: Line) -> None:
+        custom_id = None
+        try:
+            if line.text is None:
+                raise too_large()
+            fields = protocol.read_object(line.text.encode(errors="surrogatepass"))
+            custom_id = fields.get("custom_id")
+            reply = self._reply_for(fields, line)
+        except FirstlightError as error:
+            self._write_error(line, custom_id, error)
+            return
+        pending = _Pending(line, custom_id, reply, sum(r.params.n for r in reply.requests))
+        for request in reply.requests:
+            self._pending[request] = pending
+            self._engine.add(request)
+
+    def _reply_for(self, fields: Json, line: Line) -> Reply:
+        url, method, given = fields.get("url"), fields.get("method", "POST"), fields.get("body")
+        for name, valid, expected in (
+            ("custom_id", type(fields.get("custom_id")) in (str, int), "a string"),
+            ("method", str(method).upper() == "POST", "POST"),
+            ("url", isinstance(url, str) and url in _ROUTES, " or ".join(_ROUTES)),
+            ("body", isinstance(given, dict), "a request, as an object"),
+        ):
+            if not valid:
+                found = show(fields[name]) if name in fields else "no value"
+                raise bad_field(name, found=found, expected=expected, fix="Correct the line.")
+        kind, make_reply = _ROUTES[str(url)]
+        body = protocol.convert_body(fields["body"], kind)
+        if body.stream:
+            raise bad_field("stream", found="true", expected="no stream in a batch")
+        if body.seed is None:
+            # From the line, so that an interruption changes no answer.
+            body.seed = (line.mark + self._service.settings.seed) % 2**63
+        return make_reply(body, self._service)
+
+    def _finish(self, pending: _Pending, error: FirstlightError | None = None) -> None:
+        for request in pending.reply.requests:
+            del self._pending[request]
+            self._engine.abort(request)
+        if error:
+            self._write_error(pending.line, pending.custom_id, error)
+        else:
+            self._write(pending.line, pending.custom_id, 200, pending.reply.whole(), None)
+
+    def _write_error(self, line: Line, custom_id: Any, error: FirstlightError) -> None:
+        body = explain(error)
+        message = f"Line {line.number}: {body['error']['message']}"
+        if not self._answers.failed:
+            _say(f"{message} The job goes on.")
+        summary = {"code": error.problems[0].code, "message": message, "line": line.number}
+        self._write(line, custom_id, body["error"]["code"], body, summary)
+
+    def _write(
+        self, line: Line, custom_id: Any, status: int, body: Json, error: Json | None
+    ) -> None:
+        response = {"status_code": status, "request_id": line.row_id, "body": body}
+        self._answers.add(line, {"custom_id": custom_id, "response": response, "error": error})
+        self._written += 1

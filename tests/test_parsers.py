@@ -1,0 +1,157 @@
+"""Reasoning and tool calls are read alike, however the text is cut."""
+
+import json
+import random
+
+import pytest
+
+from firstlight.engine.parsers import MessageParser, forced
+from firstlight.engine.parsers.dialects import DIALECTS, dialect_for_template
+from firstlight.engine.parsers.reasoning import ReasoningParser, is_thinking_after
+
+TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object", "m": ["string", "null"]}
+TOOLS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}
+F, G = '{"name": "f", "arguments": {"s": "é"}}', '{"name": "g", "arguments": {}}'
+CALL_F, CALL_G = ("f", {"s": "é"}), ("g", {})
+
+
+def xml(name, **parameters):
+    body = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in parameters.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+# The dialect, what the model wrote, and the content and calls in it. None: all of it is content.
+CASES = [
+    (
+        "hermes",
+        f"Well.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n",
+        "Well.",
+        [CALL_F, CALL_G],
+    ),
+    ("hermes", '<tool_call>{"name": "g"}', "", [CALL_G]),
+    (
+        "hermes",
+        '<tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>',
+        "",
+        [("f", {"n": 1})],
+    ),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": {"s": "\\"</tool_call>"}}</tool_call>',
+        "",
+        [("f", {"s": '"</tool_call>'})],
+    ),
+    ("hermes", f"<tool_call>{G}</tool_call> Done. ", " Done. ", [CALL_G]),
+    ("hermes", 'a <tool_call>{"name": oops}</tool_call> b', None, []),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "cut sh', None, []),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "\\ud800"}}</tool_call>', None, []),
+    ("hermes", "  1 < 2 <tool_ca", None, []),
+    (
+        "llama3_json",
+        '<|python_tag|>{"name": "f", "parameters": {"s": "é"}}; ' + G,
+        "",
+        [CALL_F, CALL_G],
+    ),
+    ("llama3_json", '\n{"name": "g"}', "", [CALL_G]),
+    ("llama3_json", '{"name": "Ada", "born": 1815}', None, []),
+    ("llama3_json", f"Write {G}; like so;", None, []),
+    ("mistral", f"[TOOL_CALLS] [{F}, {G}]", "", [CALL_F, CALL_G]),
+    ("mistral", 'So [TOOL_CALLS]f[ARGS]{"s": "é"}[TOOL_CALLS]g{}', "So", [CALL_F, CALL_G]),
+    ("mistral", "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", "", [CALL_G]),
+    ("mistral", "[1] and [TOOL_CALLS] no", None, []),
+    (
+        "qwen3_coder",
+        "Sure\n\n" + xml("f", s="007\n x", n=7, b=True, o='{"a": 1}', m="null") + "\n" + xml("g"),
+        "Sure",
+        [("f", {"s": "007\n x", "n": 7, "b": True, "o": {"a": 1}, "m": None}), CALL_G],
+    ),
+    (
+        "qwen3_xml",
+        xml("f", s="a </parameter> b", n="many"),
+        "",
+        [("f", {"s": "a </parameter> b", "n": "many"})],
+    ),
+    (
+        "qwen3_xml",
+        "<function=f><parameter=s>\né\n<parameter=n>\n1\n</function>",
+        "",
+        [("f", {"s": "é", "n": 1})],
+    ),
+    ("qwen3_xml", "<tool_call>\n<function=f>\n<parameter=s>\ncut sh", None, []),
+    ("required", f"[{F}, {G}]", "", [CALL_F, CALL_G]),
+]
+
+
+def parse(dialect, thinking, pieces):
+    calls = (forced.Required if dialect == "required" else DIALECTS[dialect])(TOOLS)
+    parser = MessageParser(ReasoningParser(thinking), calls)
+    parts = [parser.push(piece, last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
+    reasoning, content = (
+        "".join(getattr(p, key) for p in parts) for key in ("reasoning", "content")
+    )
+    return reasoning, content, [(c.name, json.loads(c.arguments)) for p in parts for c in p.calls]
+
+
+@pytest.mark.parametrize(("dialect", "text", "content", "calls"), CASES)
+def test_what_models_write(dialect, text, content, calls):
+    expected = (text if content is None else content, calls)
+    assert parse(dialect, None, [text]) == parse(dialect, None, list(text)) == ("", *expected)
+    thought = f"<think>{text}</think>{text}"
+    assert (
+        parse(dialect, None, [thought]) == parse(dialect, None, list(thought)) == (text, *expected)
+    )
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text", "reasoning", "content"),
+    [
+        ("qwen3", "assistant\n", "\n<think>a</think>b", "a", "b"),
+        ("qwen3", "assistant\n", "b <think>", "", "b <think>"),
+        ("qwen3", "assistant\n", "<think>a</thi", "a</thi", ""),
+        ("qwen3", "<think>\n", "a</think>b</think>", "a", "b</think>"),
+        ("qwen3", "<think>\n\n</think>\n\n", "<think>b", "", "<think>b"),
+        ("deepseek_r1", "assistant\n", "a</think>b", "a", "b"),
+        ("deepseek_r1", "assistant\n", "<think>a</think>b", "a", "b"),
+        ("deepseek_r1", "</think>", "b", "", "b"),
+    ],
+)
+def test_reasoning(parser, prompt, text, reasoning, content):
+    thinking = is_thinking_after(prompt, parser)
+    assert parse("hermes", thinking, list(text)) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize("dialect", [*DIALECTS, "required"])
+def test_how_text_is_cut_never_matters(dialect):
+    rng = random.Random(dialect)
+    own = [text for name, text, _, _ in CASES if name[:5] == dialect[:5]]
+    scraps = [*'<>{}[]"\\ \n;,', "<think>", "</think>", "x"]
+    with_calls = 0
+    for _ in range(1500):
+        spans = []
+        for text in rng.choices(own, k=rng.randint(1, 3)):
+            damaged = text[rng.randrange(len(text)) :][: rng.randrange(60)]
+            spans += [rng.choice([text, text, damaged]), *rng.choices(scraps, k=rng.randrange(3))]
+        text, thinking = "".join(spans), rng.choice([None, False, True])
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 5, len(text)])))
+        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        whole = parse(dialect, thinking, [text])
+        assert parse(dialect, thinking, pieces) == whole, pieces
+        with_calls += bool(whole[2])
+    assert with_calls > 100
+
+
+@pytest.mark.parametrize(
+    ("template", "dialect"),
+    [
+        ("<tool_call>\\n<function=example_function_name>", "qwen3_coder"),
+        ("within <tool_call></tool_call> XML tags", "hermes"),
+        ("{{- '[TOOL_CALLS] [' }}", "mistral"),
+        (
+            'Respond in the format {"name": function name, "parameters": dictionary of',
+            "llama3_json",
+        ),
+        ("{{ message.content }}", None),
+    ],
+)
+def test_a_template_gives_its_dialect_away(template, dialect):
+    assert dialect_for_template(template) == dialect

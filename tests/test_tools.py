@@ -1,0 +1,206 @@
+"""Tool calls and reasoning, through the real openai client."""
+
+import json
+import random
+
+import jsonschema
+import openai
+import pytest
+import tokenizers
+
+from firstlight import LLM
+from tests.support.checkpoints import EOS, byte_level_tokenizer, copy_checkpoint
+from tests.support.servers import client_of, serving, serving_here
+
+ASK = [{"role": "user", "content": "Weather in Oslo?"}]
+PLACE = {
+    "type": "object",
+    "properties": {
+        "city": {"$ref": "#/$defs/city"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "days"],
+    "$defs": {"city": {"enum": ["Oslo", "Zürich"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
+    {"type": "function", "function": {"name": "now"}},
+]
+TEMPLATE = """
+{%- for tool in tools or [] %}{{ tool.function.name }} {% endfor %}
+{%- for m in messages %}{{ m.role }}:{% if m.reasoning_content %}<think>{{ m.reasoning_content }}
+{%- endif %}{{ m.content }}
+{%- for call in m.tool_calls %}<tool_call>{{ call.function.arguments.city }}
+{%- endfor %};{% endfor %}{% if enable_thinking is false %}<think></think>{% endif %}"""
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>"]
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    """Its markers are special tokens, which a plain reply would hide."""
+    folder = copy_checkpoint(tiny, tmp_path_factory.mktemp("tools") / "model")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(MARKERS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+class Puppet:
+    """A server whose model begins with a script, wherever a grammar allows that."""
+
+    def __init__(self, folder, **options):
+        self.llm, self.script = LLM(folder, served_model_name="m", **options), []
+        step = self.llm.llm_engine.runner.step
+
+        def scripted(chunks):
+            [draws] = [chunk.draws for chunk in chunks]
+            drawn = step(chunks)
+            if drawn and self.script:
+                token, mask = self.script.pop(0), draws[0].mask
+                assert mask is None or mask[token >> 3] >> (token & 7) & 1
+                return [drawn[0]._replace(token=token)]
+            return drawn
+
+        self.llm.llm_engine.runner.step = scripted
+
+    def tokens(self, text, rng=None):
+        """With `rng`, the text is tokenised in pieces, so that its markers fall apart too."""
+        cuts = sorted(rng.sample(range(len(text)), len(text) // 5)) if rng else []
+        pieces = (text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True))
+        return [token for piece in pieces for token in self.llm.get_tokenizer().encode(piece)]
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    extra = message.model_extra
+    assert extra.get("reasoning") == extra.get("reasoning_content")
+    return extra.get("reasoning"), message.content or None, calls, choice.finish_reason
+
+
+def both_ways(client, before=lambda: None, **request):
+    """The plain reply, once a stream that the client has joined is seen to equal it."""
+    request = {"model": "m", "messages": ASK, "seed": 1, "max_tokens": 400} | request
+    before()
+    plain = client.chat.completions.create(**request)
+    before()
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**request, stream=True):
+        state.handle_chunk(chunk)
+    joined = state.current_completion_snapshot
+    assert list(map(summary, joined.choices)) == list(map(summary, plain.choices))
+    return plain.choices
+
+
+CALL = '{"name": "weather", "arguments": {"city": "Zürich", "days": 2}}'
+NOW = '{"name": "now", "arguments": {}}'
+WRITTEN = {
+    None: f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{NOW}</tool_call>",
+    "llama3_json": f"<|python_tag|>{CALL}; {NOW}",
+    "mistral": f"[TOOL_CALLS][{CALL}, {NOW}]",
+    "qwen3_xml": "<tool_call><function=weather><parameter=city>Zürich</parameter>"
+    "<parameter=days>2</parameter></function></tool_call><function=now></function>",
+}
+
+
+@pytest.mark.parametrize("parser", WRITTEN)
+def test_calls_that_the_model_chooses(folder, parser):
+    puppet, rng = Puppet(folder, tool_call_parser=parser), random.Random(0)
+    text = f"<think>北京?</think>{WRITTEN[parser]}"
+    calls = [("weather", {"city": "Zürich", "days": 2}), ("now", {})]
+
+    def says(text, rng=None):
+        return lambda: puppet.script.__init__([*puppet.tokens(text, rng), EOS])
+
+    with serving_here(puppet.llm.llm_engine) as url:
+        client = client_of(url)
+        for cutter in [None, *[rng] * 4]:
+            [choice] = both_ways(client, says(text, cutter), tools=TOOLS)
+            assert summary(choice) == ("北京?", None, calls, "tool_calls")
+            assert len({call.id for call in choice.message.tool_calls}) == 2
+        [choice] = both_ways(client, says(text + " HALT more", rng), tools=TOOLS, stop=" HALT")
+        assert summary(choice) == ("北京?", None, calls, "tool_calls")
+        [choice] = both_ways(client, says(text), tools=TOOLS, parallel_tool_calls=False)
+        assert summary(choice)[2] == calls[:1]
+        [choice] = both_ways(client, says(text), tools=TOOLS, tool_choice="none")
+        assert "Zürich" in choice.message.content and choice.finish_reason == "stop"
+        hidden = {"include_reasoning": False}
+        [choice] = both_ways(client, says("<think>a</think>b"), tools=TOOLS, extra_body=hidden)
+        assert summary(choice) == (None, "b", [], "stop")
+
+
+def test_a_grammar_waits_for_the_reasoning(folder):
+    puppet = Puppet(folder)
+    named = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    with serving_here(puppet.llm.llm_engine) as url:
+        client = client_of(url)
+        thought = puppet.tokens("<think>no { json</think>")
+        [choice] = both_ways(client, lambda: puppet.script.extend(thought), **named)
+        reasoning, _, [(_, arguments)], _ = summary(choice)
+        assert reasoning == "no { json"
+        jsonschema.validate(arguments, PLACE)
+        direct = {"chat_template_kwargs": {"enable_thinking": False}}
+        assert summary(both_ways(client, **named, extra_body=direct)[0])[0] is None
+
+
+def test_a_conversation_can_carry_its_calls_back(folder):
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "f", "arguments": '{"city": "Oslo"}'},
+    }
+    messages = [
+        {"role": "developer", "content": "d"},
+        {"role": "assistant", "content": None, "reasoning": "r", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "cold"},
+    ]
+    [output] = LLM(folder).chat(messages, tools=TOOLS, use_tqdm=False)
+    assert output.prompt == "weather now system:d;assistant:<think>r<tool_call>Oslo;tool:cold;"
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    """A random model, whose template knows nothing of tools."""
+    with serving(tiny, "--served-model-name", "m", "--enable-auto-tool-choice") as server:
+        yield client_of(server.url)
+
+
+def test_forced_calls_need_nothing_of_the_template(plain):
+    schemas = {"weather": PLACE, "now": {"const": {}}}
+    seen = set()
+    closing = {str(byte_level_tokenizer().token_to_id("]")): 3}  # or the list may never end
+    for choice in both_ways(plain, tools=TOOLS, tool_choice="required", n=12, logit_bias=closing):
+        _, content, calls, reason = summary(choice)
+        assert (content, reason) == (None, "tool_calls") and calls
+        for name, arguments in calls:
+            jsonschema.validate(arguments, schemas[name])
+            seen.add(name)
+    assert seen == set(schemas)
+    single = both_ways(plain, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, n=8)
+    assert {len(choice.message.tool_calls) for choice in single} == {1}
+    [named] = both_ways(
+        plain, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "now"}}
+    )
+    assert summary(named) == (None, None, [("now", {})], "stop")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"tools": TOOLS}, "--tool-call-parser"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "'weather', 'now'"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": TOOLS * 300, "tool_choice": "none"}, "at most 512"),
+        ({"tools": TOOLS, "tool_choice": "required", "guided_regex": "a"}, "format too"),
+        ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
+            "JSON arguments",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_a_400(plain, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        plain.chat.completions.create(model="m", messages=ASK, extra_body=fields)
