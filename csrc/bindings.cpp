@@ -1,6 +1,7 @@
 // The Python module. Arrays are borrowed: firstlight.backends.cpu keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -103,6 +104,39 @@ void bind_device(nb::module_& m) {
       });
 }
 
+// Python calls the collectives itself for the reference backend, and to try the links.
+void bind_exchange(nb::module_& m) {
+  const auto alone = [] { return Device(*supported_kernels().back().second, 1, nullptr, 0); };
+  nb::class_<Exchange>(m, "Exchange")
+      .def(
+          "__init__",
+          [](Exchange* self, Bytes memory, int ranks, int rank,
+             std::optional<Exchange::Swap> swap) {
+            new (self) Exchange(reinterpret_cast<char*>(memory.data()), memory.size(), ranks, rank,
+                                swap.value_or(nullptr));
+          },
+          "memory"_a.noconvert(), "ranks"_a, "rank"_a, "swap"_a.none(), nb::keep_alive<1, 2>())
+      .def_prop_ro("rank", &Exchange::rank)
+      .def("is_waiting", &Exchange::is_waiting)
+      .def(
+          "sum",
+          [=](Exchange& self, Buffer x, Buffer out, bool add) {
+            require(x.shape(0) == out.shape(0) && x.shape(1) == out.shape(1), "the rows differ");
+            nb::gil_scoped_release release;
+            Device device = alone();
+            self.sum(device, rows_of(x), int(x.shape(0)), rows_of(out), add);
+          },
+          "x"_a.noconvert(), "out"_a.noconvert(), "add"_a)
+      .def(
+          "gather",
+          [=](Exchange& self, Buffer x, std::vector<int> ends) {
+            nb::gil_scoped_release release;
+            Device device = alone();
+            self.gather(device, rows_of(x), int(x.shape(0)), ends);
+          },
+          "x"_a.noconvert(), "ends"_a);
+}
+
 void bind_weights(nb::module_& m) {
   using Place = std::tuple<int, int, int>;
   const auto placement = [](Place p) {
@@ -186,8 +220,8 @@ void bind_program(nb::module_& m) {
             new (self) Program(device, {rows, vocab, blocks, hidden});
           },
           nb::keep_alive<1, 2>())
-      .def("embed", [](Program& self, const Matrix& table, float scale,
-                       Buffer out) { self.add(embed_op(table, scale, rows_of(out))); })
+      .def("embed", [](Program& self, const Matrix& table, int first, float scale,
+                       Buffer out) { self.add(embed_op(table, first, scale, rows_of(out))); })
       .def("angles",
            [](Program& self, std::vector<float> frequencies, std::vector<int> axes, float scale,
               Buffer out) { self.add(angles_op(frequencies, axes, scale, rows_of(out))); })
@@ -264,21 +298,29 @@ void bind_program(nb::module_& m) {
       .def(
           "experts",
           [](Program& self, Buffer x, Buffer routes, Buffer hidden, Buffer results, Buffer out,
-             Matrices gate_up, Matrices down) {
+             Matrices gate_up, Matrices down, int first, int among) {
+            require(first + int(down.size()) <= among, "there are not so many experts");
             self.add(experts_op({rows_of(x), rows_of(routes), rows_of(hidden), rows_of(results),
-                                 rows_of(out), gate_up, down}));
+                                 rows_of(out), gate_up, down, first, among}));
           },
-          "x"_a, "routes"_a, "hidden"_a, "results"_a, "out"_a, "gate_up"_a, "down"_a)
+          "x"_a, "routes"_a, "hidden"_a, "results"_a, "out"_a, "gate_up"_a, "down"_a, "first"_a,
+          "among"_a)
       .def("keep_drawn",
            [](Program& self, std::vector<Buffer> buffers) {
              std::vector<Rows> rows;
              for (const Buffer& buffer : buffers) rows.push_back(rows_of(buffer));
              self.add(keep_drawn_op(rows));
            })
-      .def("logits",
-           [](Program& self, Buffer x, const Matrix& weight, float scale, Buffer out) {
-             self.add(logits_op({rows_of(x), rows_of(out), weight, nullptr, scale, Finish::store}));
-           })
+      .def("sum", [](Program& self, Exchange& exchange, Buffer x, Buffer out,
+                     bool add) { self.add(sum_op(exchange, rows_of(x), rows_of(out), add)); })
+      .def(
+          "logits",
+          [](Program& self, Buffer x, const Matrix& weight, float scale, Buffer out,
+             Exchange* exchange, std::vector<int> ends) {
+            self.add(logits_op({rows_of(x), rows_of(out), weight, nullptr, scale, Finish::store},
+                               exchange, ends));
+          },
+          "x"_a, "weight"_a, "scale"_a, "out"_a, "exchange"_a.none(), "ends"_a)
       .def("step", &run_step)
       .def("seconds", &Program::seconds);
 }
@@ -305,6 +347,7 @@ NB_MODULE(_native, m) {
     return names;
   });
   bind_device(m);
+  bind_exchange(m);
   bind_weights(m);
   bind_program(m);
 }

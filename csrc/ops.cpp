@@ -35,15 +35,17 @@ void look_up(const Matrix& table, int token, float* to) {
 
 }  // namespace
 
-Op embed_op(Matrix table, float scale, Rows out) {
+Op embed_op(Matrix table, int first, float scale, Rows out) {
   return [=](Device& device, Step& step) {
     each_row(device, step.rows, 16 * out.width, [&](int row) {
       float* const to = row_of(out, row);
       if (const float* given = step.embeddings[row]) {
-        std::copy_n(given, out.width, to);
+        if (first == 0) std::copy_n(given, out.width, to);
         return;
       }
-      look_up(table, step.tokens[row], to);
+      const int token = step.tokens[row] - first;
+      if (token < 0 || token >= table.columns) return;
+      look_up(table, token, to);
       for (int k = 0; k < out.width; ++k) to[k] *= scale;
     });
   };
@@ -114,17 +116,27 @@ Op keep_drawn_op(std::vector<Rows> buffers) {
   };
 }
 
-Op logits_op(Matmul head) {
+Op sum_op(Exchange& exchange, Rows x, Rows out, bool add) {
+  return
+      [=, &exchange](Device& device, Step& step) { exchange.sum(device, x, step.rows, out, add); };
+}
+
+Op logits_op(Matmul head, Exchange* exchange, std::vector<int> ends) {
+  const Rows logits = head.out;
+  const int rank = exchange ? exchange->rank() : 0;
+  head.out.data += rank ? ends.at(rank - 1) : 0;
+  head.out.width = head.weight.columns;
   return [=](Device& device, Step& step) {
-    step.drawn.resize(step.rows);
-    for (int first = 0; first < step.rows; first += head.out.capacity) {
-      const int rows = std::min(head.out.capacity, step.rows - first);
+    step.drawn.resize(rank ? 0 : step.rows);
+    for (int first = 0; first < step.rows; first += logits.capacity) {
+      const int rows = std::min(logits.capacity, step.rows - first);
       Matmul part = head;
       part.x.data = row_of(head.x, first);
       run_matmuls(device, {{part, {0, rows}}});
-      device.run(rows, [&](int row, Scratch scratch) {
+      if (exchange) exchange->gather(device, logits, rows, ends);
+      device.run(rank ? 0 : rows, [&](int row, Scratch scratch) {
         step.drawn[first + row] = sample(device.kernels, step.draws[first + row],
-                                         row_of(head.out, row), head.out.width, scratch);
+                                         row_of(logits, row), logits.width, scratch);
       });
     }
   };

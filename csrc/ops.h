@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device.h"
+#include "exchange.h"
 #include "step.h"
 
 namespace fl {
@@ -35,6 +36,7 @@ struct Route {
 struct Experts {
   Rows x, routes, hidden, results, out;
   std::vector<Matrix> gate_up, down;
+  int first, among;  // these are the experts from `first` onwards, of all that routes may name
 };
 
 // For each slot, the two matrices of its adapter, and whether it has any for this weight.
@@ -44,7 +46,8 @@ struct Adapters {
   Rows shrunk, expanded;
 };
 
-Op embed_op(Matrix table, float scale, Rows out);
+// The table has the tokens from `first` onwards. The rows of other tokens are left alone.
+Op embed_op(Matrix table, int first, float scale, Rows out);
 Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
 Op norm_op(Rows x, const float* weight, float eps, Rows out);
 Op matmul_op(Matmul matmul);
@@ -54,6 +57,8 @@ Op latent_attention_op(LatentAttention attention);
 Op route_op(Route route);
 Op experts_op(Experts experts);
 Op keep_drawn_op(std::vector<Rows> buffers);
-Op logits_op(Matmul head);
+Op sum_op(Exchange& exchange, Rows x, Rows out, bool add);
+// With an exchange, `head` is this rank's share of the vocabulary, and only rank 0 draws.
+Op logits_op(Matmul head, Exchange* exchange, std::vector<int> ends);
 
 }  // namespace fl

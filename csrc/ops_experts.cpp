@@ -95,10 +95,10 @@ Op route_op(Route op) {
 Op experts_op(Experts op) {
   return [=](Device& device, Step& step) {
     const int experts = int(op.down.size()), top_k = op.routes.width / 2;
-    const Pairs pairs(op.routes, step.rows, experts);
+    const Pairs pairs(op.routes, step.rows, op.among);
     std::vector<MatmulJob> up, down;
     for (int e = 0; e < experts; ++e) {
-      const Range rows{pairs.starts[e], pairs.starts[e + 1]};
+      const Range rows{pairs.starts[op.first + e], pairs.starts[op.first + e + 1]};
       if (rows.begin == rows.end) continue;
       up.push_back(
           {{op.x, op.hidden, op.gate_up[e], nullptr, 1.f, Finish::gate, pairs.rows.data()}, rows});
@@ -110,6 +110,8 @@ Op experts_op(Experts op) {
     each_row(device, step.rows, top_k * op.out.width, [&](int row) {
       float* const out = row_of(op.out, row);
       for (int i = 0; i < top_k; ++i) {
+        const int own = int(row_of(op.routes, row)[i]) - op.first;
+        if (own < 0 || own >= experts) continue;
         const float weight = row_of(op.routes, row)[top_k + i];
         const float* result = row_of(op.results, pairs.places[row * top_k + i]);
         for (int c = 0; c < op.out.width; ++c) out[c] += weight * result[c];

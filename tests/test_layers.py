@@ -11,8 +11,8 @@ ROWS = [
     {"_native", "errors", "settings", "checkpoint", "hardware", "graph"},
     {"models", "formats", "inputs", "footprints"},
     {"planner", "scheduler"},
-    {"backends"},
-    {"worker"},
+    {"backends", "comm"},
+    {"worker", "executor"},
     {"engine"},
     {"entrypoints"},
 ]

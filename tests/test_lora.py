@@ -105,6 +105,17 @@ def test_over_quantised_weights_and_whatever_the_company(tiny, trained, quantiza
     assert all(np.abs(a - b).mean() < gap / 20 for a, b in zip(together, reference, strict=True))
 
 
+def test_under_a_split(variant, trained):
+    adapters, expected = zip(
+        *(trained(n, "llama-linear-biased") for n in ("all", "some")), strict=True
+    )
+    how = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_loras": 1}
+    llm = start(variant("llama-linear-biased"), dtype="float32", **how)
+    assert np.abs(np.array(scores(llm, adapters)) - expected).max() < 1e-3
+    planned = [rank.total_bytes - rank.reserve_bytes for rank in llm.plan.fit.ranks]
+    assert llm.llm_engine.runner.allocated_bytes == planned
+
+
 def test_the_plan_counts_the_slots(tiny):
     llm = start(tiny, max_loras=3, max_lora_rank=32)
     arenas = llm.llm_engine.runner.backend.arenas

@@ -160,9 +160,9 @@ def test_llm_raises_the_problems_that_plan_returns(tiny):
 
 
 def test_what_can_only_be_planned_says_so_and_is_not_started(tiny, refused):
-    verdict = plan(tiny, tensor_parallel_size=2)
+    verdict = plan(tiny, enable_sleep_mode=True)
     assert verdict.ok and not verdict.runnable and "only plan" in str(verdict).splitlines()[0]
-    assert list(refused(tiny, tensor_parallel_size=2)) == ["not-runnable"]
+    assert list(refused(tiny, enable_sleep_mode=True)) == ["not-runnable"]
 
 
 def test_a_config_alone_is_planned_but_not_served(qwen, refused):

@@ -69,7 +69,7 @@ def random_options(rng):
         "dtype": ["float", "half"],
         "quantization": ["int8", "int4", "fp8", "awq"],
         "kv_cache_dtype": ["fp8"],
-        "tensor_parallel_size": [2],
+        "enable_sleep_mode": [True],
     }
     return {name: rng.choice(own) for name, own in choices.items() if rng.random() < 0.3}
 

@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks import full_size
 from firstlight import plan
-from firstlight.planner.sharding import Dealer, Ranks, deal, deal_heads, stage_layers
+from firstlight.planner.dealing import Ranks, deal, deal_heads, stage_layers
+from firstlight.planner.sharding import Dealer
 from tests.support.checkpoints import VARIANTS
 
 
@@ -23,7 +24,7 @@ from tests.support.checkpoints import VARIANTS
         (deal_heads(32, 8, 8, 1), [4] * 8),
         (deal_heads(9, 3, 3, 2), [6, 3, 0]),
         (list(map(len, stage_layers(61, 4))), [15, 16, 15, 15]),
-        (list(map(len, stage_layers(2, 3))), [1, 1, 0]),
+        (list(map(len, stage_layers(2, 3))), [0, 1, 1]),
     ],
 )
 def test_whole_units_are_dealt(shares, expected):
@@ -65,7 +66,11 @@ def test_key_heads_are_divided_until_they_must_be_copied(tmp_path):
         one_head = verdict.kv_cache_tokens * 28 * 2 * 128 * 2
         return [rank.kv_cache_bytes / one_head for rank in verdict.ranks]
 
-    assert (key_heads(1), key_heads(3), key_heads(8)) == ([4], [2, 1, 1], [1] * 8)
+    assert (key_heads(1), key_heads(3), key_heads(8)) == (
+        [4],
+        pytest.approx([4 / 3] * 3, rel=0.03),
+        [1] * 8,
+    )
 
 
 def test_ranks_take_turns_at_the_larger_share(tmp_path):

@@ -6,7 +6,13 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, models
 
-from tests.support.checkpoints import copy_checkpoint
+from tests.support.checkpoints import (
+    VARIANTS,
+    copy_checkpoint,
+    edit_json,
+    edit_tensors,
+    write_checkpoint,
+)
 
 FOLDER = Path(__file__).parent.parent / "fixtures/quantized"
 NAMES = sorted(path.name for path in FOLDER.iterdir())
@@ -28,3 +34,25 @@ def producers_checkpoint(name, tmp_path):
 def typical_error(logprobs, expected):
     """At the median position, since a rounding can tip the choice of an expert at another."""
     return np.median(np.abs(logprobs - expected).mean(axis=1))
+
+
+def awq_deepseek_of_160_experts(folder):
+    """Random codes in AWQ's layout, which is what a split must cut rightly."""
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "moe_intermediate_size": 96}
+    sizes |= {"q_lora_rank": 32, "kv_lora_rank": 32, "v_head_dim": 16, "qk_nope_head_dim": 24}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8, "max_position_embeddings": 4096}
+    write_checkpoint(folder, "deepseek_v2", torch.float16, **VARIANTS["deepseek-v2"][1] | sizes)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if "proj" in name]:
+            (outputs, inputs), module = tensors.pop(name).shape, name.removesuffix("weight")
+            words = torch.randint(-(2**31), 2**31, (inputs + inputs // 32, outputs // 8)).int()
+            tensors[f"{module}qweight"] = words[:inputs].clone()
+            tensors[f"{module}qzeros"] = words[inputs:] & 0x11111111 | 0x66666666
+            scales = (1 + torch.rand(inputs // 32, outputs)) * inputs**-0.5 / 8
+            tensors[f"{module}scales"] = scales.half()
+
+    edit_tensors(folder, quantize)
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
+    edit_json(folder / "config.json", quantization_config=awq)
+    return folder

@@ -18,7 +18,10 @@ def generate(llm, prompt, **params):
 
 def all_logprobs(model, prompt, new_tokens, **options):
     """The prompt with a greedy continuation, and the whole distribution before each later token."""
-    llm = LLM(model, max_logprobs=-1, max_num_seqs=1, **options)
+    return logprobs_of(LLM(model, max_logprobs=-1, max_num_seqs=1, **options), prompt, new_tokens)
+
+
+def logprobs_of(llm, prompt, new_tokens):
     params = {"temperature": 0, "ignore_eos": True, "detokenize": False, "max_tokens": new_tokens}
     output = generate(llm, prompt, logprobs=-1, prompt_logprobs=-1, **params)
     [choice] = output.outputs
@@ -59,7 +62,7 @@ def answers_by_situation(model, **options):
     for caching in (False, True):
         tight, situations[f"preempted, caching {caching}"] = run(
             kv_cache_memory_bytes=(6 if llm.plan.graph.window else 12)
-            * llm.plan.memory.block_bytes,
+            * max(rank.block_bytes for rank in llm.plan.fit.ranks),
             max_model_len=352,
             max_num_batched_tokens=50,
             enable_prefix_caching=caching,

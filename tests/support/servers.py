@@ -11,6 +11,7 @@ import time
 from types import SimpleNamespace
 
 import openai
+import psutil
 import uvicorn
 
 from firstlight.engine.background import BackgroundEngine
@@ -25,8 +26,9 @@ def firstlight(*words, **options):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, **options):
-    command = [*COMMAND, "serve", str(model), "--port", "0", *map(str, flags)]
+def serving(model, *flags, prefix=(), **options):
+    """`prefix` is a command that runs the server as its child."""
+    command = [*prefix, *COMMAND, "serve", str(model), "--port", "0", *map(str, flags)]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
     try:
         log = ""
@@ -38,7 +40,8 @@ def serving(model, *flags, **options):
         assert ready, log
         yield SimpleNamespace(url=ready[1], log=log, process=process)
     finally:
-        process.terminate()
+        wrapped = prefix and process.poll() is None and psutil.Process(process.pid).children()
+        (wrapped[0] if wrapped else process).terminate()
         _, later = process.communicate(timeout=60)
     assert "Traceback" not in later, later
 
@@ -78,3 +81,19 @@ def eventually(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return value
+
+
+def ranks_of(parent=None):
+    """In order of rank."""
+    named = {
+        child: child.cmdline()[3:4]
+        for child in psutil.Process(parent).children()
+        if not have_ended([child])
+    }
+    return sorted((c for c in named if "firstlight-rank" in str(named[c])), key=named.get)
+
+
+def have_ended(processes):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
+    return have_ended(processes)

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from firstlight._native import Exchange
 from firstlight.footprints import CpuFootprint
 from firstlight.formats.rows import Rows
 from firstlight.graph.batch import Chunk, Drawn
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
+from firstlight.planner.assignment import RankPlan
 
 
 class Backend(Protocol):
@@ -20,6 +25,12 @@ class Backend(Protocol):
     def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:
         """One part's share of `AdapterSlots.weights_beside(weight)`. Returns as `load` does."""
 
+    def allocated_bytes(self) -> int: ...
+
+    def residual(self, rows: int) -> NDArray[np.float32]:
+        """What the next step begins with if the graph embeds nothing, and ends with if it draws
+        nothing. A pipeline's stages pass it on."""
+
     def progress(self) -> int:
         """A number that keeps changing during a step. Any thread may ask."""
 
@@ -27,11 +38,11 @@ class Backend(Protocol):
         """Caches every chunk before any attends, and answers the draws in order."""
 
 
-def create_backend(plan: Plan) -> Backend:
+def create_backend(plan: Plan | RankPlan, exchange: Exchange | None = None) -> Backend:
     if isinstance(plan.footprint, CpuFootprint):
         from firstlight.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(plan, plan.footprint)
+        return CpuBackend(plan, plan.footprint, exchange)
     from firstlight.backends.reference.backend import ReferenceBackend
 
-    return ReferenceBackend(plan)
+    return ReferenceBackend(plan, exchange)

@@ -87,7 +87,7 @@ def _parse(path: Path, opening: Opening) -> list[StoredTensor]:
         except (AttributeError, KeyError, TypeError, ValueError):
             expected = "a known dtype, a shape, and offsets that agree with both"
             raise config.damaged(path, f"tensor {show(name)} as {show(entry)}", expected) from None
-        tensors.append(new((name, dtype, shape, path, data_start + first, size, False)))
+        tensors.append(new((name, dtype, shape, path, data_start + first, size, False, None)))
     for tensor in sorted(tensors, key=attrgetter("offset", "size")):
         if tensor.offset < end:
             raise config.damaged(path, f"{show(tensor.name)} inside another tensor", "no overlap")

@@ -37,6 +37,8 @@ class StoredTensor(NamedTuple):
     size: int
     # The file holds the transpose of `shape`.
     transposed: bool = False
+    # Only this run along this axis is wanted, so no other page is touched.
+    window: tuple[int, int, int] | None = None
 
     def slab(self, index: int, transposed: bool) -> StoredTensor:
         """Entry `index` along the first axis."""
@@ -50,20 +52,29 @@ class StoredTensor(NamedTuple):
     def array(self) -> NDArray[Any]:
         """A view of the file, which is unmapped when the array is dropped."""
         values = self._map(self.offset, self.size)
-        return values.reshape(self.shape[::-1]).T if self.transposed else values.reshape(self.shape)
+        whole = (
+            values.reshape(self.shape[::-1]).T if self.transposed else values.reshape(self.shape)
+        )
+        return self._windowed(whole)
 
     def rows(self, first: int, end: int) -> NDArray[Any]:
-        if self.transposed:
+        if self.transposed or (self.window and self.window[0] == 0):
             return self.array()[first:end]
         row_bytes = self.size // self.shape[0]
         values = self._map(self.offset + first * row_bytes, (end - first) * row_bytes)
-        return values.reshape(-1, *self.shape[1:])
+        return self._windowed(values.reshape(-1, *self.shape[1:]))
+
+    def _windowed(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.window is None:
+            return values
+        axis, first, end = self.window
+        return values[(*[slice(None)] * axis, slice(first, end))]
 
     def _map(self, start: int, length: int) -> NDArray[Any]:
         import numpy as np
 
         skip = start % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        flags = mmap.MAP_PRIVATE | (0 if self.window else mmap.MAP_POPULATE)
         try:
             with self.path.open("rb") as file:
                 require_length(self.path, os.fstat(file.fileno()).st_size, start + length)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import queue
 import threading
@@ -77,6 +78,7 @@ class BackgroundEngine:
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self.engine.runner.on_failure(self._report)
         self._thread.start()
         self._watcher = self._loop.create_task(self._watch())
 
@@ -144,9 +146,16 @@ class BackgroundEngine:
                 if updates := self.engine.step():
                     self._loop.call_soon_threadsafe(self._deliver, updates)
                 self._steps += 1
+        except FirstlightError as error:
+            self._report(error.problems[0])
         except Exception as error:
-            logger.exception("The engine stopped")
-            self._loop.call_soon_threadsafe(self._die, error)
+            logger.exception("A step crashed")
+            fix = "Restart the server. Its log has the details, for a bug report."
+            self._report(Problem("engine-dead", "The engine stopped", show(error), "no error", fix))
+
+    def _report(self, problem: Problem) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is left to tell
+            self._loop.call_soon_threadsafe(self._die, problem)
 
     def _obey(self) -> bool:
         """Carries out commands until there is a step to run. False means stop."""
@@ -162,9 +171,11 @@ class BackgroundEngine:
                 job.deliver(update)
                 self.unfinished -= update.finish_reason is not None
 
-    def _die(self, error: Exception) -> None:
-        fix = "Restart the server. Its log has the details, for a bug report."
-        self.failure = Problem("engine-dead", "The engine stopped", show(error), "no error", fix)
+    def _die(self, problem: Problem) -> None:
+        if self.failure:
+            return
+        self.failure = problem
+        logger.error("%s [%s]", problem.one_line(), problem.code)
         for job in self._jobs.values():
             job.fail(self.failure)
         self._on_death()

@@ -91,6 +91,13 @@ class Choice:
             draw.output_ids = tokens[self.prompt_length :]
         return draw
 
+    def has_drawn(self, row: int) -> bool:
+        """In a pipeline, a sequence can be preempted and redone before its first answer arrives."""
+        scored = self._prompt_logprobs
+        if scored is not None and row < self.prompt_length - 1:
+            return row < len(scored) - 1
+        return row < len(self.sequence.tokens) - 1
+
     def record(self, draw: Draw, drawn: Drawn) -> Update | None:
         if draw.given is not None and self._prompt_logprobs is not None:
             self._prompt_logprobs.append(self._logprobs(drawn))

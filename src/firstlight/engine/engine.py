@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import random
 import time
-from typing import Protocol
+import weakref
+from collections import deque
+from collections.abc import Callable
 
 from firstlight.engine.adapters import Slots
 from firstlight.engine.choice import Choice
@@ -13,28 +15,21 @@ from firstlight.engine.request import Request
 from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Stats
 from firstlight.errors import FirstlightError, Problem
-from firstlight.formats.lora import Adapter
+from firstlight.executor import Runner, launch
 from firstlight.graph.batch import NO_TOKEN, Chunk, Drawn
 from firstlight.scheduler import Scheduler, Sequence
 from firstlight.scheduler.scheduler import Work
 
-
-class Runner(Protocol):
-    """One worker, or anything that spreads a step over several."""
-
-    def step(self, chunks: list[Chunk]) -> list[Drawn]: ...
-
-    def load_adapter(self, slot: int, adapter: Adapter) -> None: ...
-
-    def progress(self) -> int:
-        """A number that keeps changing while work is being done. Any thread may ask."""
+_Started = list[tuple[Choice, Chunk]]
 
 
 class Engine:
     """One thread at a time may use it."""
 
-    def __init__(self, startup: Startup, runner: Runner) -> None:
+    def __init__(self, startup: Startup, runner: Runner | None = None) -> None:
         plan = startup.plan
+        runner = runner or launch(plan, startup.folder)
+        self.close = weakref.finalize(self, runner.close)
         self.startup, self.runner = startup, runner
         slots = plan.adapter_slots.count if plan.adapter_slots else 0
         self.scheduler = Scheduler(
@@ -44,12 +39,14 @@ class Engine:
             window=plan.graph.window,
             prefix_caching=plan.settings.enable_prefix_caching,
             max_adapters=slots,
+            depth=runner.depth,
         )
         self.stats = Stats(plan.memory.max_model_len)
         self._slots = Slots(slots, runner.load_adapter)
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
         self._unfinished: dict[Request, set[Choice]] = {}
+        self._under_way: deque[tuple[_Started, Callable[[], list[Drawn]]]] = deque()
         self._longest: dict[Request, int] = {}
 
     @property
@@ -81,17 +78,26 @@ class Engine:
     def step(self) -> list[Update]:
         updates: list[Update] = []
         try:
-            started = self._start(self.scheduler.schedule(), updates)
-            answers = iter(self.runner.step([chunk for _, chunk in started]) if started else ())
+            while len(self._under_way) < self.runner.depth:
+                if not (started := self._start(self.scheduler.schedule(), updates)):
+                    break
+                self._under_way.append((started, self.runner.start([c for _, c in started])))
+            if not self._under_way:
+                return updates
+            started, wait = self._under_way.popleft()
+            answers = iter(wait())
         except BaseException:
             # The prefix cache now lists blocks that may never have been written.
             self.scheduler.pool.forget_all()
+            self._under_way.clear()
             raise
         now = time.monotonic()
         for choice, chunk in started:
             for draw, drawn in zip(chunk.draws, answers, strict=False):
-                if choice.sequence not in self._choices:
-                    continue  # its request failed earlier in this step
+                if choice.sequence not in self._choices or choice.has_drawn(
+                    chunk.start + draw.offset
+                ):
+                    continue
                 if drawn.token == NO_TOKEN:
                     updates.append(self._fail(choice, choice.failure or self._not_finite(choice)))
                 elif choice.failure:
@@ -103,7 +109,7 @@ class Engine:
                         self._retire(choice, update.finish_reason)
         return updates
 
-    def _start(self, work: list[Work], updates: list[Update]) -> list[tuple[Choice, Chunk]]:
+    def _start(self, work: list[Work], updates: list[Update]) -> _Started:
         """Leaves out, and fails, the work of an adapter that cannot be loaded."""
         now, choices = time.monotonic(), [self._choices[sequence] for sequence, _, _ in work]
         adapters = {a.identity: a for choice in choices if (a := choice.request.adapter)}

@@ -6,12 +6,14 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from firstlight.engine.adapters import AdapterLibrary
 from firstlight.engine.grammar import Grammars
 from firstlight.engine.survey import Findings, Survey
-from firstlight.errors import Problem
-from firstlight.hardware import Cpu, Gpus, Target, probe_cpu
+from firstlight.errors import Problem, Problems
+from firstlight.executor.choice import find_cluster
+from firstlight.hardware import Cluster, Cpu, Gpus, Target, probe_cpu
 from firstlight.inputs.chat import ChatTemplate
 from firstlight.inputs.generation import Generation
 from firstlight.inputs.tokenizer import Tokenizer
@@ -24,6 +26,7 @@ from firstlight.settings import Settings
 @dataclass(frozen=True)
 class Startup:
     plan: Plan
+    folder: Path
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     tool_template: ChatTemplate
@@ -43,6 +46,14 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def find_target(settings: Settings, problems: Problems, cpu: Cpu | None = None) -> Cpu | Cluster:
+    """Where a cluster cannot be used, the other checks are made against this machine."""
+    cpu = cpu or probe_cpu()
+    with problems.gather():
+        return find_cluster(settings, cpu) or cpu
+    return cpu
 
 
 def judge(
@@ -86,18 +97,22 @@ def prepare(
     announce: Callable[[Verdict], None] = lambda verdict: None,
 ) -> Startup:
     """Raises StartRefused, or announces the plan and only then downloads any weights."""
-    verdict, found = judge(settings, cpu or probe_cpu(), Survey(True, check), earlier)
+    problems = Problems(earlier)
+    target = find_target(settings, problems, cpu)
+    verdict, found = judge(settings, target, Survey(True, check), problems)
     if not verdict.ok:
         raise StartRefused(verdict)
     plan, tokenizer, generation = found.plan, found.tokenizer, found.generation
     assert found.source and plan and tokenizer and generation
     assert found.chat_template and found.tool_template
     announce(verdict)
-    found.source.fetch_weights()
+    if isinstance(target, Cpu):  # a cluster's nodes fetch their own
+        found.source.fetch_weights()
     vocab, named = plan.graph.vocab_size, {*generation.eos_token_ids, tokenizer.eos_token_id}
     eos_ids = frozenset(token for token in named if token is not None and 0 <= token < vocab)
     return Startup(
         plan,
+        found.source.folder,
         tokenizer,
         found.chat_template,
         found.tool_template,

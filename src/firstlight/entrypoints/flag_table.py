@@ -8,13 +8,7 @@ from firstlight.entrypoints.flags import CONFIG, default_note
 from firstlight.settings import OPTIONS, Settings, flag_name
 from firstlight.settings.vllm import INERT_OPTIONS, REFUSED_OPTIONS, RENAMED_OPTIONS
 
-_ONLY_PLANNED = (
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "enable_expert_parallel",
-    "distributed_executor_backend",
-    "enable_sleep_mode",
-)
+_ONLY_PLANNED = ("enable_sleep_mode",)
 _OURS = (
     "backend",
     "cpu_isa",
@@ -36,6 +30,8 @@ _DIFFERENCES = {
     "allowed_origins": "vLLM allows every origin by default.",
     "tool_call_parser": "vLLM parses nothing unless one is named.",
     "reasoning_parser": "vLLM parses nothing unless one is named.",
+    "tensor_parallel_size": "Any size works, whether or not it divides the heads.",
+    "distributed_executor_backend": "external_launcher is only planned.",
     "max_loras": "vLLM defaults to 1.",
 }
 _OPENING = """\

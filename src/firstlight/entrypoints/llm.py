@@ -20,7 +20,6 @@ from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner.report import announce
 from firstlight.settings import LoRARequest, SamplingParams, Settings
-from firstlight.worker import Worker
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -45,7 +44,7 @@ class LLM:
         settings, problems = Settings.salvage({"model": model, **options})
         self._startup = prepare(settings, earlier=problems, announce=announce)
         self.plan = self._startup.plan
-        self.llm_engine = Engine(self._startup, Worker(self.plan))
+        self.llm_engine = Engine(self._startup)
         self._request_ids = itertools.count()
         self._lock = threading.Lock()
 

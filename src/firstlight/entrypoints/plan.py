@@ -10,14 +10,14 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from firstlight.engine.startup import judge
+from firstlight.engine.startup import find_target, judge
 from firstlight.engine.survey import Survey
 from firstlight.entrypoints import pasted, shell
 from firstlight.entrypoints.flags import describe_flags, from_environment, read_engine_flags
 from firstlight.entrypoints.port import Ports
 from firstlight.errors import REFUSED, FirstlightError, Problem, refusal, show, size_text
 from firstlight.footprints import CpuFootprint
-from firstlight.hardware import Cpu, Gpus, Target, probe_cpu
+from firstlight.hardware import Cpu, Gpus
 from firstlight.hardware.bandwidth import measure_bandwidth
 from firstlight.hardware.gpu import CARDS, matching_cards
 from firstlight.planner import Verdict
@@ -97,9 +97,11 @@ def _plan(
         settings, problems = Settings.salvage(from_environment() | command.given | given, spell)
         notes = command.notes
         with problems.gather():
-            target = _target(read_options(own, _OPTIONS, spell), command.gpus, notes)
+            target = _cards(read_options(own, _OPTIONS, spell), command.gpus, notes) or find_target(
+                settings, problems
+            )
             with closing(Ports()) as ports:
-                check = ports.reserve if command.serves and isinstance(target, Cpu) else None
+                check = ports.reserve if command.serves and not isinstance(target, Gpus) else None
                 verdict, _ = judge(settings, target, Survey(False, check), problems, notes)
             return _asking_for_the_model(verdict) if is_command else verdict
         return Verdict(settings, None, None, tuple(problems))
@@ -107,13 +109,13 @@ def _plan(
         return Verdict(Settings(), None, None, error.problems)
 
 
-def _target(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) -> Target:
+def _cards(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) -> Gpus | None:
     if "gpu" not in own:
         if others := [flag_name(name) for name in ("gpus", "gpu_memory_used") if name in own]:
             what, fix = "No card was named", 'Add --gpu, such as --gpu "RTX 3090".'
             found = f"{' and '.join(others)} without --gpu"
             raise refusal("bad-option", what, found=found, expected="both", fix=fix)
-        return probe_cpu()
+        return None
     cards = matching_cards(own["gpu"])
     if not cards:
         raise refusal(

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,6 @@ from firstlight.errors import FirstlightError, bad_field, counted, refusal, show
 from firstlight.planner.report import announce, printable
 from firstlight.settings import Settings, flag_name, values
 from firstlight.settings.option import Option, read_options
-from firstlight.worker import Worker
 
 _OPTIONS = {
     "input_file": Option(values.text, "Requests in OpenAI's batch format, one a line. Also -i."),
@@ -66,8 +66,11 @@ def run(words: Sequence[str]) -> int:
             _say(f"{output} has {answers.kept:,} of the {answers.total:,} answers already.")
         if answers.kept < answers.total or problems:
             startup = prepare(settings, earlier=problems, announce=announce)
-            batch = _Batch(Engine(startup, Worker(startup.plan)), Service(startup), answers)
-            batch.run(line for line in read_lines(requests, job) if not answers.has(line.ordinal))
+            remaining = (
+                line for line in read_lines(requests, job) if not answers.has(line.ordinal)
+            )
+            with closing(Engine(startup)) as engine:
+                _Batch(engine, Service(startup), answers).run(remaining)
         finished = True
     except KeyboardInterrupt:
         _say("Stopped. The same command goes on from here.")

@@ -40,10 +40,9 @@ def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
     # Imported only now, so that a refusal does not wait for NumPy.
     from firstlight.engine.engine import Engine
     from firstlight.entrypoints.openai.server import serve
-    from firstlight.worker import Worker
 
     loading = time.perf_counter()
-    engine = Engine(startup, Worker(startup.plan))
+    engine = Engine(startup)
     print(_loaded(startup, time.perf_counter() - loading), file=sys.stderr, flush=True)
 
     def welcome() -> None:
@@ -52,12 +51,13 @@ def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
         )
 
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    return serve(engine, listener, welcome)
+    with closing(engine):
+        return serve(engine, listener, welcome)
 
 
 def _loaded(startup: Startup, seconds: float) -> str:
     """In the words that scripts look for in vLLM's log."""
-    memory = startup.plan.memory
+    memory = max(startup.plan.fit.ranks, key=lambda rank: rank.weights_bytes)
     return (
         f"\nModel loading took {memory.weights_bytes / 2**30:.2f} GiB and {seconds:.2f} seconds\n"
         f"Available KV cache memory: {memory.cache_bytes / 2**30:.2f} GiB\n"

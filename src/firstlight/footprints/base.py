@@ -13,6 +13,7 @@ from firstlight.graph.weights import Weight
 
 # Logits are made this many rows at a time: enough that arithmetic, not memory, sets the pace.
 LOGIT_ROWS = 96
+TORCH_RESERVE = {"PyTorch": 512 * 2**20}
 
 
 @dataclass(frozen=True)

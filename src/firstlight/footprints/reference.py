@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from firstlight.footprints.base import Holding, process_reserves
+from firstlight.footprints.base import TORCH_RESERVE, Holding, process_reserves
 from firstlight.graph.cache import Cache
 from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
 from firstlight.graph.weights import Weight
@@ -41,4 +41,4 @@ class ReferenceFootprint:
         return sizes
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:
-        return {**process_reserves(reading_bytes), "PyTorch": 512 * 2**20}
+        return process_reserves(reading_bytes) | TORCH_RESERVE

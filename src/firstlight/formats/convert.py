@@ -10,6 +10,7 @@ import numpy as np
 from firstlight import _native
 from firstlight.errors import refusal
 from firstlight.formats.binding import Binding
+from firstlight.formats.contents import Contents
 from firstlight.formats.rows import DenseRows, Float8Rows, Floats, IntRows, Rows
 from firstlight.graph.kinds import Dense, Float8, GroupedInt, Kind, group_count
 from firstlight.graph.weights import Weight
@@ -36,8 +37,8 @@ def read_weight(binding: Binding, weight: Weight, threads: int) -> Iterator[tupl
             yield index, first, rows
 
 
-def check_zero_tensors(binding: Binding) -> None:
-    for tensor in binding.contents.zero_tensors:
+def check_zero_tensors(contents: Contents) -> None:
+    for tensor in contents.zero_tensors:
         if tensor.array().any():
             raise refusal(
                 "tensor-values",

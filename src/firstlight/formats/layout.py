@@ -6,11 +6,11 @@ Planning imports no NumPy, so each format imports it only when it reads.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from firstlight.checkpoint import Config, StoredTensor
-from firstlight.graph.kinds import FLOAT_TYPES, GROUP_UNIT, Kind
+from firstlight.graph.kinds import FLOAT_TYPES, GROUP_UNIT, Dense, Kind
 from firstlight.graph.weights import Weight
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Expected(NamedTuple):
     required: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """One way to store one weight. The first of `expected` is the tensor that tells it apart."""
 
@@ -69,6 +69,32 @@ class Source:
     def name(self) -> str:
         return next(iter(self.tensors.values())).name
 
+    def of_rows(self, first: int, count: int) -> Source:
+        tensors = self.tensors
+        if self.layout.maps_whole or any(tensor.transposed for tensor in tensors.values()):
+            # A window on all of a tensor keeps it from being read ahead.
+            tensors = {
+                leaf: t._replace(window=(0, 0, t.shape[0])) if t.shape else t
+                for leaf, t in tensors.items()
+            }
+        return replace(self, tensors=tensors, first=self.first + first, rows=count)
+
+    def of_inputs(self, first: int, count: int, layout_for: Callable[[int], Layout]) -> Source:
+        """`first` begins a group. A tensor is cut where it would end for so many inputs."""
+
+        def shape(leaf: str, inputs: int) -> Shape:
+            return layout_for(inputs).expected[leaf].shapes[0]
+
+        tensors = dict(self.tensors)
+        for leaf, tensor in self.tensors.items():
+            grown = zip(shape(leaf, self.depth), shape(leaf, self.depth + 2**24), strict=True)
+            for axis in (axis for axis, (a, b) in enumerate(grown) if a != b):
+                start = shape(leaf, first)[axis] if first else 0
+                tensors[leaf] = tensor._replace(
+                    window=(axis, start, shape(leaf, first + count)[axis])
+                )
+        return replace(self, layout=layout_for(count), tensors=tensors, depth=count)
+
     def window_rows(self, weight: Weight, kind: Kind) -> int:
         if weight.absorbed:
             return self.rows
@@ -85,8 +111,10 @@ class Source:
 
     def read(self, window_rows: int) -> Iterator[tuple[int, Rows]]:
         read = self.layout.open(self.tensors)
+        early = self.first % 8 * (not isinstance(self.layout.kind, Dense))  # to begin at a word
         for row in range(0, self.rows, window_rows):
-            yield row, read(self.first + row, self.first + min(self.rows, row + window_rows))
+            rows = read(self.first + row - early, self.first + min(self.rows, row + window_rows))
+            yield row, rows.after(early) if early else rows
 
 
 def read_group(config: Config, key: str) -> int | None:

@@ -49,16 +49,21 @@ class Delta(NamedTuple):
     expand: StoredTensor
     scale: float
 
-    def rows(self, rank: int, parts: int) -> tuple[DenseRows, DenseRows]:
-        """As `AdapterSlots.weights_beside` lays them out."""
+    def rows(self, weight: Weight, rank: int) -> tuple[DenseRows, DenseRows]:
+        """As `AdapterSlots.weights_beside` lays them out. `weight` may be one rank's share."""
         import numpy as np
 
         from firstlight.formats.rows import DenseRows, widen
 
-        own, first = self.shrink.shape[0], self.part * rank
-        expand = np.zeros((self.expand.shape[0], parts * rank), np.float32)
-        expand[:, first : first + own] = widen(self.expand.array(), self.expand.dtype) * self.scale
-        return DenseRows(self.shrink.array(), self.shrink.dtype), DenseRows(expand, "float32")
+        part, shrink, expand = weight.parts[self.part], self.shrink.array(), self.expand.array()
+        if cut := part.cut:
+            own = slice(cut.first, cut.first + part.shape[cut.axis])
+            shrink, expand = (shrink[:, own], expand) if cut.axis else (shrink, expand[own])
+        padded = np.zeros((len(expand), len(weight.parts) * rank), np.float32)
+        padded[:, self.part * rank :][:, : len(shrink)] = (
+            widen(expand, self.expand.dtype) * self.scale
+        )
+        return DenseRows(shrink, self.shrink.dtype), DenseRows(padded, "float32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +72,7 @@ class Adapter:
     # It changes whenever the files do, so nothing cached outlives the weights that made it.
     identity: bytes
     rank: int
-    deltas: Mapping[Weight, list[Delta]]
+    deltas: Mapping[str, list[Delta]]  # by the first module of their weight
 
 
 def adapter_identity(folder: Path) -> bytes:
@@ -123,7 +128,7 @@ def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
         elif not any(re.fullmatch(p, match[1]) for p, _ in graph.unused if match):
             unplaced.append(tensor.name)
 
-    deltas: dict[Weight, list[Delta]] = {}
+    deltas: dict[str, list[Delta]] = {}
     wrong = []
     for module, pair in pairs.items():
         weight, part = places[module]
@@ -133,7 +138,7 @@ def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
         floats = all(tensor.dtype in FLOAT_TYPES for tensor in pair.values())
         if rank and floats and shapes == [[rank, inputs], [outputs, rank]]:
             delta = Delta(part, pair["A"], pair["B"], _scale(config, module, rank))
-            deltas.setdefault(weight, []).append(delta)
+            deltas.setdefault(weight.parts[0].modules[0], []).append(delta)
         else:
             found = f"{module} with A {shapes[0]} and B {shapes[1]}"
             wrong.append((found, f"floats in A [r, {inputs}] and B [{outputs}, r]"))

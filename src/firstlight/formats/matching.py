@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
 from firstlight.checkpoint import StoredTensor
@@ -29,6 +30,19 @@ class Matcher:
 
     def source(self, part: Part) -> Source | None:
         """None if something is wrong, which `mismatches` then tells."""
+        if (cut := part.cut) is None:
+            return self._whole_source(part)
+        whole = self._whole_source(replace(part, shape=cut.whole, cut=None))
+        if whole is None or cut.axis == 0:
+            return whole and whole.of_rows(cut.first, part.shape[0])
+        which = self._layouts(part.leaf, cut.whole).index(whole.layout)
+
+        def layout_for(inputs: int) -> Layout:
+            return self._layouts(part.leaf, (part.shape[0], inputs))[which]
+
+        return whole.of_inputs(cut.first, part.shape[1], layout_for)
+
+    def _whole_source(self, part: Part) -> Source | None:
         depth = math.prod(part.shape[1:])
         if part.fused and (pair := self._fused(part.fused.experts)):
             transposed, found = pair[0], pair[2] if part.fused.is_down else pair[1]

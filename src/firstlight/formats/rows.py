@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +39,18 @@ def _float8_values() -> Floats:
     return np.where(code & 127 == 127, np.nan, np.where(code < 128, size, -size)).astype("f4")
 
 
+R = TypeVar("R", bound="_Rows")
+
+
 @dataclass(frozen=True)
-class DenseRows:
+class _Rows:
+    def after(self: R, count: int) -> R:
+        by_row = {name: v for name, v in vars(self).items() if getattr(v, "ndim", 0) == 2}
+        return replace(self, **{name: values[count:] for name, values in by_row.items()})
+
+
+@dataclass(frozen=True)
+class DenseRows(_Rows):
     values: NDArray[Any]
     dtype: str
 
@@ -49,7 +59,7 @@ class DenseRows:
 
 
 @dataclass(frozen=True)
-class IntRows:
+class IntRows(_Rows):
     """Unsigned codes fill their bytes from the low bits up. Code k is for input `order[k]`."""
 
     codes: Bytes
@@ -71,7 +81,7 @@ class IntRows:
 
 
 @dataclass(frozen=True)
-class Float8Rows:
+class Float8Rows(_Rows):
     codes: Bytes
     scales: Floats
     group: int | None

@@ -32,7 +32,8 @@ def read_order(
     groups = np.arange(depth) // (kind.group or depth)
     if g_idx is None:
         return np.arange(depth, dtype=np.int32) if kind.ordered else None
-    stored = g_idx.array()
+    skipped = g_idx.window[1] // kind.group if g_idx.window and kind.group else 0
+    stored = g_idx.array() - skipped
     order = np.argsort(stored, kind="stable").astype(np.int32)
     if not np.array_equal(stored[order] if kind.ordered else stored, groups):
         raise refusal(

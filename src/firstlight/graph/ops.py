@@ -20,9 +20,12 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Embed:
+    """The table has the tokens from `first` onwards. Any other token's row is left as it is."""
+
     table: Weight
     out: Buffer
     scale: float = 1.0
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,10 @@ class Route:
 
 @dataclass(frozen=True)
 class Experts:
-    """Adds each row's weighted experts to `out`, working in `hidden` and `results`."""
+    """Adds each row's weighted experts to `out`, working in `hidden` and `results`.
+
+    Routes choose `among` so many experts, of which this op may have only some.
+    """
 
     x: Buffer
     routes: Buffer
@@ -133,6 +139,16 @@ class Experts:
     hidden: Buffer
     results: Buffer
     out: Buffer
+    among: int
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Puts in `out`, or with `add` adds to it, the sum of `x` over a stage's ranks. Zeroes `x`."""
+
+    x: Buffer
+    out: Buffer
+    add: bool
 
 
 @dataclass(frozen=True)
@@ -144,11 +160,15 @@ class KeepDrawn:
 
 @dataclass(frozen=True)
 class Logits:
-    """Projects each remaining row onto the vocabulary, and makes its draw."""
+    """Projects each remaining row onto the vocabulary, and makes its draw.
+
+    Under a split, each rank has the vocabulary up to its one of `ends`, and the first rank draws.
+    """
 
     x: Buffer
     weight: Weight
     scale: float = 1.0
+    ends: tuple[int, ...] = ()
 
 
 Op = (
@@ -160,6 +180,7 @@ Op = (
     | LatentAttention
     | Route
     | Experts
+    | Sum
     | KeepDrawn
     | Logits
 )
@@ -188,13 +209,17 @@ class Graph:
     layers: tuple[tuple[Op, ...], ...]
     closing: tuple[Op, ...]
     vocab_size: int
-    hidden_size: int
+    residual: Buffer  # all that passes from one layer to the next
     max_positions: int
     # A vision tower's weights. They are checked and planned, but no op reads them.
     tower: tuple[Weight, ...] = ()
     # Patterns for stored tensors that the model has no use for, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def hidden_size(self) -> int:
+        return self.residual.width
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:

@@ -50,6 +50,15 @@ class FusedPart:
     first_row: int
 
 
+@dataclass(frozen=True)
+class Cut:
+    """A part is only a slice of the tensor, which has the shape `whole`."""
+
+    axis: int
+    first: int
+    whole: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """One tensor of a model. The first of `modules` that the checkpoint has supplies it."""
@@ -59,6 +68,7 @@ class Part:
     shape: tuple[int, ...]
     split: Split | None = None
     fused: FusedPart | None = None
+    cut: Cut | None = None
 
 
 @dataclass(frozen=True)
@@ -105,8 +115,9 @@ def around_number(name: str, expert: int) -> tuple[str, str]:
 class ExpertWeights:
     """The same weight of each of a layer's experts. Planning seldom needs any but the first."""
 
-    def __init__(self, first: Weight, count: int) -> None:
-        self._made, self._count = {0: first}, count
+    def __init__(self, first: Weight, count: int, number: int = 0) -> None:
+        """`number` is the first one's, in its names and in routes."""
+        self._made, self._count, self.number = {0: first}, count, number
 
     def __len__(self) -> int:
         return self._count
@@ -117,15 +128,16 @@ class ExpertWeights:
     def __getitem__(self, expert: int) -> Weight:
         if expert not in self._made:
             first = self._made[0]
-            parts = tuple(_renumbered(part, range(self._count)[expert]) for part in first.parts)
+            number = self.number + range(self._count)[expert]
+            parts = tuple(_renumbered(part, self.number, number) for part in first.parts)
             self._made[expert] = replace(first, parts=parts)
         return self._made[expert]
 
 
-def _renumbered(part: Part, expert: int) -> Part:
-    modules = tuple(str(expert).join(around_number(module, 0)) for module in part.modules)
+def _renumbered(part: Part, old: int, expert: int) -> Part:
+    modules = tuple(str(expert).join(around_number(module, old)) for module in part.modules)
     fused = part.fused and replace(part.fused, expert=expert)
-    return Part(modules, part.leaf, part.shape, part.split, fused)
+    return Part(modules, part.leaf, part.shape, part.split, fused, part.cut)
 
 
 Declared = Weight | ExpertWeights

@@ -1,9 +1,9 @@
-"""The machine that a plan is for."""
+"""The machines that a plan is for."""
 
+from firstlight.hardware.cluster import Cluster, Node
 from firstlight.hardware.cpu import Cpu, probe_cpu
 from firstlight.hardware.gpu import Gpus
 
-# Either has `total_bytes` and `free_bytes`: of the RAM, or of each card.
-Target = Cpu | Gpus
+Target = Cpu | Cluster | Gpus
 
-__all__ = ["Cpu", "Gpus", "Target", "probe_cpu"]
+__all__ = ["Cluster", "Cpu", "Gpus", "Node", "Target", "probe_cpu"]

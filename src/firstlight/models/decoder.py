@@ -164,7 +164,7 @@ class Decoder:
             layers=tuple(map(layer, range(layers))),
             closing=(self.norm(f"{self.root}.norm"), Logits(self.normed, head, self.logit_scale)),
             vocab_size=vocab,
-            hidden_size=self.hidden,
+            residual=self.residual,
             max_positions=self.max_positions,
             tower=tuple(self.tower),
             unused=tuple(self.unused()),

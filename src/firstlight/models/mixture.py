@@ -95,5 +95,5 @@ class MixtureDecoder(Decoder):
         return [
             Linear(self.normed, router, None, logits),
             Route(logits, routing, bias, routes),
-            Experts(self.normed, routes, gate_up, down, hidden, results, self.residual),
+            Experts(self.normed, routes, gate_up, down, hidden, results, self.residual, len(down)),
         ]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from firstlight.errors import Problem, counted, show
 from firstlight.formats.layout import Format
 from firstlight.graph.ops import Graph
-from firstlight.hardware import Cpu, Gpus, Target
+from firstlight.hardware import Cluster, Cpu, Gpus, Target
 from firstlight.settings import Settings
 from firstlight.settings.options import MAX_RANKS
 
@@ -43,7 +43,7 @@ def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
             changes={"distributed_executor_backend": None},
         )
     yield from (
-        _check_cpu(settings, target) if isinstance(target, Cpu) else _check_gpu(settings, target)
+        _check_gpu(settings, target) if isinstance(target, Gpus) else _check_cpu(settings, target)
     )
 
 
@@ -69,7 +69,7 @@ def _check_gpu(settings: Settings, gpus: Gpus) -> Iterator[Problem]:
         )
 
 
-def _check_cpu(settings: Settings, cpu: Cpu) -> Iterator[Problem]:
+def _check_cpu(settings: Settings, cpu: Cpu | Cluster) -> Iterator[Problem]:
     if settings.backend != "reference":
         if settings.cpu_isa not in ("auto", *cpu.isas):
             yield Problem(
@@ -129,18 +129,13 @@ def only_planned(settings: Settings, has_tower: bool, target: Target) -> Iterato
 
     def lacking(what: str, fix: str, **changes: object) -> Problem:
         message = f"This release can plan {what}, but not run it"
-        expected = "one rank, reading text, on this machine's CPU"
+        expected = "a model that reads text, on CPUs"
         return Problem("not-runnable", message, what, expected, fix, changes or None)
 
     if isinstance(target, Gpus):
         yield lacking("a GPU", "Leave --gpu out.")
-    if settings.ranks > 1:
-        yield lacking("a split", "Leave -tp and -pp out.", **_ONE_RANK)
-    if settings.distributed_executor_backend in ("ray", "external_launcher"):
-        what, fix = (
-            f"the {settings.distributed_executor_backend} executor",
-            "Leave the executor unnamed.",
-        )
+    if settings.distributed_executor_backend == "external_launcher":
+        what, fix = "the external_launcher executor", "Leave the executor unnamed."
         yield lacking(what, fix, distributed_executor_backend=None)
     if settings.enable_sleep_mode:
         yield lacking("sleep mode", "Leave --enable-sleep-mode out.", enable_sleep_mode=None)

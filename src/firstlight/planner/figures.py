@@ -6,7 +6,6 @@ import math
 from collections import Counter
 
 from firstlight.graph.weights import Use
-from firstlight.hardware import Cpu
 from firstlight.planner.memory import blocks_to_run
 from firstlight.planner.plan import Plan
 
@@ -36,8 +35,10 @@ def full_requests_at_once(plan: Plan) -> int:
 
 
 def bytes_in_turn(plan: Plan) -> float:
-    """The weights that one decoded token waits for: a stage's cards read theirs side by side."""
-    reads, width = [rank.token_bytes for rank in plan.fit.ranks], plan.settings.tensor_parallel_size
-    if isinstance(plan.target, Cpu):
-        return sum(reads)
-    return sum(max(reads[first : first + width]) for first in range(0, len(reads), width))
+    """The weights that one decoded token waits for: a stage's devices read theirs side by side."""
+    stages: dict[int, Counter[int]] = {}
+    for rank, (memory, device) in enumerate(
+        zip(plan.fit.ranks, plan.fit.placement.of_rank, strict=True)
+    ):
+        stages.setdefault(rank // plan.ranks.tensor, Counter())[device] += round(memory.token_bytes)
+    return sum(max(reads.values()) for reads in stages.values())

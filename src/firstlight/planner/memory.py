@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from firstlight.errors import Problem, size_text
-from firstlight.footprints import Footprint
+from firstlight.footprints import CudaFootprint, Footprint
 from firstlight.footprints.base import Holding
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
-from firstlight.hardware import Cpu, Target
+from firstlight.planner.placement import Device, Placement
 from firstlight.settings import Settings
 
 # vLLM's default, and then smaller steps, which free memory for the cache.
@@ -64,6 +65,8 @@ class Fit:
     """With a `problem`, the ranks show what would be needed."""
 
     ranks: tuple[Memory, ...]
+    footprints: tuple[Footprint, ...]
+    placement: Placement
     longest: int  # that --max-model-len could be
     least_bytes: int  # for one sequence of the ranks' length, on the fullest device
     notes: tuple[str, ...]
@@ -78,39 +81,65 @@ def blocks_to_run(length: int, window: int | None, step_tokens: int) -> int:
     return min(blocks_for(length), blocks_for(window + step_tokens) + 1)
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A rank, as far as its memory goes."""
+
+    holding: Holding
+    footprint: Footprint
+
+
+class _Need(NamedTuple):
+    """One device's, with the cache as either one block or all of them."""
+
+    weights: int
+    working: int
+    cache: int
+    device: Device
+    budget: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working + self.cache
+
+
 class Fitter:
     def __init__(
         self,
         settings: Settings,
         graph: Graph,
         binding: Binding,
-        footprint: Footprint,
-        holdings: Sequence[Holding],
-        target: Target,
+        seats: Sequence[Seat],
+        placement: Placement,
+        links: Mapping[str, int],
     ) -> None:
-        self.settings, self.graph, self.footprint, self.target = settings, graph, footprint, target
-        self.holdings, distinct = holdings, Counter(holdings)
-        self.on_cpu = isinstance(target, Cpu)
-        # The ranks on each kind of device.
-        self.devices = [distinct] if self.on_cpu else [Counter([own]) for own in distinct]
-        self.reserves = footprint.reserves(binding.contents.reading_bytes)
+        self.settings, self.graph, self.seats, self.placement = settings, graph, seats, placement
+        footprint, holdings = seats[0].footprint, {seat.holding for seat in seats}
+        self.on_cards = isinstance(footprint, CudaFootprint)
+        self.reserves = footprint.reserves(binding.contents.reading_bytes) | dict(links)
         self.may_quantize = not (settings.quantization or binding.contents.format.quantized)
         size = cache(footprint.weight_bytes)
         self.weights = {
-            h: sum(s.count * size(s.weight, s.kind) for s in h.weights) for h in distinct
+            h: sum(s.count * size(s.weight, s.kind) for s in h.weights) for h in holdings
         }
-        self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in distinct}
-        self.block = {h: sum(n * footprint.block_bytes(c) for c, n in h.caches) for h in distinct}
+        self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in holdings}
+        self.block = {h: sum(n * footprint.block_bytes(c) for c, n in h.caches) for h in holdings}
         self.wanted = min(settings.max_model_len or graph.max_positions, graph.max_positions)
         self.notes: list[str] = []
-        self.budget = self._budget()
-        self.costs = cache(self._costs)
+        self.seated: dict[Device, Counter[Seat]] = {}
+        for seat, index in zip(seats, placement.of_rank, strict=True):
+            self.seated.setdefault(placement.devices[index], Counter())[seat] += 1
+        # One stands for all the devices that differ only in name.
+        self.kinds = {
+            (frozenset(own.items()), *d[1:]): d for d, own in self.seated.items()
+        }.values()
+        self.activations, self.costs = cache(self._activations), cache(self._costs)
 
-    def _budget(self) -> int:
-        share, free = self.settings.gpu_memory_utilization, self.target.free_bytes
+    def _budget(self, device: Device) -> int:
+        share, free = self.settings.gpu_memory_utilization, device.free_bytes
         if share is None:
             return free
-        asked = int(share * self.target.total_bytes)
+        asked = int(share * device.total_bytes)
         if self.settings.kv_cache_memory_bytes is not None:
             self.notes.append("--kv-cache-memory-bytes overrides --gpu-memory-utilization.")
             return free
@@ -121,23 +150,24 @@ class Fitter:
             )
         return min(asked, free)
 
-    def _activations(self, holding: Holding, step_tokens: int) -> dict[str, int]:
-        return self.footprint.activations(holding, step_tokens, self.wanted)
+    def _activations(self, seat: Seat, step_tokens: int) -> dict[str, int]:
+        return seat.footprint.activations(seat.holding, step_tokens, self.wanted)
 
-    def _costs(self, step_tokens: int) -> list[tuple[int, int, int]]:
-        """For each kind of device: its weights, what it works in, and one block of its cache."""
+    def _working(self, seat: Seat, step_tokens: int) -> int:
+        return sum((self.activations(seat, step_tokens) | self.reserves).values())
 
-        def working(holding: Holding) -> int:
-            return sum((self._activations(holding, step_tokens) | self.reserves).values())
+    def _need(self, device: Device, step_tokens: int, blocks: int) -> _Need:
+        seats = self.seated[device].items()
+        return _Need(
+            sum(ranks * self.weights[seat.holding] for seat, ranks in seats),
+            sum(ranks * self._working(seat, step_tokens) for seat, ranks in seats),
+            sum(ranks * self.block[seat.holding] for seat, ranks in seats) * blocks,
+            device,
+            self._budget(device),
+        )
 
-        return [
-            (
-                sum(ranks * self.weights[own] for own, ranks in device.items()),
-                sum(ranks * working(own) for own, ranks in device.items()),
-                sum(ranks * self.block[own] for own, ranks in device.items()),
-            )
-            for device in self.devices
-        ]
+    def _costs(self, step_tokens: int) -> list[_Need]:
+        return [self._need(device, step_tokens, blocks=1) for device in self.kinds]
 
     def asked_blocks(self) -> int | None:
         asked = self.settings.kv_cache_memory_bytes
@@ -148,7 +178,7 @@ class Fitter:
 
     def blocks(self, step_tokens: int) -> int:
         """The most that there may be. A cache of the user's size is had whole or not at all."""
-        left = [(self.budget - w - working, block) for w, working, block in self.costs(step_tokens)]
+        left = [(n.budget - n.weights - n.working, n.cache) for n in self.costs(step_tokens)]
         if any(spare < 0 for spare, _ in left):
             return 0
         room, asked = min(spare // block for spare, block in left if block), self.asked_blocks()
@@ -163,9 +193,9 @@ class Fitter:
             key=lambda length: blocks_to_run(length, self.graph.window, step_tokens),
         )
 
-    def fullest(self, step_tokens: int, blocks: int) -> tuple[int, int, int]:
-        """The weights, working memory and cache of the device that needs the most."""
-        return max(((w, x, blocks * block) for w, x, block in self.costs(step_tokens)), key=sum)
+    def fullest(self, step_tokens: int, blocks: int) -> _Need:
+        needs = (need._replace(cache=blocks * need.cache) for need in self.costs(step_tokens))
+        return max(needs, key=lambda need: need.total - need.budget)
 
     def fit(self) -> Fit:
         settings, limit = self.settings, self.graph.max_positions
@@ -189,29 +219,31 @@ class Fitter:
             self._note_choices(length, step_tokens, choices[0], blocks)
         least = self.fullest(choices[-1], blocks_to_run(length, self.graph.window, choices[-1]))
         ranks = self._ranks(length, step_tokens, blocks)
-        return Fit(ranks, longest, sum(least), tuple(self.notes), problem)
+        footprints, notes = tuple(s.footprint for s in self.seats), tuple(dict.fromkeys(self.notes))
+        return Fit(ranks, footprints, self.placement, longest, least.total, notes, problem)
 
     def _ranks(self, length: int, step_tokens: int, blocks: int) -> tuple[Memory, ...]:
-        spare = (self.budget - sum(self.fullest(step_tokens, blocks))) // len(self.holdings)
+        spare = {}
+        for device, seats in self.seated.items():
+            need = self._need(device, step_tokens, blocks)
+            spare[device] = (need.budget - need.total) // seats.total()
 
-        @cache
-        def memory(own: Holding) -> Memory:
-            activations = self._activations(own, step_tokens)
-            working = sum((activations | self.reserves).values())
-            total = self.weights[own] + blocks * self.block[own] + working
+        def memory(seat: Seat, device: int) -> Memory:
+            own = seat.holding
+            total = self.weights[own] + blocks * self.block[own] + self._working(seat, step_tokens)
             return Memory(
                 max_model_len=length,
                 step_tokens=step_tokens,
                 blocks=blocks,
                 block_bytes=self.block[own],
                 weights_bytes=self.weights[own],
-                activations=activations,
+                activations=self.activations(seat, step_tokens),
                 reserves=self.reserves,
-                budget_bytes=max(0, total + spare) if self.on_cpu else self.budget,
-                token_bytes=self.read[own],
+                budget_bytes=max(0, total + spare[self.placement.devices[device]]),
+                token_bytes=float(self.read[own]),
             )
 
-        return tuple(map(memory, self.holdings))
+        return tuple(map(memory, self.seats, self.placement.of_rank))
 
     def _note_choices(self, length: int, step_tokens: int, usual_step: int, blocks: int) -> None:
         if self.settings.max_model_len is None:
@@ -231,8 +263,8 @@ class Fitter:
     def _shortfall(self, step_tokens: int, length: int, blocks: int, longest: int) -> Problem:
         shorter = f"Use --max-model-len {longest} or less. " if longest >= MIN_MODEL_LEN else ""
         asked, needed = self.settings.kv_cache_memory_bytes, blocks * max(self.block.values())
-        weights, working, cached = self.fullest(step_tokens, blocks)
-        if asked is not None and asked < needed and weights + working <= self.budget:
+        weights, working, cached, device, budget = self.fullest(step_tokens, blocks)
+        if asked is not None and asked < needed and weights + working <= budget:
             return Problem(
                 "cache-too-small",
                 f"The cache cannot hold one sequence of {length:,} tokens",
@@ -240,21 +272,20 @@ class Fitter:
                 expected=f"at least {needed} ({size_text(needed)})",
                 fix=f"{shorter}{'Or raise' if shorter else 'Raise'} --kv-cache-memory-bytes.",
             )
-        target = self.target
         remedies = {
-            "lower --kv-cache-memory-bytes": asked is not None and weights + working < self.budget,
-            "raise --gpu-memory-utilization": self.budget < target.free_bytes,
+            "lower --kv-cache-memory-bytes": asked is not None and weights + working < budget,
+            "raise --gpu-memory-utilization": budget < device.free_bytes,
             "lower --max-num-batched-tokens": step_tokens > _STEP_TOKENS[-1],
             "use --quantization int8 or int4": self.may_quantize,
-            "free some memory" if self.on_cpu else "split them over more cards": True,
+            "split them over more cards" if self.on_cards else "free some memory": True,
         }
         advice = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
-        each = "" if self.on_cpu else " a card"
+        each = " a card" if self.on_cards else f" on {device.name}" * (device.name != "RAM")
         return Problem(
             "out-of-memory",
             "The model does not fit in memory",
-            found=f"a budget of {size_text(self.budget)}{each}, of {size_text(target.total_bytes)} "
-            f"in all and {size_text(target.free_bytes)} free",
+            found=f"a budget of {size_text(budget)}{each}, of {size_text(device.total_bytes)} "
+            f"in all and {size_text(device.free_bytes)} free",
             expected=f"{size_text(weights + working + cached)}: {size_text(weights)} of weights, "
             f"{size_text(cached)} of cache and {size_text(working)} to work in",
             fix=f"{shorter}Or {advice}." if shorter else f"{advice[0].upper()}{advice[1:]}.",

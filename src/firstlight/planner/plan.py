@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,8 @@ from functools import cache
 from firstlight.checkpoint import Config, StoredTensor
 from firstlight.errors import Problem, Problems, counted
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
+from firstlight.footprints.base import TORCH_RESERVE, round_up
+from firstlight.footprints.links import exchange_bytes
 from firstlight.formats import Binding, Contents, assume, bind, match, read_format
 from firstlight.formats.binding import natural_dtype
 from firstlight.graph.adapters import AdapterSlots
@@ -17,8 +20,10 @@ from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
 from firstlight.models import build_graph, without_tower
 from firstlight.planner import checks
-from firstlight.planner.memory import Fit, Fitter, Memory
-from firstlight.planner.sharding import Dealer, Ranks, with_adapters
+from firstlight.planner.dealing import Ranks, has_ordered_inputs
+from firstlight.planner.memory import Fit, Fitter, Memory, Seat
+from firstlight.planner.placement import Placement, placements
+from firstlight.planner.sharding import Dealer, with_adapters
 from firstlight.settings import INERT_OPTIONS, Settings, flag_name
 from firstlight.settings.options import MAX_RANKS
 
@@ -30,7 +35,6 @@ class Plan:
     model_type: str
     graph: Graph
     binding: Binding
-    footprint: Footprint
     adapter_slots: AdapterSlots | None
     fit: Fit
     notes: tuple[str, ...]
@@ -39,6 +43,15 @@ class Plan:
     def memory(self) -> Memory:
         """The first rank's."""
         return self.fit.ranks[0]
+
+    @property
+    def footprint(self) -> Footprint:
+        """The first rank's. The others differ only in their threads."""
+        return self.fit.footprints[0]
+
+    @property
+    def ranks(self) -> Ranks:
+        return _ranks(self.settings)
 
 
 @dataclass(frozen=True)
@@ -92,23 +105,26 @@ class Planner:
         quantization = quantization if quantization in self._format.flag_values else None
         dtype = _dtype(settings, natural_dtype(contents, quantization), target)
         binding, dealer = self._bind(settings.wants_images, dtype, quantization)
-        footprint = _footprint(settings, dtype, target)
-        ranks = Ranks(
-            settings.tensor_parallel_size,
-            settings.pipeline_parallel_size,
-            settings.enable_expert_parallel,
-        )
+        ranks = _ranks(settings)
         holdings, slots = dealer.holdings(ranks), _adapter_slots(settings, adapter_rank)
         if slots:
             widened = {own: with_adapters(own, slots, dtype) for own in set(holdings)}
             holdings = [widened[own] for own in holdings]
-        fit = Fitter(settings, graph, binding, footprint, holdings, target).fit()
-        notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, footprint))
-        if slots:
-            room = f"{counted(slots.count, 'adapter')} of rank {slots.rank}"
-            notes += (f"The weights include room for {room}.",)
+
+        def fitted(placement: Placement) -> Fit:
+            crowds = Counter(placement.of_rank)
+            shares = (placement.devices[d].cores // crowds[d] for d in placement.of_rank)
+            footprint = cache(lambda cores: _footprint(settings, dtype, target, max(1, cores)))
+            seats = list(map(Seat, holdings, map(footprint, shares)))
+            links = _link_reserves(graph, ranks, target, len(crowds))
+            return Fitter(settings, graph, binding, seats, placement, links).fit()
+
+        if not (fits := list(map(fitted, placements(target, ranks)))):
+            return Outcome(None, (*mismatches, *problems))
+        fit = next((fit for fit in fits if not fit.problem), fits[-1])
+        notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, fit, slots))
         model_type = self._config.text("model_type")
-        plan = Plan(settings, target, model_type, graph, binding, footprint, slots, fit, notes)
+        plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes)
         return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))
 
     def _read_model(self, with_tower: bool) -> tuple[Graph, Contents | None, list[Problem]]:
@@ -132,11 +148,24 @@ class Planner:
         return binding, Dealer(graph, binding)
 
 
+def _ranks(settings: Settings) -> Ranks:
+    tensor, pipeline = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    return Ranks(tensor, pipeline, settings.enable_expert_parallel)
+
+
+def _link_reserves(graph: Graph, ranks: Ranks, target: Target, devices: int) -> dict[str, int]:
+    if isinstance(target, Gpus):
+        return {}  # its footprint has NCCL's
+    sizes = {"links": exchange_bytes(graph, ranks.tensor)} if ranks.tensor > 1 else {}
+    return sizes | (TORCH_RESERVE if devices > 1 else {})
+
+
 def _adapter_slots(settings: Settings, adapter_rank: int | None) -> AdapterSlots | None:
     if not (settings.enable_lora or settings.lora_modules):
         return None
     count = settings.max_loras or min(len(settings.lora_modules), 8) or 4
-    return AdapterSlots(count, settings.max_lora_rank or adapter_rank or 16)
+    # Even, as the kernels read bfloat16 inputs in pairs.
+    return AdapterSlots(count, round_up(settings.max_lora_rank or adapter_rank or 16, 2))
 
 
 def _dtype(settings: Settings, natural: str, target: Target) -> str:
@@ -146,20 +175,21 @@ def _dtype(settings: Settings, natural: str, target: Target) -> str:
     return "float16" if lacks_it else natural
 
 
-def _footprint(settings: Settings, dtype: str, target: Target) -> Footprint:
+def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Footprint:
     cache_dtype = {"auto": dtype, "fp8": FLOAT8}.get(
         settings.kv_cache_dtype, settings.kv_cache_dtype
     )
     if isinstance(target, Gpus):
         return CudaFootprint(cache_dtype, target.card, settings.ranks, not settings.enforce_eager)
-    threads = settings.cpu_threads or max(1, target.cores // settings.ranks)
+    threads = settings.cpu_threads or cores
     if settings.backend == "reference":
         return ReferenceFootprint(cache_dtype, threads)
     isa = settings.cpu_isa if settings.cpu_isa in target.isas else target.isas[0]
     return CpuFootprint(cache_dtype, isa, threads, settings.quantize_activations)
 
 
-def _notes(settings: Settings, binding: Binding, footprint: Footprint) -> list[str]:
+def _notes(settings: Settings, binding: Binding, fit: Fit, slots: AdapterSlots | None) -> list[str]:
+    footprint, devices = fit.footprints[0], fit.placement.devices
     kinds = {held.kind for runs in binding.held.values() for held in runs}
     rounded = {str(kind): footprint.input_bits(kind) for kind in kinds}
     notes = []
@@ -168,6 +198,16 @@ def _notes(settings: Settings, binding: Binding, footprint: Footprint) -> list[s
             f"For speed, activations are rounded to {' and '.join(uses)}. "
             "--no-quantize-activations keeps them in float32."
         )
+    if slots:
+        room = f"{counted(slots.count, 'adapter')} of rank {slots.rank}"
+        notes.append(f"The weights include room for {room}.")
+    if settings.tensor_parallel_size > 1 and any(map(has_ordered_inputs, kinds)):
+        notes.append(
+            "Act-order weights cannot be cut, so each attention block, MLP and expert goes whole "
+            "to one rank. That divides the memory but not a layer's time; -pp would do better."
+        )
+    if any(ranks > devices[d].cores for d, ranks in Counter(fit.placement.of_rank).items()):
+        notes.append("There are more ranks than cores, which is slow.")
     if settings.enforce_eager and not isinstance(footprint, CudaFootprint):
         notes.append("--enforce-eager has no effect: on a CPU nothing is captured.")
     return notes + [

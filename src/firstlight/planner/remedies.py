@@ -132,6 +132,8 @@ class _Search:
 
     def _cards_needed(self, changes: Changes) -> int:
         """A lower bound, from the weights and reserves of one rank that holds everything."""
+        if not isinstance(self._target, Gpus):
+            return 1
         whole = {**changes, "tensor_parallel_size": None, "pipeline_parallel_size": None}
         plan = self._attempt(self._base.changed(whole), self._target).plan
         room = self._target.free_bytes - plan.memory.reserve_bytes if plan else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 import sys
@@ -13,9 +14,10 @@ from typing import NamedTuple, TextIO
 
 from firstlight.errors import FirstlightError, Problem, counted, size_text
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.hardware import Cpu, Gpus
+from firstlight.hardware import Cluster, Gpus
 from firstlight.planner import figures
 from firstlight.planner.memory import MEMORY_CODES
+from firstlight.planner.placement import Device
 from firstlight.planner.plan import Plan
 from firstlight.planner.verdict import StartRefused, Verdict
 from firstlight.settings.command import serve_words
@@ -95,15 +97,16 @@ def _row(label: str, text: str) -> list[str]:
     return _wrap(text, f"  {label}".ljust(_LABEL))
 
 
-def _devices(plan: Plan) -> list[_Device]:
-    others = plan.target.total_bytes - plan.target.free_bytes
-    ranks = [
-        (rank.weights_bytes, rank.cache_bytes, rank.activation_bytes, rank.reserve_bytes)
-        for rank in plan.fit.ranks
-    ]
-    if isinstance(plan.target, Cpu):
-        return [_Device(others, *map(sum, zip(*ranks, strict=True)))]
-    return [_Device(others, *rank) for rank in ranks]
+def _devices(plan: Plan) -> dict[Device, _Device]:
+    """What each device that has ranks would hold."""
+    placement, found = plan.fit.placement, dict[Device, _Device]()
+    for rank, device in zip(
+        plan.fit.ranks, (placement.devices[d] for d in placement.of_rank), strict=True
+    ):
+        so_far = found.get(device, _Device(device.total_bytes - device.free_bytes, 0, 0, 0, 0))
+        own = (0, rank.weights_bytes, rank.cache_bytes, rank.activation_bytes, rank.reserve_bytes)
+        found[device] = _Device(*map(operator.add, so_far, own))
+    return found
 
 
 def _span(sizes: Iterable[int]) -> str:
@@ -141,14 +144,15 @@ class _Page:
                 "", f"{plan.model_type}, {layers}, {figures.parameter_count(plan):,} parameters"
             )
         if target:
-            where = "this machine"
+            where = "the Ray cluster" if isinstance(target, Cluster) else "this machine"
             if isinstance(target, Gpus):
                 where = f"{target.count or settings.ranks} x {target.card.name}"
             if settings.ranks > 1:
                 where += (
                     f" at -tp {settings.tensor_parallel_size} -pp {settings.pipeline_parallel_size}"
                 )
-            lines += _row("on", where + (f": {plan.footprint.describe()}" if plan else ""))
+            how = f": {plan.footprint.describe()}" if plan else ""
+            lines += _row("on", where + how + " a rank" * (settings.ranks > 1 and "thread" in how))
         return lines
 
     def problems(self, problems: Sequence[Problem]) -> Iterator[list[str]]:
@@ -169,16 +173,25 @@ class _Page:
 
     def bars(self, plan: Plan) -> list[str]:
         """One scale for all. A bar that passes the device's size is marked where it does."""
-        devices, size = _devices(plan), plan.target.total_bytes
-        scale = max(size, *map(sum, devices))
-        lines, first = [], 0
-        drawn = [(self._bar(d, size, scale), f"{sum(d) / 2**30:.1f}") for d in devices]
-        for (bar, used), alike in groupby(drawn):
-            last = first + len(list(alike)) - 1
-            name = f"GPU {first}" if first == last else f"GPUs {first}-{last}"
-            name = "RAM" if isinstance(plan.target, Cpu) else name
-            lines.append(f"  {name}".ljust(_LABEL - 1) + f" {bar} {used}/{size / 2**30:.1f} GiB")
-            first = last + 1
+        devices, lines = _devices(plan), []
+        scale = max(max(device.total_bytes, sum(use)) for device, use in devices.items())
+
+        def drawn(device: Device) -> str:
+            use, size = devices[device], device.total_bytes
+            return f"{self._bar(use, size, scale)} {sum(use) / 2**30:.1f}/{size / 2**30:.1f} GiB"
+
+        if isinstance(plan.target, Cluster):
+            for index, node in enumerate(plan.target.nodes):
+                if ranks := plan.fit.placement.ranks_on(index):
+                    threads = counted(plan.fit.footprints[ranks[0]].threads, "thread")
+                    own = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+                    lines += _row("node", f"{node}: {own}, {threads} each")
+                    lines.append(" " * _LABEL + drawn(plan.fit.placement.devices[index]))
+            return lines
+        for bar, alike in groupby(devices, drawn):
+            first, *others = (device.name for device in alike)
+            name = f"{first.replace(' ', 's ')}-{others[-1].split()[1]}" if others else first
+            lines.append(f"  {name}".ljust(_LABEL - 1) + f" {bar}")
         return lines
 
     def _bar(self, device: _Device, size: int, scale: int) -> str:
@@ -187,18 +200,20 @@ class _Page:
             next((p for p, end in zip(_PARTS, ends, strict=True) if i < end), "")
             for i in range(_BAR)
         ]
-        edge = min(round(_BAR * size / scale), _BAR - (scale > size))
+        is_over = sum(device) > size
+        edge = min(round(_BAR * size / scale), _BAR - is_over)
+        cells = cells if is_over else cells[:edge]
 
         def draw(parts: list[str]) -> str:
             runs = ((part, len(list(run))) for part, run in groupby(parts))
             free = "·" if self._colour else "."
             return "".join(self.mark(p, n) if p else self.paint(free * n, _DIM) for p, n in runs)
 
-        wall = self.paint("]", _RED) if scale > size else "]"
+        wall = self.paint("]", _RED) if is_over else "]"
         return f"[{draw(cells[:edge])}{wall}{draw(cells[edge:])}"
 
     def legend(self, plan: Plan) -> list[str]:
-        devices, memory = _devices(plan), plan.memory
+        devices, memory = list(_devices(plan).values()), plan.memory
         kinds, bits = " and ".join(figures.matrix_kinds(plan)), figures.bits_per_weight(plan)
         remarks = {
             "others": "held by other programs",
@@ -207,12 +222,13 @@ class _Page:
             "activations": f"{memory.step_tokens:,} tokens a step",
             "reserves": ", ".join(f"{n} {b // 2**20:,} MiB" for n, b in memory.reserves.items()),
         }
-        budgets = [rank.budget_bytes for rank in plan.fit.ranks]
-        budget = sum(budgets) if isinstance(plan.target, Cpu) else budgets[0]
+        budgets: Counter[int] = Counter()
+        for rank, device in zip(plan.fit.ranks, plan.fit.placement.of_rank, strict=True):
+            budgets[device] += rank.budget_bytes
         if not devices[0].others:
             del remarks["others"]
         rows = [(part, _span(getattr(d, part) for d in devices), remarks[part]) for part in remarks]
-        within = f"of a budget of {size_text(budget)}"
+        within = f"of a budget of {_span(budgets.values())}"
         rows.append(("total", _span(sum(d) - d.others for d in devices), within))
         width, lines = max(len(size) for _, size, _ in rows), []
         for part, size, remark in rows:
@@ -222,7 +238,8 @@ class _Page:
 
     def facts(self, plan: Plan, bytes_per_second: float | None) -> list[str]:
         fit, length = plan.fit, plan.memory.max_model_len
-        each = "" if isinstance(plan.target, Cpu) or len(fit.ranks) == 1 else " a card"
+        each = " a card" if isinstance(plan.target, Gpus) else " a node"
+        each *= len(set(fit.placement.of_rank)) > 1
         least = _row(
             "least",
             f"{size_text(fit.least_bytes)}{each} would do, for one request of {length:,} tokens",

@@ -1,84 +1,35 @@
-"""Deals a model out among ranks in whole units, as evenly as they go. No size is refused."""
+"""Each rank's part of a model: as a graph to run, and as a tally for the planner."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import accumulate
+from functools import cache, cached_property
 
 from firstlight.footprints.base import Holding, Stock
-from firstlight.formats.binding import Binding, Held
+from firstlight.formats.binding import Binding
 from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
-from firstlight.graph.cache import Cache, KVCache
-from firstlight.graph.kinds import GROUP_UNIT, Dense
-from firstlight.graph.weights import Declared, ExpertWeights, Part, Use, Weight
+from firstlight.graph.kinds import Dense
+from firstlight.graph.weights import Declared, Weight
+from firstlight.planner.cutting import Cutter
+from firstlight.planner.dealing import EXPERTS, VOCAB, Holds, Ranks, deal_groups, stage_layers
 
-# How many of each group's units a rank has.
-Shares = Mapping[str, int]
-_HEADS, _EXPERTS = "heads", "experts"
-
-
-@dataclass(frozen=True)
-class Ranks:
-    """Rank r is in pipeline stage r // tensor."""
-
-    tensor: int = 1
-    pipeline: int = 1
-    whole_experts: bool = False
-
-    @property
-    def count(self) -> int:
-        return self.tensor * self.pipeline
-
-
-def deal(count: int, ranks: int, unit: int = 1) -> list[int]:
-    """Shares of `count` in whole `unit`s, largest first. The last one that has any may be short."""
-    each, extra = divmod(-(-count // unit), ranks)
-    ends = [min(count, unit * (each * rank + min(rank, extra))) for rank in range(ranks + 1)]
-    return [ends[rank + 1] - ends[rank] for rank in range(ranks)]
-
-
-def deal_heads(heads: int, ranks: int, per_key: int, step: int) -> list[int]:
-    """A key head goes with its query heads. With too few key heads, ranks share those of one."""
-    keys = heads // per_key
-    if ranks <= keys or per_key % step:
-        return deal(heads, ranks, math.lcm(per_key, step))
-    return [share for sharing in deal(ranks, keys) for share in deal(per_key, sharing, step)]
-
-
-def stage_layers(layers: int, stages: int) -> list[range]:
-    """The first and last stages also hold the vocabulary, so they get an extra layer last."""
-    counts = deal(layers, stages)
-    if stages > 2:
-        counts = [counts[-2], *counts[:-2], counts[-1]]
-    ends = [0, *accumulate(counts)]
-    return [range(ends[stage], ends[stage + 1]) for stage in range(stages)]
-
-
-def cut(weight: Weight, shares: Shares) -> Weight:
-    """The shape of a rank's share of a weight."""
-
-    def cut_part(part: Part) -> Part:
-        if (split := part.split) is None or split.group not in shares:
-            return part
-        shape = list(part.shape)
-        shape[split.axis] = -(-shares[split.group] // split.shared_by) * split.unit
-        return Part(part.modules, part.leaf, tuple(shape), split)
-
-    absorbed = weight.absorbed and replace(weight.absorbed, heads=shares[_HEADS])
-    return Weight(tuple(map(cut_part, weight.parts)), weight.gated, weight.use, absorbed)
+Block = tuple[ops.Op, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class _Section:
-    """A layer, or what comes before or after the layers. It stands for all that are like it."""
+    """A layer, or what comes before and after a stage's layers; whole, or cut for one rank."""
 
-    own: tuple[ops.Op, ...]
-    held: Mapping[Declared, list[Held]]
+    blocks: tuple[Block, ...]
+    held: Holds
+    tower: tuple[Weight, ...] = ()
+
+    @cached_property
+    def every_op(self) -> Block:
+        return tuple(op for block in self.blocks for op in block)
 
     def likeness(self) -> Hashable:
         weights = tuple(
@@ -86,141 +37,119 @@ class _Section:
             for runs in self.held.values()
             for weight, experts, kind in runs
         )
-        return weights, tuple(tuple(vars(cache).values()) for cache in ops.caches_in(self.own))
+        return weights, tuple(tuple(vars(own).values()) for own in ops.caches_in(self.every_op))
 
-    def routed(self) -> Iterator[ops.Experts]:
-        return (op for op in self.own if isinstance(op, ops.Experts))
-
-    def is_dealt_whole(self, declared: Declared, ranks: Ranks) -> bool:
-        return ranks.whole_experts and isinstance(declared, ExpertWeights) and len(declared) > 1
-
-    def deal(self, ranks: Ranks) -> dict[str, list[int]]:
-        counts: dict[str, int] = {}
-        steps: dict[str, int] = {}
-        per_key = 1
-        for declared, runs in self.held.items():
-            if isinstance(declared, ExpertWeights) and self.is_dealt_whole(declared, ranks):
-                counts[_EXPERTS], steps[_EXPERTS] = len(declared), 1
-                continue
-            for weight, _, kind in runs:
-                for part in weight.parts:
-                    if (own := part.split) is None:
-                        continue
-                    counts[own.group] = part.shape[own.axis] // own.unit * own.shared_by
-                    per_key = max(per_key, own.shared_by)
-                    # Inputs that share a scale stay together.
-                    cuts_groups = own.axis == 1 and not isinstance(kind, Dense)
-                    inputs = (getattr(kind, "group", None) or GROUP_UNIT) if cuts_groups else 1
-                    step = inputs // math.gcd(inputs, own.unit)
-                    steps[own.group] = math.lcm(steps.get(own.group, 1), step)
-        return {
-            group: deal_heads(count, ranks.tensor, per_key, steps[group])
-            if group == _HEADS
-            else deal(count, ranks.tensor, steps[group])
-            for group, count in counts.items()
-        }
-
-    def stock(self, ranks: Ranks, shares: Shares, first_expert: int) -> Iterator[Stock]:
-        chosen = {
-            w: op.hidden.rows_per_token for op in self.routed() for w in (op.gate_up, op.down)
-        }
-        linear = [op.weight for op in self.own if isinstance(op, ops.Linear)]
-        unread = [op.table for op in self.own if isinstance(op, ops.Embed)]
-        for declared, runs in self.held.items():
-            whole = self.is_dealt_whole(declared, ranks)
-            for weight, experts, kind in runs:
-                if whole:
-                    end = min(experts.stop, first_expert + shares[_EXPERTS])
-                    count = max(0, end - max(experts.start, first_expert))
-                else:
-                    weight, count = cut(weight, shares), len(experts)
-                read = float(declared not in unread and weight.use is not Use.TOWER)
-                if isinstance(declared, ExpertWeights):
-                    read = count * chosen[declared] / len(declared)
-                if count and math.prod(weight.shape):
-                    yield Stock(weight, kind, count, read, declared in linear)
-
-    def buffers(self, ranks: Ranks, shares: Shares) -> Iterator[ops.Buffer]:
-        widths = {buffer: buffer.width for buffer in ops.buffers_in(self.own)}
-        for op in self.own:
-            if isinstance(op, ops.Linear):
-                outputs, widths[op.x] = cut(op.weight, shares).shape
-                widths[op.out] = outputs // (1 + op.weight.gated)
-            elif isinstance(op, ops.Experts) and not self.is_dealt_whole(op.down, ranks):
-                widths[op.hidden] = cut(op.down[0], shares).shape[1]
-            elif isinstance(op, ops.LatentAttention):
-                widths[op.absorbed] = shares[_HEADS] * op.cache.head_dim
-        return (replace(buffer, width=width) for buffer, width in widths.items() if width)
-
-    def caches(self, shares: Shares) -> Iterator[Cache]:
-        for op in self.own:
-            if isinstance(op, ops.Attention) and shares[_HEADS]:
-                heads = -(-shares[_HEADS] * op.cache.heads // op.heads)
-                yield KVCache(heads, op.cache.head_dim, op.cache.window)
-            elif isinstance(op, ops.LatentAttention) and shares[_HEADS]:
-                yield op.cache  # every head reads the whole latent
-
-
-@dataclass(frozen=True, eq=False)
-class _Piece:
-    """One rank's part of one section."""
-
-    weights: list[Stock]
-    caches: list[Cache]
-    buffers: list[ops.Buffer]
-    experts: int
-    makes_logits: bool
+    @cached_property
+    def stock(self) -> list[Stock]:
+        reads: dict[Declared, float] = {}
+        for op in self.every_op:
+            if isinstance(op, ops.Experts):
+                reads[op.gate_up] = reads[op.down] = op.hidden.rows_per_token / op.among
+            elif not isinstance(op, ops.Embed):  # one row of a table is next to nothing
+                reads |= dict.fromkeys(ops.declared_in([op]), 1.0)
+        linear = [op.weight for op in self.every_op if isinstance(op, ops.Linear)]
+        return [
+            Stock(weight, kind, len(experts), len(experts) * reads.get(own, 0), own in linear)
+            for own, runs in self.held.items()
+            for weight, experts, kind in runs
+        ]
 
 
 class Dealer:
-    """Its work grows with the kinds of layer and of share, not with the layers or the experts."""
+    """A tally's work grows with the kinds of layer and of share, not with layers or experts."""
 
     def __init__(self, graph: ops.Graph, binding: Binding) -> None:
-        self._graph = graph
-
-        def section(own: tuple[ops.Op, ...], *more: Weight) -> _Section:
-            return _Section(own, {d: binding.held[d] for d in (*ops.declared_in(own), *more)})
-
+        self._graph, self._binding = graph, binding
+        self._layers = [self._section((layer,)) for layer in graph.layers]
         alike: dict[Hashable, _Section] = {}
-        self._layers = [alike.setdefault(s.likeness(), s) for s in map(section, graph.layers)]
-        self._opening, self._closing = section(graph.opening, *graph.tower), section(graph.closing)
-        # In one stage, a tied table is held once, and read whole as the head.
-        untied = {d: h for d, h in self._opening.held.items() if d not in self._closing.held}
-        self._opening_beside_closing = _Section(graph.opening, untied)
+        self._samples = [alike.setdefault(layer.likeness(), layer) for layer in self._layers]
+        self._ends, self._dealt = cache(self._ends_of_stage), cache(self._deal)
         self.holdings = cache(self._holdings)
+
+    def rank_graph(self, ranks: Ranks, rank: int) -> tuple[ops.Graph, Binding]:
+        ends, *layers = (
+            self._cut(s, ranks, shares) for s, shares in self._shares(self._layers, ranks, rank)
+        )
+        opening, closing = ends.blocks
+        graph = replace(
+            self._graph,
+            opening=opening,
+            layers=tuple(layer.blocks[0] for layer in layers),
+            closing=closing,
+            tower=ends.tower,
+        )
+        held = {own: runs for section in (ends, *layers) for own, runs in section.held.items()}
+        return graph, replace(self._binding, held=held)
 
     def _holdings(self, ranks: Ranks) -> list[Holding]:
         """One for each rank. Ranks that hold alike get the same object."""
-        piece_of = _cutter(ranks)
-        gather = cache(lambda pieces: self._gather(dict(pieces), ranks))
-        holdings = []
-        for stage, layers in enumerate(stage_layers(len(self._layers), ranks.pipeline)):
-            sections = [self._layers[layer] for layer in layers]
-            if stage == 0:
-                alone = ranks.pipeline == 1
-                sections.insert(0, self._opening_beside_closing if alone else self._opening)
-            if stage == ranks.pipeline - 1:
-                sections.append(self._closing)
-            for rank in range(ranks.tensor):
-                pieces = Counter(piece_of(s, rank, turn) for turn, s in enumerate(sections))
-                holdings.append(gather(frozenset(pieces.items())))
-        return holdings
+        pieces: dict[Hashable, _Section] = {}
+        gather = cache(lambda counted: self._gather(dict(counted)))
 
-    def _gather(self, pieces: Mapping[_Piece, int], ranks: Ranks) -> Holding:
+        def piece(section: _Section, shares: dict[str, range]) -> _Section:
+            # Where a share lies matters only for a bias, and among experts that are held unalike.
+            mixed = EXPERTS in shares and any(len(runs) > 1 for runs in section.held.values())
+            key = (section, *((len(s), s.start if mixed else s.start > 0) for s in shares.values()))
+            if key not in pieces:
+                pieces[key] = self._cut(section, ranks, shares)
+            return pieces[key]
+
+        every = (self._shares(self._samples, ranks, rank) for rank in range(ranks.count))
+        return [gather(frozenset(Counter(piece(*one) for one in own).items())) for own in every]
+
+    def _section(self, blocks: tuple[Block, ...], tower: tuple[Weight, ...] = ()) -> _Section:
+        declared = (*ops.declared_in(op for block in blocks for op in block), *tower)
+        return _Section(blocks, {own: self._binding.held[own] for own in declared}, tower)
+
+    def _ends_of_stage(self, is_first: bool, is_last: bool) -> _Section:
+        """One section, so that a tied table is held once."""
         graph = self._graph
-        buffers = [buffer for piece in pieces for buffer in piece.buffers]
-        if ranks.count > 1:
-            buffers.append(ops.Buffer("exchanged", graph.hidden_size))
+        opening = tuple(op for op in graph.opening if is_first or isinstance(op, ops.Angles))
+        return self._section((opening, graph.closing * is_last), graph.tower * is_first)
+
+    def _deal(self, section: _Section, ranks: Ranks) -> dict[str, tuple[list[range], int]]:
+        """Each group's shares, and how far they move round from one layer to the next, so that
+        ranks take turns at the larger ones."""
+        dealt = deal_groups(section.held, ranks) if ranks.tensor > 1 else {}
+        sizes = {group: list(map(len, shares)) for group, shares in dealt.items()}
+        return {g: (shares, sizes[g].count(max(sizes[g]))) for g, shares in dealt.items()}
+
+    def _shares(
+        self, layers: list[_Section], ranks: Ranks, rank: int
+    ) -> Iterator[tuple[_Section, dict[str, range]]]:
+        stage, place = divmod(rank, ranks.tensor)
+        own = (layers[index] for index in stage_layers(len(layers), ranks.pipeline)[stage])
+        for turn, section in enumerate([self._ends(stage == 0, stage == ranks.pipeline - 1), *own]):
+            dealt = self._dealt(section, ranks).items()
+            yield (
+                section,
+                {g: shares[(place + turn * move) % ranks.tensor] for g, (shares, move) in dealt},
+            )
+
+    def _cut(self, section: _Section, ranks: Ranks, shares: Mapping[str, range]) -> _Section:
+        if ranks.tensor == 1:
+            return section
+        vocabulary, _ = self._dealt(section, ranks).get(VOCAB, ([], 0))
+        cutter = Cutter(section.held, shares, self._graph.residual, [s.stop for s in vocabulary])
+        blocks = tuple(map(cutter.cut, section.blocks))
+        tower = tuple(map(cutter.declared, section.tower))
+        used = (*ops.declared_in(op for block in blocks for op in block), *tower)
+        return _Section(blocks, {own: cutter.held[own] for own in used}, tower)
+
+    def _gather(self, pieces: Mapping[_Section, int]) -> Holding:
+        every_op = [op for piece in pieces for op in piece.every_op]
         return Holding(
             weights=tuple(
                 replace(stock, count=stock.count * times, read=stock.read * times)
                 for piece, times in pieces.items()
-                for stock in piece.weights
+                for stock in piece.stock
             ),
-            caches=[(own, times) for piece, times in pieces.items() for own in piece.caches],
-            buffers=_widest(buffers),
-            experts=max((piece.experts for piece in pieces), default=0),
-            vocab_size=graph.vocab_size * any(piece.makes_logits for piece in pieces),
+            caches=[
+                (own, n) for piece, n in pieces.items() for own in ops.caches_in(piece.every_op)
+            ],
+            buffers=_widest([self._graph.residual, *ops.buffers_in(every_op)]),
+            experts=max((op.among for op in every_op if isinstance(op, ops.Experts)), default=0),
+            vocab_size=self._graph.vocab_size * any(isinstance(op, ops.Logits) for op in every_op),
         )
 
 
@@ -240,37 +169,3 @@ def with_adapters(holding: Holding, slots: AdapterSlots, dtype: str) -> Holding:
 def _widest(buffers: Iterable[ops.Buffer]) -> tuple[ops.Buffer, ...]:
     ordered = sorted(buffers, key=lambda buffer: (buffer.name, buffer.width))
     return tuple({buffer.name: buffer for buffer in ordered}.values())
-
-
-def _cutter(ranks: Ranks) -> Callable[[_Section, int, int], _Piece]:
-    dealt = cache(lambda section: section.deal(ranks))
-    moves = cache(lambda section: [_move(group, d) for group, d in dealt(section).items()])
-
-    @cache
-    def piece(section: _Section, sizes: tuple[int, ...], first_expert: int) -> _Piece:
-        shares = dict(zip(dealt(section), sizes, strict=True))
-        return _Piece(
-            list(section.stock(ranks, shares, first_expert)),
-            list(section.caches(shares)),
-            list(section.buffers(ranks, shares)),
-            max((len(op.down) for op in section.routed()), default=0),
-            any(isinstance(op, ops.Logits) for op in section.own),
-        )
-
-    def piece_of(section: _Section, rank: int, turn: int) -> _Piece:
-        groups = dealt(section)
-        places = {
-            g: (rank + turn * m) % ranks.tensor for g, m in zip(groups, moves(section), strict=True)
-        }
-        # Which experts they are matters only where they are not all held alike.
-        mixed = _EXPERTS in groups and any(len(runs) > 1 for runs in section.held.values())
-        first_expert = sum(groups[_EXPERTS][: places[_EXPERTS]]) if mixed else 0
-        return piece(section, tuple(groups[g][place] for g, place in places.items()), first_expert)
-
-    return piece_of
-
-
-def _move(group: str, shares: Sequence[int]) -> int:
-    """How far the shares move round from one layer to the next, so that all ranks take turns at
-    the larger ones. Heads stay, so that a rank's cache has one shape."""
-    return 0 if group == _HEADS else shares.count(shares[0])

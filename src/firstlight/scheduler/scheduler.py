@@ -9,10 +9,14 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
 from firstlight.scheduler.blocks import BlockPool, chain_hash
+
+# With fewer, a step spends more on reading its weights than on using them.
+_LEAST_PIPELINE_TOKENS = 96
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +65,7 @@ class Scheduler:
         window: int | None = None,
         prefix_caching: bool = True,
         max_adapters: int = 0,
+        depth: int = 1,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[Sequence] = []
@@ -70,7 +75,7 @@ class Scheduler:
         self.is_blocked = False
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
-        self._window = window
+        self._window, self._depth = window, depth
         self._max_adapters = max_adapters
         self.prefix_caching = prefix_caching
 
@@ -86,22 +91,25 @@ class Scheduler:
             self._release(sequence, len(sequence.blocks))
 
     def schedule(self) -> list[Work]:
-        """The next step. Its tokens count as computed from now on, so it must then be run."""
+        """The next step. Its tokens count as computed from now on, so it must then be run, after
+        any earlier step. A sequence sits out until its last step has given it a token."""
         for sequence in self.running:
             self._release(sequence, self._first_visible_block(sequence.computed))
         step: list[Work] = []
-        budget = self._step_tokens
-        preemptions = self.preemptions
-        while budget and len(step) < len(self.running):
-            sequence = self.running[len(step)]
+        budget, seats = self._portions()
+        preemptions, index = self.preemptions, 0
+        while budget and len(step) < seats and index < len(self.running):
+            sequence = self.running[index]
             end = min(len(sequence.tokens), sequence.computed + budget)
             if blocks_for(end) - len(sequence.blocks) > self.pool.free:
                 self._preempt_newest()
                 continue
-            budget -= end - sequence.computed
-            step.append(self._advance(sequence, end))
+            index += 1
+            if end > sequence.computed:
+                budget -= end - sequence.computed
+                step.append(self._advance(sequence, end))
         # Whatever was just preempted is first in line, and would only be preempted again.
-        while budget and self.waiting and self.preemptions == preemptions:
+        while budget and len(step) < seats and self.waiting and self.preemptions == preemptions:
             sequence = next(iter(self.waiting))
             if len(self.running) == self._max_sequences or not self._admit(sequence):
                 break
@@ -110,6 +118,15 @@ class Scheduler:
             step.append(self._advance(sequence, end))
         self.is_blocked = bool(self.waiting)
         return step
+
+    def _portions(self) -> tuple[int, int]:
+        """A step's tokens and sequences. A pipeline's work is cut so that every stage has some."""
+        if self._depth == 1:
+            return self._step_tokens, self._max_sequences
+        active = [*self.running, *islice(self.waiting, self._max_sequences - len(self.running))]
+        backlog = sum(len(sequence.tokens) - sequence.computed for sequence in active)
+        tokens = max(_LEAST_PIPELINE_TOKENS, -(-backlog // (2 * self._depth)))
+        return min(tokens, self._step_tokens), -(-len(active) // self._depth)
 
     def _first_visible_block(self, position: int) -> int:
         return 0 if self._window is None else max(0, position + 1 - self._window) // BLOCK_TOKENS

@@ -114,7 +114,7 @@ class Settings:
     cpu_threads: int | None = _option(
         None,
         values.integer(1, 4096),
-        "Threads for the kernels. Default: one for each physical core that this process may use.",
+        "Threads for each rank's kernels. Default: its share of the physical cores.",
     )
     seed: int = _option(
         0, values.integer(-(2**63), 2**64 - 1), "Seeds the requests that bring no seed."

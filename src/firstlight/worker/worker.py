@@ -1,36 +1,63 @@
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from firstlight.backends import create_backend
-from firstlight.errors import FirstlightError, refusal
+from firstlight.errors import FirstlightError, Problem, refusal
 from firstlight.formats.convert import check_zero_tensors, read_weight
 from firstlight.formats.lora import Adapter
+from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn
 from firstlight.graph.kinds import Dense, Kind
 from firstlight.graph.weights import Weight
-from firstlight.planner import Plan
+
+if TYPE_CHECKING:
+    from firstlight.comm.links import Links
+    from firstlight.planner import Plan
+    from firstlight.planner.assignment import RankPlan
 
 
 class Worker:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        check_zero_tensors(plan.binding)
-        self.backend = create_backend(plan)
+    """Without links it holds the whole model, and is the engine's runner."""
+
+    depth = 1
+
+    def __init__(self, plan: Plan | RankPlan, links: Links | None = None) -> None:
+        self._plan, self._links = plan, links
+        check_zero_tensors(plan.binding.contents)
+        self.backend = create_backend(plan, links.exchange if links else None)
         for weight in plan.graph.weights:
             self._load(weight)
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
-        return self.backend.step(chunks)
+        if self._links is None:
+            return self.backend.step(chunks)
+        residual = self.backend.residual(sum(len(chunk.token_ids) for chunk in chunks))
+        self._links.take_over(residual)
+        drawn = self.backend.step(chunks)
+        self._links.hand_on(residual)
+        return drawn
+
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+        return lambda: self.step(chunks)
 
     def progress(self) -> int:
         return self.backend.progress()
+
+    def on_failure(self, tell: Callable[[Problem], None]) -> None:
+        """It can fail only within a step, which then raises."""
+
+    def close(self) -> None:
+        """Its memory and threads go when it does."""
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         slots = self._plan.adapter_slots
         assert slots
         self.backend.clear_adapter(slot)
-        for weight, deltas in adapter.deltas.items():
-            for delta in deltas:
-                rows = delta.rows(slots.rank, len(weight.parts))
+        for weight in (op.weight for op in self._plan.graph.ops if isinstance(op, ops.Linear)):
+            for delta in adapter.deltas.get(weight.parts[0].modules[0], ()):
+                rows = delta.rows(weight, slots.rank)
                 if unfit := self.backend.load_adapter(slot, weight, delta.part, *rows):
                     raise _overflow(delta.expand.name, Dense(self._plan.binding.dtype), unfit)
 

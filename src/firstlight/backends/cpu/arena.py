@@ -16,7 +16,7 @@ class Arena:
 
     def __init__(self, purpose: str, size: int) -> None:
         try:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise refusal(
                 "allocation-refused",
@@ -27,7 +27,7 @@ class Arena:
             ) from None
         with contextlib.suppress(OSError):  # some kernels are built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
-        self.bytes = np.frombuffer(memory, np.uint8)
+        self.bytes = np.frombuffer(memory, np.uint8)[:size]
         self.taken = 0
 
     def take(self, size: int) -> NDArray[np.uint8]:

@@ -18,12 +18,18 @@ from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
+from firstlight.planner.assignment import RankPlan
 
 
 class CpuBackend:
-    def __init__(self, plan: Plan, footprint: CpuFootprint) -> None:
+    def __init__(
+        self,
+        plan: Plan | RankPlan,
+        footprint: CpuFootprint,
+        exchange: _native.Exchange | None = None,
+    ) -> None:
         graph, memory = plan.graph, plan.memory
-        self._graph, self._footprint = graph, footprint
+        self._graph, self._footprint, self._exchange = graph, footprint, exchange
         self.arenas = {
             "weights": Arena("weights", memory.weights_bytes),
             "cache": Arena("cache", memory.cache_bytes),
@@ -43,8 +49,8 @@ class CpuBackend:
 
         # A block's layers lie together, so a cache that is little used touches few pages.
         blocks = self.arenas["cache"].bytes.reshape(memory.blocks, memory.block_bytes)
-        ends = np.cumsum([footprint.block_bytes(cache) for cache in graph.caches])
-        self._pages = dict(zip(graph.caches, np.split(blocks, ends[:-1], axis=1), strict=True))
+        ends = np.cumsum([footprint.block_bytes(cache) for cache in graph.caches], dtype=int)
+        self._pages = dict(zip(graph.caches, np.split(blocks, ends, axis=1)[:-1], strict=True))
 
         self._program = _native.Program(
             self._device, memory.step_tokens, graph.vocab_size, memory.blocks, graph.hidden_size
@@ -62,6 +68,14 @@ class CpuBackend:
     def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:
         assert self._adapters
         return self._adapters.load(slot, weight, part, shrink, expand)
+
+    def allocated_bytes(self) -> int:
+        """Counted from what was taken, not from the plan."""
+        cache = sum(pages.size for pages in self._pages.values())
+        return self.arenas["weights"].taken + self.arenas["activations"].taken + cache
+
+    def residual(self, rows: int) -> NDArray[np.float32]:
+        return self._rows(self._graph.residual)[:rows]
 
     def progress(self) -> int:
         return self._device.progress()
@@ -101,7 +115,7 @@ class CpuBackend:
 
         match op:
             case ops.Embed():
-                program.embed(matrix(op.table), op.scale, rows(op.out))
+                program.embed(matrix(op.table), op.first, op.scale, rows(op.out))
             case ops.Angles():
                 program.angles(op.frequencies, op.axes, op.scale, rows(op.out))
             case ops.Norm():
@@ -162,9 +176,16 @@ class CpuBackend:
                     out=rows(op.out),
                     gate_up=list(map(matrix, op.gate_up)),
                     down=list(map(matrix, op.down)),
+                    first=op.down.number,
+                    among=op.among,
                 )
+            case ops.Sum():
+                assert self._exchange
+                program.sum(self._exchange, rows(op.x), rows(op.out), op.add)
             case ops.KeepDrawn():
                 program.keep_drawn([rows(buffer) for buffer in op.buffers])
             case ops.Logits():
                 logits = rows(ops.Buffer("logits", self._graph.vocab_size))
-                program.logits(rows(op.x), matrix(op.weight), op.scale, logits)
+                program.logits(
+                    rows(op.x), matrix(op.weight), op.scale, logits, self._exchange, op.ends
+                )

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-import torch
-from torch.nn.functional import linear, rms_norm, silu
+from collections.abc import Iterator
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import linear, pad, rms_norm, silu
+
+from firstlight._native import Exchange
 from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
 from firstlight.backends.reference.sampler import sample
 from firstlight.backends.reference.weights import HeldWeight
@@ -15,6 +20,7 @@ from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
+from firstlight.planner.assignment import RankPlan
 
 Values = dict[ops.Buffer, torch.Tensor]
 
@@ -27,8 +33,11 @@ def _angles(op: ops.Angles, chunks: list[Chunk]) -> torch.Tensor:
 
 
 class ReferenceBackend:
-    def __init__(self, plan: Plan) -> None:
-        self._graph = plan.graph
+    def __init__(self, plan: Plan | RankPlan, exchange: Exchange | None = None) -> None:
+        self._graph, self._exchange = plan.graph, exchange
+        self._residual = torch.empty(plan.memory.step_tokens, plan.graph.hidden_size)
+        if exchange or not (plan.graph.closing and isinstance(plan.graph.ops[0], ops.Embed)):
+            torch.set_num_threads(plan.footprint.threads)  # the process is a rank's own
         self._weights = {w: HeldWeight(w, kind) for w, kind in plan.binding.kinds.items()}
         name = plan.footprint.cache_dtype
         dtype = torch.float8_e4m3fn if name == FLOAT8 else getattr(torch, name)
@@ -53,6 +62,14 @@ class ReferenceBackend:
         )
         return sum(own.load(side.first_row(part), rows) for own, side, rows in held)
 
+    def allocated_bytes(self) -> int:
+        """PyTorch allocates the activations as it goes."""
+        held = [v for w in self._weights.values() for v in vars(w).values() if torch.is_tensor(v)]
+        return sum(tensor.nbytes for tensor in (*held, *self._caches.values()))
+
+    def residual(self, rows: int) -> NDArray[np.float32]:
+        return self._residual[:rows].numpy()
+
     def progress(self) -> int:
         return self._ops_run
 
@@ -69,7 +86,12 @@ class ReferenceBackend:
             drawn_rows += [first_row + draw.offset for draw in chunk.draws]
             first_row += len(chunk.token_ids)
 
-        values: Values = {}
+        residual = self._graph.residual
+        values: Values = {residual: self._residual[:first_row]}
+
+        def sum_so_far(buffer: ops.Buffer) -> torch.Tensor:
+            return values.setdefault(buffer, torch.zeros_like(values[residual]))
+
         drawn: list[Drawn] = []
         slots = torch.tensor(
             [-1 if c.adapter is None else c.adapter for c in chunks for _ in c.token_ids]
@@ -85,7 +107,7 @@ class ReferenceBackend:
                     values[op.out] = self._norm(values[op.x], op.weight, op.eps)
                 case ops.Linear():
                     y = self._linear(values[op.x], op.weight, op.bias, slots) * op.scale
-                    values[op.out] = values[op.out] + y if op.add else y
+                    values[op.out] = sum_so_far(op.out) + y if op.add else y
                 case ops.Attention():
                     values[op.out] = self._attention(op, values, chunks)
                 case ops.LatentAttention():
@@ -93,21 +115,36 @@ class ReferenceBackend:
                 case ops.Route():
                     values[op.out] = self._route(op, values[op.logits])
                 case ops.Experts():
-                    self._experts(op, values)
+                    self._experts(op, values, sum_so_far(op.out))
+                case ops.Sum():
+                    assert self._exchange
+                    self._exchange.sum(sum_so_far(op.x).numpy(), values[op.out].numpy(), op.add)
                 case ops.KeepDrawn():
                     values = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
                     slots = slots[drawn_rows]
                 case ops.Logits():
-                    head = self._weights[op.weight].widen()
-                    blocks = values[op.x].split(ROWS_AT_ONCE)
-                    logits = (row for block in blocks for row in linear(block, head) * op.scale)
-                    drawn = list(map(sample, logits, draws))
+                    drawn = list(map(sample, self._logits(op, values[op.x]), draws))
+        if not self._graph.closing:
+            self._residual[:first_row] = values[residual]
         return drawn
 
+    def _logits(self, op: ops.Logits, x: torch.Tensor) -> Iterator[torch.Tensor]:
+        head, exchange = self._weights[op.weight].widen(), self._exchange
+        for block in x.split(ROWS_AT_ONCE) if len(x) else ():
+            logits = linear(block, head) * op.scale
+            if exchange:
+                end = op.ends[exchange.rank]
+                logits = pad(logits, (end - len(head), op.ends[-1] - end))
+                exchange.gather(logits.numpy(), op.ends)
+            yield from () if exchange and exchange.rank else logits
+
     def _embed(self, op: ops.Embed, chunk: Chunk) -> torch.Tensor:
-        rows = self._weights[op.table].widen(list(chunk.token_ids)) * op.scale
+        own = torch.tensor(chunk.token_ids) - op.first
+        held = (own >= 0) & (own < op.table.shape[0])
+        rows = torch.zeros(len(own), op.out.width)
+        rows[held] = self._weights[op.table].widen(own[held].tolist()) * op.scale
         for offset, given in chunk.embeddings:
-            rows[offset : offset + len(given)] = torch.from_numpy(given)
+            rows[offset : offset + len(given)] = torch.from_numpy(given) * (op.first == 0)
         return rows
 
     def _norm(self, x: torch.Tensor, weight: Weight | None, eps: float) -> torch.Tensor:
@@ -176,9 +213,10 @@ class ReferenceBackend:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return torch.cat([chosen.float(), weights * routing.scale], dim=1)
 
-    def _experts(self, op: ops.Experts, values: Values) -> None:
+    def _experts(self, op: ops.Experts, values: Values, out: torch.Tensor) -> None:
         chosen, weights = values[op.routes].chunk(2, dim=1)
-        for expert in chosen.unique().long().tolist():
+        chosen = chosen - op.down.number
+        for expert in sorted(set(chosen.long().flatten().tolist()) & set(range(len(op.down)))):
             rows, ranks = torch.where(chosen == expert)
             y = self._linear(self._linear(values[op.x][rows], op.gate_up[expert]), op.down[expert])
-            values[op.out].index_add_(0, rows, y * weights[rows, ranks, None])
+            out.index_add_(0, rows, y * weights[rows, ranks, None])

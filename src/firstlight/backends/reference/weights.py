@@ -44,7 +44,7 @@ class HeldWeight:
         if isinstance(kind, Float8):
             values = values.view(torch.float8_e4m3fn)
         elif kind.bits == 4:
-            values = torch.stack([values & 15, values >> 4], dim=2).flatten(1)[:, : self._depth]
+            values = torch.stack([values & 15, values >> 4], dim=2).flatten(1, 2)[:, : self._depth]
         group = torch.arange(self._depth) // (kind.group or self._depth)
         wide = values.float().sub_(self._zeros[rows][:, group]).mul_(self._scales[rows][:, group])
         return wide[:, self._order.argsort()]

@@ -21,6 +21,8 @@ _STATUS = {
     "queue-full": 429,
     "engine-dead": 503,
     "engine-stuck": 503,
+    "link-failed": 503,
+    "rank-lost": 503,
 }
 _ERROR_TYPES = {
     400: "BadRequestError",

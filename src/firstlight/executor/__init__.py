@@ -1,0 +1,57 @@
+"""Where ranks live. To the engine, any number of them are one runner."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from firstlight.errors import Problem
+from firstlight.hardware import Cluster
+
+if TYPE_CHECKING:
+    from firstlight.formats.lora import Adapter
+    from firstlight.graph.batch import Chunk, Drawn
+    from firstlight.planner import Plan
+
+
+class Runner(Protocol):
+    @property
+    def depth(self) -> int:
+        """How many steps can be under way at once. They take effect in the order of their start."""
+
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+        """Gives a function that waits for the step's answers."""
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None: ...
+
+    def progress(self) -> int:
+        """A number that keeps changing while work is being done. Any thread may ask."""
+
+    def on_failure(self, tell: Callable[[Problem], None]) -> None:
+        """`tell` is called, on any thread, if it can run no more steps."""
+
+    def close(self) -> None: ...
+
+
+def launch(plan: Plan, folder: Path) -> Runner:
+    """Allocates and loads every rank. `folder` is where the planner found the model."""
+    settings = plan.settings
+    on_cluster = isinstance(plan.target, Cluster)
+    if settings.ranks == 1 and not on_cluster and settings.distributed_executor_backend != "mp":
+        from firstlight.worker import Worker
+
+        return Worker(plan)
+    from firstlight.executor.host import Host
+    from firstlight.executor.team import Team
+
+    if not on_cluster:
+        return Team(plan, str(folder.absolute()), None, lambda listener: {0: Host(listener)})
+    from firstlight.executor.ray_cluster import open_hosts
+
+    # A Hub model's folder is named after its commit, which each node then fetches for itself.
+    on_hub = not os.path.isdir(os.path.expanduser(settings.model))
+    model, revision = (settings.model, folder.name) if on_hub else (str(folder.absolute()), None)
+    return Team(plan, model, revision, partial(open_hosts, plan))

@@ -1,0 +1,127 @@
+"""What passes between the engine and its ranks. It is MessagePack, so reading it runs no code."""
+
+from __future__ import annotations
+
+import socket
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from firstlight.graph.batch import Chunk, Draw, Drawn, Sampling
+from firstlight.planner.assignment import Assignment
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Begin(_Message):
+    assignment: Assignment
+    model: str
+    revision: str | None
+    exchange_bytes: int
+    beat_seconds: float
+    # Where it listens for other machines, if the ranks are on several.
+    interface: str | None
+    address: str | None
+
+
+class Connect(_Message):
+    """`probes` has a rank of each machine, with the address and port where it can be tried."""
+
+    rendezvous: tuple[str, int] | None
+    probes: dict[int, tuple[str, int]]
+    seconds: float
+
+
+class Load(_Message):
+    pass
+
+
+class Step(_Message):
+    chunks: list[Any]
+
+
+class LoadAdapter(_Message):
+    slot: int
+    folder: bytes
+
+
+class Done(_Message):
+    """Every order gets one of this or `Refused`, in turn."""
+
+    drawn: list[Drawn] = []
+    ports: list[int] = []
+    allocated_bytes: int = 0
+
+
+class Refused(_Message):
+    """The order failed, and the rank is as it was. Each problem is its five texts."""
+
+    problems: list[list[str]]
+
+
+class Beat(_Message):
+    progress: int
+    is_waiting: bool
+
+
+class Crashed(_Message):
+    error: str
+    peer: int | None = None  # the rank that it could not reach
+
+
+class Exited(_Message):
+    """From the host. A negative status is a signal."""
+
+    status: int
+
+
+Order = Begin | Connect | Load | Step | LoadAdapter
+Event = Done | Refused | Beat | Crashed | Exited
+
+
+def _array(value: Any) -> Any:
+    return [len(value), np.ascontiguousarray(value, np.float32).tobytes()]
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_array).encode
+decode_order = msgspec.msgpack.Decoder(Order).decode
+decode_event = msgspec.msgpack.Decoder(Event).decode
+
+
+def chunks_of(step: Step) -> list[Chunk]:
+    def chunk(fields: dict[str, Any]) -> Chunk:
+        draws = [Draw(**d | {"sampling": Sampling(**d["sampling"])}) for d in fields["draws"]]
+        embeddings = [
+            (offset, np.frombuffer(bytearray(data), np.float32).reshape(rows, -1))
+            for offset, (rows, data) in fields["embeddings"]
+        ]
+        fields.update(draws=draws, embeddings=embeddings)
+        return Chunk(**fields)
+
+    return list(map(chunk, step.chunks))
+
+
+class Channel:
+    """Whole messages over one end of a socket pair."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket, self._reader = end, end.makefile("rb")
+
+    def send(self, data: bytes) -> None:
+        self._socket.sendall(len(data).to_bytes(8, "little") + data)
+
+    def receive(self) -> bytes | None:
+        """None once the other end has gone."""
+        try:
+            size = int.from_bytes(self._reader.read(8), "little")
+            data = self._reader.read(size)
+        except OSError:
+            return None
+        return data if 0 < size == len(data) else None
+
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()

@@ -1,0 +1,139 @@
+"""A rank's process: it carries out orders in turn, and says all the while that it is alive."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from firstlight.checkpoint import locate
+from firstlight.comm.links import Descriptors, Links
+from firstlight.errors import FirstlightError
+from firstlight.executor import messages
+from firstlight.formats.lora import read_adapter
+from firstlight.worker import Worker
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+class _Unreachable(OSError):
+    def __init__(self, peer: int, error: OSError) -> None:
+        super().__init__(error.strerror or str(error))
+        self.peer = peer
+
+
+class _Rank:
+    def __init__(self, channel: messages.Channel, local: Descriptors) -> None:
+        self._channel, self._local, self._sending = channel, local, threading.Lock()
+        self._links: Links | None = None
+        self._worker: Worker | None = None
+        self._listeners: list[socket.socket] = []
+        self._orders_done = 0
+
+    def run(self) -> None:
+        while data := self._channel.receive():
+            try:
+                self._say(self._obey(messages.decode_order(data)))
+            except FirstlightError as error:
+                texts = [[p.code, p.what, p.found, p.expected, p.fix] for p in error.problems]
+                self._say(messages.Refused([[_plain(text) for text in own] for own in texts]))
+            except Exception as error:
+                if not isinstance(error, OSError | RuntimeError):  # a link's failure is no bug
+                    traceback.print_exc()
+                peer = error.peer if isinstance(error, _Unreachable) else None
+                self._say(messages.Crashed(_plain(str(error) or repr(error))[:300], peer))
+                # Its peers must not see it go, or they would all report that instead.
+                while self._channel.receive():
+                    pass
+            self._orders_done += 1
+
+    def _say(self, event: messages.Event) -> None:
+        with self._sending:
+            try:
+                self._channel.send(messages.encode(event))
+            except OSError:
+                os._exit(1)
+
+    def _beat(self, seconds: float) -> None:
+        while True:
+            progress = hash((self._orders_done, self._worker and self._worker.progress()))
+            self._say(messages.Beat(progress, bool(self._links and self._links.is_waiting)))
+            time.sleep(seconds)
+
+    def _obey(self, order: messages.Order) -> messages.Done:
+        match order:
+            case messages.Begin():
+                self._begin = order
+                threading.Thread(target=self._beat, args=[order.beat_seconds], daemon=True).start()
+                return messages.Done(ports=self._listen(order))
+            case messages.Connect():
+                self._connect(order)
+            case messages.Load():
+                source = locate(self._begin.model, self._begin.revision)
+                source.fetch_weights()
+                self._plan = self._begin.assignment.rank_plan(source)
+                self._worker = Worker(self._plan, self._links)
+                return messages.Done(allocated_bytes=self._worker.backend.allocated_bytes())
+            case messages.LoadAdapter():
+                assert self._worker
+                adapter = read_adapter(Path(os.fsdecode(order.folder)), self._plan.whole_graph)
+                self._worker.load_adapter(order.slot, adapter)
+            case messages.Step():
+                assert self._worker
+                return messages.Done(self._worker.step(messages.chunks_of(order)))
+        return messages.Done()
+
+    def _listen(self, order: messages.Begin) -> list[int]:
+        """One port to be tried by the other machines, and on rank 0 one for the rendezvous."""
+        if order.address:
+            import firstlight.comm.gloo  # noqa: F401  (now, so that torch's import is not timed)
+
+            count = 1 + (order.assignment.rank == 0)
+            self._listeners = [
+                socket.create_server((order.address, 0), backlog=4096) for _ in range(count)
+            ]
+        return [listener.getsockname()[1] for listener in self._listeners]
+
+    def _connect(self, order: messages.Connect) -> None:
+        begin, gloo = self._begin, None
+        ranks, rank = begin.assignment.ranks, begin.assignment.rank
+        if order.rendezvous and begin.interface and begin.address:
+            from firstlight.comm.gloo import Gloo
+
+            # gloo would only say that it timed out, and not on whom.
+            for peer, address in order.probes.items() if rank in order.probes else ():
+                try:
+                    socket.create_connection(address, order.seconds).close()
+                except OSError as error:
+                    raise _Unreachable(peer, error) from None
+            listener = self._listeners.pop() if rank == 0 else None
+            gloo = Gloo(ranks, rank, begin.interface, order.rendezvous, listener)
+        self._links = Links(ranks, rank, begin.exchange_bytes, self._local, gloo)
+        self._links.try_out()
+        for listener in self._listeners:
+            listener.close()
+
+
+def _plain(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def main(arguments: str) -> NoReturn:
+    given = json.loads(arguments)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() == given["parent"]:
+        # A supervisor signals all the processes at once, and a draining server still needs these.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if given["cpus"]:
+            os.sched_setaffinity(0, given["cpus"])
+        channel = messages.Channel(socket.socket(fileno=given["control"]))
+        _Rank(channel, Descriptors(**given["local"])).run()
+    os._exit(0)

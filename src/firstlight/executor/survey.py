@@ -1,0 +1,105 @@
+"""What a node has, and how it sees the checkpoint. It is asked before any weight is loaded."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+from firstlight import __version__
+from firstlight.checkpoint import locate, read_json
+from firstlight.checkpoint.config import unreadable
+from firstlight.errors import FirstlightError, Problem, Problems, refusal
+from firstlight.hardware import Cpu, Node, probe_cpu
+from firstlight.hardware.cluster import address_towards, interface_addresses
+
+_SAMPLE_BYTES = 4096
+
+
+def checkpoint_view(model: str, revision: str | None) -> tuple[str, str | None, str]:
+    """The model and revision that name the same files anywhere, and a digest of those files."""
+    source = locate(model, revision)
+    stored = source.read_headers()
+    source.check_disk()
+    if not os.path.isdir(os.path.expanduser(model)):
+        return model, source.folder.name, source.folder.name
+    config = read_json(source.folder / "config.json").values
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    digest.update(
+        ascii(sorted((t.name, t.dtype, t.shape, t.offset) for t in stored.values())).encode()
+    )
+    # Two fine-tunes of one model have the same headers, so a little of each file is compared too.
+    matrices = [
+        tensor for tensor in stored.values() if ".layers." in tensor.name and len(tensor.shape) > 1
+    ]
+    for tensor in sorted(matrices)[:: len(matrices) // 64 + 1]:
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset)
+                digest.update(file.read(min(tensor.size, _SAMPLE_BYTES)))
+        except OSError as error:
+            raise unreadable(tensor.path, error) from None
+    return str(source.folder.absolute()), None, digest.hexdigest()
+
+
+def _link(head: str) -> tuple[str, str]:
+    addresses = interface_addresses()
+    try:
+        named = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        towards = None if named else address_towards(head)
+        return next((n, a) for n, a in addresses.items() if n == named or a == towards)
+    except (OSError, StopIteration):
+        raise refusal(
+            "link-failed",
+            f"No interface leads to the head node, {head}",
+            found=f"GLOO_SOCKET_IFNAME={named}" if named else "no route",
+            expected=f"one of {', '.join(addresses)}, with an IPv4 address",
+            fix="Set GLOO_SOCKET_IFNAME to the right one on that node, before `ray start`.",
+        ) from None
+
+
+def describe_node(head: str, model: str, revision: str | None) -> str:
+    """Runs on the node. It answers in JSON, which any version can read."""
+    problems = Problems()
+    report: dict[str, Any] = {
+        "version": __version__,
+        "torch": bool(importlib.util.find_spec("torch")),
+    }
+    with problems.gather():
+        report["cpu"], report["link"] = asdict(probe_cpu()), _link(head)
+    with problems.gather():
+        report["digest"] = checkpoint_view(model, revision)[2] if model else None
+    report["problems"] = [[p.code, p.what, p.found, p.expected, p.fix] for p in problems]
+    return json.dumps(report)
+
+
+def read_report(
+    name: str, text: str, digest: str | None, free_cpus: int, needs_torch: bool
+) -> Node:
+    """Raises what is wrong with the node."""
+    report = json.loads(text)
+
+    def unfit(found: str, expected: str, fix: str) -> Problem:
+        return Problem("node-mismatch", f"The node {name} cannot take part", found, expected, fix)
+
+    if report["version"] != __version__:
+        fix = "Install the same version on every node."
+        raise FirstlightError(unfit(f"Firstlight {report['version']}", __version__, fix))
+    problems = [
+        Problem(code, f"On {name}: {what}", a, b, c) for code, what, a, b, c in report["problems"]
+    ]
+    if report.get("digest", digest) != digest:
+        fix = "Copy the same save to that path on every node, or name the model on the Hub."
+        problems.append(unfit("another checkpoint at the model's path", "this machine's", fix))
+    if needs_torch and not report["torch"]:
+        problems.append(
+            unfit("no torch", "torch, for gloo", "Install Firstlight's ray extra there.")
+        )
+    Problems(problems).raise_any()
+    cpu = report["cpu"]
+    interface, address = report["link"]
+    machine = Cpu(**cpu | {"isas": tuple(cpu["isas"]), "cores": min(cpu["cores"], free_cpus)})
+    return Node(name, interface, address, machine, free_cpus)

@@ -1,0 +1,201 @@
+"""Runs a plan's ranks in other processes, on this machine or on several, as if they were one."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import Protocol
+
+from firstlight.errors import FirstlightError, Problem
+from firstlight.executor import messages
+from firstlight.executor.host import Listener
+from firstlight.executor.watch import Watch
+from firstlight.footprints.links import exchange_bytes
+from firstlight.formats.lora import Adapter
+from firstlight.graph.batch import Chunk, Drawn
+from firstlight.hardware import Cluster
+from firstlight.planner import Plan
+from firstlight.planner.assignment import Assignment
+
+Answers = list["Future[messages.Done]"]
+
+# Starting Python and importing torch on a cold disk is slow, however short the stall timeout.
+_LEAST_PATIENCE_AT_START = 120.0
+_LONGEST_TICK = 0.25
+_TICKS_A_BEAT = 2
+
+
+class HostLike(Protocol):
+    def launch(self, ranks: Sequence[int], stage_size: int, exchange_bytes: int) -> None: ...
+
+    def send(self, ranks: Iterable[int], data: bytes) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class Team:
+    """`open_hosts` gives a host for each of the plan's devices that has ranks."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: str,
+        revision: str | None,
+        open_hosts: Callable[[Listener], Mapping[int, HostLike]],
+    ) -> None:
+        self.depth = plan.ranks.pipeline
+        self._plan, self._placement = plan, plan.fit.placement
+        self._timeout = plan.settings.stall_timeout
+        self._tick = min(_LONGEST_TICK, self._timeout / 20)
+        target, seats = plan.target, self._placement.of_rank
+        self._nodes = [target.nodes[own] for own in seats] if isinstance(target, Cluster) else []
+        self._watch = Watch(list(map(str, self._nodes)) or [socket.gethostname()] * len(seats))
+        self._lock, self._closing, self._closed = (
+            threading.RLock(),
+            threading.Lock(),
+            threading.Event(),
+        )
+        self._awaited: list[deque[Future[messages.Done]]] = [deque() for _ in seats]
+        self._phase, self._heard, self._owner = "beginning", 0, os.getpid()
+        self._failure: Problem | None = None
+        self._on_failure: Callable[[Problem], None] = lambda problem: None
+        self._hosts = open_hosts(self._hear)
+        try:
+            self._set_up(model, revision)
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+        sampler = self._ask_all(messages.Step(chunks))[-self._plan.ranks.tensor]
+        return lambda: sampler.result().drawn
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        _results(self._ask_all(messages.LoadAdapter(slot, os.fsencode(adapter.folder))))
+
+    def progress(self) -> int:
+        """It always moves: a rank that does not is found, and named, by the watch."""
+        return self._heard
+
+    def on_failure(self, tell: Callable[[Problem], None]) -> None:
+        with self._lock:
+            self._on_failure = tell
+            if self._failure:
+                tell(self._failure)
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # a forked copy, such as a data loader's, is exiting
+        with self._closing:
+            if not self._closed.is_set():
+                self._closed.set()
+                for host in self._hosts.values():
+                    host.stop()
+
+    def _set_up(self, model: str, revision: str | None) -> None:
+        plan, placement = self._plan, self._placement
+        size, spread = exchange_bytes(plan.graph, plan.ranks.tensor), len(self._hosts) > 1
+        for device, host in self._hosts.items():
+            host.launch(placement.ranks_on(device), plan.ranks.tensor, size)
+        threading.Thread(target=self._keep_watch, name="watch", daemon=True).start()
+
+        begun = []
+        for rank in range(plan.ranks.count):
+            where = (
+                (self._nodes[rank].interface, self._nodes[rank].address) if spread else (None, None)
+            )
+            beat = _TICKS_A_BEAT * self._tick
+            begun += self._ask(
+                [rank],
+                messages.Begin(Assignment.of(plan, rank), model, revision, size, beat, *where),
+            )
+        ports = [done.ports for done in _results(begun)]
+
+        self._phase = "linking"
+        firsts = [placement.ranks_on(device)[0] for device in self._hosts] if spread else []
+        probes = {rank: (self._nodes[rank].address, ports[rank][0]) for rank in firsts}
+        rendezvous = (self._nodes[0].address, ports[0][1]) if spread else None
+        linked = self._ask_all(messages.Connect(rendezvous, probes, min(10.0, self._timeout / 2)))
+        if wait(linked, self._timeout + 1).not_done:
+            late = [rank for rank, answer in enumerate(linked) if not answer.done()]
+            found = (
+                f"a trial sum that {self._watch.name(late)} did not finish in {self._timeout:g} s"
+            )
+            self._fail(self._watch.link_problem(found))
+        _results(linked)
+
+        self._phase = "loading"
+        self.allocated_bytes = [
+            done.allocated_bytes for done in _results(self._ask_all(messages.Load()))
+        ]
+        self._phase = "running"
+
+    def _ask_all(self, order: messages.Order) -> Answers:
+        return self._ask(range(len(self._awaited)), order)
+
+    def _ask(self, ranks: Sequence[int], order: messages.Order) -> Answers:
+        data, answers = messages.encode(order), [Future[messages.Done]() for _ in ranks]
+        with self._lock:
+            if self._failure:
+                raise FirstlightError(self._failure)
+            try:
+                for rank, answer in zip(ranks, answers, strict=True):
+                    self._awaited[rank].append(answer)
+                for device, host in self._hosts.items():
+                    if own := [rank for rank in ranks if self._placement.of_rank[rank] == device]:
+                        host.send(own, data)
+            except BaseException as error:  # Ctrl-C, just now: only some ranks may have the order
+                found, fix = f"{type(error).__name__} while sending", "Start the engine again."
+                self._fail(Problem("rank-lost", "The ranks are out of step", found, "none", fix))
+                raise
+        return answers
+
+    def _hear(self, rank: int, data: bytes) -> None:
+        event = messages.decode_event(data)
+        with self._lock:
+            if self._failure or self._closed.is_set():
+                return
+            self._heard += 1
+            if problem := self._watch.hear(rank, event, self._phase in ("beginning", "linking")):
+                self._fail(problem)
+            elif isinstance(event, messages.Done):
+                self._awaited[rank].popleft().set_result(event)
+            elif isinstance(event, messages.Refused):
+                where = f", at {self._watch.name([rank])}"
+                problems = (
+                    Problem(code, what + where, a, b, c) for code, what, a, b, c in event.problems
+                )
+                self._awaited[rank].popleft().set_exception(FirstlightError(*problems))
+
+    def _keep_watch(self) -> None:
+        while not self._closed.wait(self._tick):
+            with self._lock:
+                running = self._phase == "running"
+                patience = (
+                    self._timeout if running else max(self._timeout, _LEAST_PATIENCE_AT_START)
+                )
+                working = [rank for rank, own in enumerate(self._awaited) if own and running]
+                if problem := self._watch.tick(self._tick, patience, working):
+                    self._fail(problem)
+            if self._failure:
+                self.close()
+
+    def _fail(self, problem: Problem) -> None:
+        with self._lock:
+            if self._failure is None:
+                self._failure = problem
+                for awaited in self._awaited:
+                    while awaited:
+                        awaited.popleft().set_exception(FirstlightError(problem))
+                self._on_failure(problem)
+
+
+def _results(answers: Answers) -> list[messages.Done]:
+    """A refusal is raised as soon as it comes, not after the other ranks have loaded."""
+    for answer in wait(answers, return_when="FIRST_EXCEPTION").done:
+        answer.result()
+    return [answer.result() for answer in answers]

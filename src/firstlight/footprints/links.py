@@ -1,0 +1,15 @@
+"""The memory through which a stage's ranks exchange rows, as csrc/exchange.h lays it out."""
+
+from __future__ import annotations
+
+from firstlight.footprints.base import round_up
+from firstlight.graph.ops import Graph
+
+ARRIVAL_BYTES = 64
+# A round's rows then stay in the second-level cache.
+_SLOT_BYTES = 2**18
+
+
+def exchange_bytes(graph: Graph, ranks: int) -> int:
+    widest_row = max(graph.hidden_size, round_up(-(-graph.vocab_size // ranks), 8))
+    return ranks * (ARRIVAL_BYTES + 2 * max(_SLOT_BYTES, round_up(4 * widest_row, 64)))

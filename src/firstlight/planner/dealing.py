@@ -1,0 +1,107 @@
+"""Deals whole units among ranks, as evenly as they go. No size is refused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from firstlight.formats.binding import Held
+from firstlight.graph.kinds import GROUP_UNIT, Dense, GroupedInt, Kind
+from firstlight.graph.weights import Declared, ExpertWeights, Part
+
+HEADS, EXPERTS, VOCAB = "heads", "experts", "vocab"
+# Rows and columns that need not stay together are still cut this many at a time, for the kernels.
+_LEAST_STEP = 8
+
+Holds = Mapping[Declared, list[Held]]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Rank r is in pipeline stage r // tensor."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    whole_experts: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.tensor * self.pipeline
+
+
+def deal(count: int, ranks: int, unit: int = 1) -> list[int]:
+    """Shares of `count` in whole `unit`s, largest first. The last one that has any may be short."""
+    each, extra = divmod(-(-count // unit), ranks)
+    ends = [min(count, unit * (each * rank + min(rank, extra))) for rank in range(ranks + 1)]
+    return [ends[rank + 1] - ends[rank] for rank in range(ranks)]
+
+
+def deal_heads(heads: int, ranks: int, per_key: int, step: int) -> list[int]:
+    """A key head goes with its query heads. With too few key heads, ranks share those of one."""
+    keys = heads // per_key
+    if ranks <= keys or per_key % step:
+        return deal(heads, ranks, math.lcm(per_key, step))
+    return [share for sharing in deal(ranks, keys) for share in deal(per_key, sharing, step)]
+
+
+def in_a_row(sizes: list[int]) -> list[range]:
+    return [range(first, end) for first, end in pairwise([0, *accumulate(sizes)])]
+
+
+def stage_layers(layers: int, stages: int) -> list[range]:
+    """The first and last stages also hold the vocabulary, so they get an extra layer last. The last
+    always has one, since rows are dropped within it."""
+    counts = deal(layers, stages)
+    if stages > layers:
+        counts.reverse()
+    elif stages > 2:
+        counts = [counts[-2], *counts[:-2], counts[-1]]
+    return in_a_row(counts)
+
+
+def has_ordered_inputs(kind: Kind) -> bool:
+    """Any run of such a weight's inputs has some of every group, so it cannot be cut there."""
+    return isinstance(kind, GroupedInt) and kind.ordered
+
+
+def deals_whole_experts(held: Holds, ranks: Ranks) -> bool:
+    banks = [runs for own, runs in held.items() if isinstance(own, ExpertWeights) and len(own) > 1]
+    ordered = any(has_ordered_inputs(one.kind) for runs in banks for one in runs)
+    return bool(banks) and (ranks.whole_experts or ordered)
+
+
+def _step(part: Part, kind: Kind, count: int) -> int:
+    """How many of its group's units must stay together."""
+    assert part.split
+    inputs = _LEAST_STEP if part.split.unit == 1 else 1
+    if part.split.axis == 1 and not isinstance(kind, Dense):
+        if has_ordered_inputs(kind):
+            return count
+        inputs = kind.group or GROUP_UNIT
+    return inputs // math.gcd(inputs, part.split.unit)
+
+
+def deal_groups(held: Holds, ranks: Ranks) -> dict[str, list[range]]:
+    """For each group of a layer's weights, the shares of its units."""
+    counts: dict[str, int] = {}
+    steps: dict[str, int] = {}
+    per_key, whole = 1, deals_whole_experts(held, ranks)
+    for declared, runs in held.items():
+        if whole and isinstance(declared, ExpertWeights) and len(declared) > 1:
+            counts[EXPERTS], steps[EXPERTS] = len(declared), 1
+            continue
+        for part, kind in ((part, one.kind) for one in runs for part in one.weight.parts):
+            if split := part.split:
+                count = counts[split.group] = part.shape[split.axis] // split.unit * split.shared_by
+                steps[split.group] = math.lcm(steps.get(split.group, 1), _step(part, kind, count))
+                per_key = max(per_key, split.shared_by)
+    return {
+        group: in_a_row(
+            deal_heads(count, ranks.tensor, per_key, steps[group])
+            if group == HEADS
+            else deal(count, ranks.tensor, steps[group])
+        )
+        for group, count in counts.items()
+    }
