@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm test-lm-eval docs soak bench bench-plan bench-server profile
+.PHONY: run install test test-arm test-lm-eval test-two-nodes docs soak bench bench-plan bench-server bench-splits profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs.
 run: .venv/package.stamp
@@ -23,6 +23,9 @@ test-arm: install
 	tools/foreign_builds.sh arm
 	$(BIN)/pytest tests/test_foreign_isas.py -k neon
 
+test-two-nodes: install
+	RAY_CPUS_A_NODE=8 $(BIN)/pytest tests/test_ray.py -k as_it_was_reported
+
 docs: .venv/package.stamp
 	$(BIN)/python -m firstlight.entrypoints.flag_table > docs/flags.md
 
@@ -31,6 +34,9 @@ soak: .venv/package.stamp
 
 bench-server: .venv/package.stamp
 	$(BIN)/python -m benchmarks.server_cost $(ARGS)
+
+bench-splits: .venv/package.stamp
+	$(BIN)/python -m benchmarks.splits $(ARGS)
 
 bench: .venv/package.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks.race $(ARGS)
