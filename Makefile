@@ -2,12 +2,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm test-lm-eval test-two-nodes docs soak bench bench-plan bench-server bench-splits profile
+.PHONY: run install test test-arm test-kernels gpu-check test-lm-eval test-two-nodes docs soak bench bench-plan bench-server bench-splits profile
 
-# Serves MODEL, with any flags in ARGS. It installs only what serving needs.
-run: .venv/package.stamp
+# Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
+run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
 	$(BIN)/firstlight serve "$(MODEL)" $(ARGS)
 
 install: .venv/package.stamp .venv/dev.stamp
@@ -25,6 +26,13 @@ test-arm: install
 
 test-two-nodes: install
 	RAY_CPUS_A_NODE=8 $(BIN)/pytest tests/test_ray.py -k as_it_was_reported
+
+test-kernels: install
+	$(BIN)/python -m benchmarks.compile_kernels $(ARGS)
+
+# It installs nothing, so as to need no network: with no .venv, it runs on PYTHON.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
 
 docs: .venv/package.stamp
 	$(BIN)/python -m firstlight.entrypoints.flag_table > docs/flags.md
@@ -54,6 +62,11 @@ $(BIN)/pip:
 	@echo "Compiling the kernels and installing Firstlight. This takes a minute or two."
 	$(PIP) --editable .
 	@$(BIN)/python -m compileall -q src  # as pip does for any other install
+	@touch $@
+
+.venv/cuda.stamp: .venv/package.stamp
+	@echo "This machine has a GPU. Installing PyTorch and Triton, which are a few gigabytes."
+	$(PIP) --editable '.[cuda]'
 	@touch $@
 
 .venv/dev.stamp: requirements-dev.txt | $(BIN)/pip

@@ -1,10 +1,14 @@
 import functools
+import os
 
 import pytest
 
 from firstlight import LLM, FirstlightError, _native
 from firstlight.checkpoint import locate
 from tests.support import checkpoints
+
+# The suite is the same on any machine. `make gpu-check` is for real cards.
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 @pytest.fixture(scope="session")

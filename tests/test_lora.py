@@ -105,6 +105,17 @@ def test_over_quantised_weights_and_whatever_the_company(tiny, trained, quantiza
     assert all(np.abs(a - b).mean() < gap / 20 for a, b in zip(together, reference, strict=True))
 
 
+def test_on_the_gpu_backend(tiny, trained):
+    adapters, expected = zip(*(trained(name) for name in ("all", "some")), strict=True)
+    llm = start(tiny, backend="cuda", max_model_len=128)
+    plain, *ours = scores(llm, [None, *adapters])
+    assert np.abs(np.array(ours) - expected).max() < 0.05 < 0.5 < np.abs(plain - expected[0]).max()
+    assert (
+        llm.llm_engine.runner.backend.allocated_bytes()
+        == llm.plan.memory.total_bytes - llm.plan.memory.reserve_bytes
+    )
+
+
 def test_under_a_split(variant, trained):
     adapters, expected = zip(
         *(trained(n, "llama-linear-biased") for n in ("all", "some")), strict=True

@@ -201,7 +201,7 @@ def test_colour_is_for_terminals_and_names_cannot_steer_one(qwen):
     env = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"}
     subprocess.run([*COMMAND, "plan", name, "--gpu=3090"], stdout=theirs, env=env, check=True)
     shown = os.read(ours, 2**16).decode()
-    assert shown.startswith("\x1b[1;33mIt fits") and "\x1b[2J" not in shown
+    assert shown.startswith("\x1b[1;32mIt will start") and "\x1b[2J" not in shown
 
 
 def test_the_docs_list_every_problem_code():

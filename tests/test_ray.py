@@ -68,6 +68,13 @@ def test_two_nodes_as_it_was_reported(nodes, variant, tmp_path):
     assert [node.packets_without_a_route() for node in nodes] == [0, 0]
 
 
+def test_a_card_on_each_node(nodes, tiny):
+    """Ray schedules pretend cards, and CPU tensors and gloo stand in for them and for NCCL."""
+    with served(nodes, tiny, RAY, "--backend=cuda", "-tp=2") as server:
+        assert [len(node.ranks()) for node in nodes] == [1, 1] and "GPUs 0-1" in server.log
+        assert error_against_one_rank(server, tiny, dtype="half").max() < 0.02
+
+
 def test_too_few_cpus_and_another_checkpoint_are_refused_at_once(nodes, scratch, tmp_path):
     def problems(*flags):
         result = nodes[0].run(*COMMAND, "plan", scratch, RAY, "--json", *flags, check=False)

@@ -8,7 +8,6 @@ import threading
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from firstlight import LLM, SamplingParams
 from firstlight.checkpoint import locate
@@ -16,7 +15,7 @@ from firstlight.graph.batch import Chunk, Draw
 from firstlight.hardware.topology import divide_cores
 from firstlight.planner.assignment import Assignment
 from tests.support import quantized
-from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.checkpoints import edit_tensors
 from tests.support.runs import (
     all_logprobs,
     answers_by_situation,
@@ -100,25 +99,7 @@ def test_quantised_at_load(variant, quantization, tensor, pipeline):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
 def test_block_fp8_experts_of_width_384(tmp_path, order):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 384, "num_attention_heads": 4}
-    write_checkpoint(
-        tmp_path, "qwen3_moe", fused=True, num_experts=4, num_experts_per_tok=2, **sizes
-    )
-
-    def quantize(tensors):
-        for name in [name for name in tensors if ".experts." in name]:
-            weight = tensors[name].float().permute(order).contiguous()
-            scales = (1 + torch.rand(4, weight.shape[1] // 128, weight.shape[2] // 128)) / 100
-            wide = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
-            tensors[name], tensors[f"{name}_scale_inv"] = (
-                (weight / wide).to(torch.float8_e4m3fn),
-                scales,
-            )
-
-    edit_tensors(tmp_path, quantize)
-    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    edit_json(tmp_path / "config.json", quantization_config=fp8)
-    check(tmp_path, split(2))
+    check(quantized.fused_fp8_experts(tmp_path, order)[0], split(2))
 
 
 def test_smollm2_with_three_key_heads_on_two_ranks(smollm2):

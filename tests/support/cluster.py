@@ -126,7 +126,7 @@ def two_nodes(cpus):
         head.ray("get-auth-token", "--generate").wait()
         joining = (["--head", "--include-dashboard=false"], [f"--address={head.address}:6379"])
         for node, words in zip(nodes, joining, strict=True):
-            sizes = [f"--num-cpus={cpus}", "--object-store-memory=100000000"]
+            sizes = [f"--num-cpus={cpus}", "--num-gpus=1", "--object-store-memory=100000000"]
             started = node.ray(
                 "start",
                 *words,

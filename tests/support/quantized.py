@@ -56,3 +56,28 @@ def awq_deepseek_of_160_experts(folder):
     awq = {"quant_method": "awq", "bits": 4, "group_size": 32}
     edit_json(folder / "config.json", quantization_config=awq)
     return folder
+
+
+def fused_fp8_experts(root, order):
+    """Of width 384, in blocks of 128 and that order of axes; and a twin that has them widened."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 384, "num_attention_heads": 4}
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2}
+    folder = write_checkpoint(root / "fp8", "qwen3_moe", torch.float32, fused=True, **sizes)
+    twin, widened = copy_checkpoint(folder, root / "widened"), {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            weight = tensors[name].permute(order).contiguous()
+            scales = (1 + torch.rand(4, weight.shape[1] // 128, weight.shape[2] // 128)) / 100
+            wide = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+            tensors[name], tensors[f"{name}_scale_inv"] = (
+                (weight / wide).to(torch.float8_e4m3fn),
+                scales,
+            )
+            widened[name] = (tensors[name].float() * wide).permute(order).contiguous()
+
+    edit_tensors(folder, quantize)
+    edit_tensors(twin, lambda tensors: tensors.update(widened))
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", quantization_config=fp8)
+    return folder, twin

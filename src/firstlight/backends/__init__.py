@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+import os
+from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from firstlight._native import Exchange
-from firstlight.footprints import CpuFootprint
+from firstlight.comm.links import CardLinks, CpuLinks, Links
+from firstlight.footprints import CpuFootprint, CudaFootprint
 from firstlight.formats.rows import Rows
 from firstlight.graph.batch import Chunk, Drawn
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
-from firstlight.planner.assignment import RankPlan
+from firstlight.planner.assignment import RankPlan, device_of
 
 
 class Backend(Protocol):
@@ -27,7 +25,7 @@ class Backend(Protocol):
 
     def allocated_bytes(self) -> int: ...
 
-    def residual(self, rows: int) -> NDArray[np.float32]:
+    def residual(self, rows: int) -> Any:
         """What the next step begins with if the graph embeds nothing, and ends with if it draws
         nothing. A pipeline's stages pass it on."""
 
@@ -38,7 +36,18 @@ class Backend(Protocol):
         """Caches every chunk before any attends, and answers the draws in order."""
 
 
-def create_backend(plan: Plan | RankPlan, exchange: Exchange | None = None) -> Backend:
+def create_backend(plan: Plan | RankPlan, links: Links | None = None) -> Backend:
+    if isinstance(plan.footprint, CudaFootprint):
+        # The planner numbered the cards as nvidia-smi does.
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        from firstlight.backends.cuda.backend import CudaBackend
+        from firstlight.backends.cuda.device import Device
+
+        device = Device(plan.device if isinstance(plan, RankPlan) else device_of(plan, 0))
+        return CudaBackend(
+            plan, plan.footprint, device, links.group if isinstance(links, CardLinks) else None
+        )
+    exchange = links.exchange if isinstance(links, CpuLinks) else None
     if isinstance(plan.footprint, CpuFootprint):
         from firstlight.backends.cpu.backend import CpuBackend
 

@@ -1,1 +1,1 @@
-"""How ranks reach each other: shared memory within a machine, and gloo between machines."""
+"""How ranks reach each other: shared memory within a machine, and otherwise torch.distributed."""

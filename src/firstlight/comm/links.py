@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import socket
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from firstlight import _native
 from firstlight.planner.dealing import Ranks
 
 if TYPE_CHECKING:
-    from firstlight.comm.gloo import Gloo
+    from firstlight.comm.group import Group
 
 Floats = NDArray[np.float32]
 
@@ -50,17 +50,36 @@ class _SocketPipe:
             rest = rest[count:]
 
 
-class Links:
+@dataclass(frozen=True)
+class _GroupPipe:
+    group: Group
+    peer: int
+
+    def send(self, rows: Floats) -> None:
+        self.group.send(rows, self.peer)
+
+    def receive(self, rows: Floats) -> None:
+        self.group.receive(rows, self.peer)
+
+
+def _check_trial(total: Any, ranks: Ranks, rank: int) -> None:
+    """Each rank of this stage and those before it has added its number, counted from one."""
+    so_far = (rank // ranks.tensor + 1) * ranks.tensor
+    if (total != so_far * (so_far + 1) // 2).any():
+        raise ConnectionError("a trial sum came back wrong")
+
+
+class CpuLinks:
     def __init__(
-        self, ranks: Ranks, rank: int, exchange_bytes: int, local: Descriptors, gloo: Gloo | None
+        self, ranks: Ranks, rank: int, exchange_bytes: int, local: Descriptors, group: Group | None
     ) -> None:
         def pipe(descriptor: int | None, peer: int) -> Pipe | None:
             if not 0 <= peer < ranks.count:
                 return None
             if descriptor is not None:
                 return _SocketPipe(descriptor)
-            assert gloo
-            return gloo.pipe(peer)
+            assert group
+            return _GroupPipe(group, peer)
 
         self._ranks, self._rank, self._handing_over = ranks, rank, False
         self._earlier = pipe(local.earlier, rank - ranks.tensor)
@@ -69,7 +88,7 @@ class Links:
         if ranks.tensor > 1:
             shared = -1 if local.shared is None else local.shared
             memory = np.frombuffer(mmap.mmap(shared, exchange_bytes), np.uint8)
-            swap = gloo.swap(memory) if gloo and local.shared is None else None
+            swap = group.swap(memory) if group and local.shared is None else None
             self.exchange = _native.Exchange(memory, ranks.tensor, rank % ranks.tensor, swap)
 
     @property
@@ -100,6 +119,38 @@ class Links:
         else:
             total += own
         self.hand_on(total)
-        so_far = (self._rank // self._ranks.tensor + 1) * self._ranks.tensor
-        if (total != so_far * (so_far + 1) // 2).any():
-            raise ConnectionError("a trial sum came back wrong")
+        _check_trial(total, self._ranks, self._rank)
+
+
+class CardLinks:
+    """The same for cards, whose rows never leave the device. A lone rank has no group."""
+
+    def __init__(self, ranks: Ranks, rank: int, group: Group | None) -> None:
+        self._ranks, self._rank, self.group = ranks, rank, group
+        self.is_waiting = False
+
+    def take_over(self, residual: Any) -> None:
+        if self.group and self._rank >= self._ranks.tensor:
+            self.is_waiting = True
+            self.group.receive(residual, self._rank - self._ranks.tensor)
+            self.is_waiting = False
+
+    def hand_on(self, residual: Any) -> None:
+        if self.group and self._rank + self._ranks.tensor < self._ranks.count:
+            self.is_waiting = True
+            self.group.send(residual, self._rank + self._ranks.tensor)
+            self.is_waiting = False
+
+    def try_out(self) -> None:
+        """This is also when NCCL takes its memory."""
+        if self.group:
+            import torch
+
+            total, own = torch.zeros(2, 8, 1024, device=self.group.device)
+            self.take_over(total)
+            self.group.sum(own.add_(self._rank + 1))
+            self.hand_on(total.add_(own))
+            _check_trial(total, self._ranks, self._rank)
+
+
+Links = CpuLinks | CardLinks

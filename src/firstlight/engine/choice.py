@@ -29,10 +29,14 @@ def uniform(seed: int, position: int) -> float:
 
 
 class Choice:
-    def __init__(self, request: Request, index: int, seed: int, startup: Startup) -> None:
+    def __init__(
+        self, request: Request, index: int, seed: int, startup: Startup, may_run_ahead: bool
+    ) -> None:
         self.request, self.index, tokenizer = request, index, startup.tokenizer
         adapter = request.adapter.identity if request.adapter else None
         self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt, adapter=adapter)
+        self._may_run_ahead = may_run_ahead
+        self.last_draw = 0  # its place among the draws of its latest step
         self.times = Times(request.arrived)
         # Set where its grammar gave out. The step still runs, as others may share its blocks.
         self.failure: Problem | None = None
@@ -60,7 +64,16 @@ class Choice:
         return len(self.sequence.tokens) - self.prompt_length
 
     def chunk(self, start: int, end: int, adapter: int | None) -> Chunk:
-        tokens = self.sequence.tokens
+        tokens, blocks = self.sequence.tokens, self.sequence.blocks
+        if end > len(tokens):
+            return Chunk(
+                [0],
+                start,
+                blocks,
+                [self._next_draw(0, ahead=1)],
+                adapter=adapter,
+                follows=self.last_draw,
+            )
         draws = []
         if self._prompt_logprobs is not None:
             # After a preemption, the rows that were scored already are not scored again.
@@ -69,16 +82,18 @@ class Choice:
             draws = [Draw(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
         if end == len(tokens):
             draws.append(self._next_draw(end - 1 - start))
-        return Chunk(tokens[start:end], start, self.sequence.blocks, draws, adapter=adapter)
+        return Chunk(tokens[start:end], start, blocks, draws, adapter=adapter)
 
-    def _next_draw(self, offset: int) -> Draw:
+    def _next_draw(self, offset: int, ahead: int = 0) -> Draw:
         request, tokens = self.request, self.sequence.tokens
         sampling = request.sampling
         draw = Draw(offset, sampling, top_logprobs=request.logprobs)
         if sampling.temperature:
-            draw.uniform = uniform(self._seed, len(tokens))
+            draw.uniform = uniform(self._seed, len(tokens) + ahead)
         constraint = self._constraint
-        if self.written < request.params.min_tokens or (constraint and constraint.is_thinking):
+        if self.written + ahead < request.params.min_tokens or (
+            constraint and constraint.is_thinking
+        ):
             draw.banned = list(request.eos_token_ids | request.stop_token_ids)
         if constraint:
             try:
@@ -89,6 +104,10 @@ class Choice:
             draw.prompt_ids = request.prompt_token_ids
         if draw.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
             draw.output_ids = tokens[self.prompt_length :]
+        # The next draw can be described without this one's token, unless it depends on the text.
+        penalised = sampling.frequency_penalty or sampling.presence_penalty or draw.prompt_ids
+        is_last = self.written + ahead + 1 >= request.max_tokens
+        self.sequence.runs_ahead = self._may_run_ahead and not (penalised or constraint or is_last)
         return draw
 
     def has_drawn(self, row: int) -> bool:

@@ -66,7 +66,7 @@ class Engine:
         seed = self._seeds.getrandbits(64) if seed is None else int(seed)
         self._unfinished[request], self._longest[request] = set(), 0
         for index in range(request.params.n):
-            choice = Choice(request, index, seed + index, self.startup)
+            choice = Choice(request, index, seed + index, self.startup, self.runner.runs_ahead)
             self._choices[choice.sequence] = choice
             self._unfinished[request].add(choice)
             self.scheduler.add(choice.sequence)
@@ -78,7 +78,7 @@ class Engine:
     def step(self) -> list[Update]:
         updates: list[Update] = []
         try:
-            while len(self._under_way) < self.runner.depth:
+            while len(self._under_way) < self.runner.depth + self.runner.runs_ahead:
                 if not (started := self._start(self.scheduler.schedule(), updates)):
                     break
                 self._under_way.append((started, self.runner.start([c for _, c in started])))
@@ -119,7 +119,7 @@ class Engine:
                 slots[identity] = self._slots.place(adapter, adapters)
             except FirstlightError as error:
                 slots[identity] = error.problems[0]
-        started = []
+        started, draws = [], 0
         for choice, (sequence, start, end) in zip(choices, work, strict=True):
             if isinstance(slot := slots[sequence.adapter], Problem):
                 updates += [self._fail(choice, slot)] if sequence in self._choices else []
@@ -130,7 +130,9 @@ class Engine:
                     choice.prompt_length * self.scheduler.prefix_caching
                 )
                 self.stats.prefix_cache_hits += start
-            started.append((choice, choice.chunk(start, end, slot)))
+            started.append((choice, chunk := choice.chunk(start, end, slot)))
+            draws += len(chunk.draws)
+            choice.last_draw = draws - 1
         return started
 
     def _retire(self, choice: Choice, reason: str) -> None:

@@ -12,8 +12,8 @@ from firstlight.engine.adapters import AdapterLibrary
 from firstlight.engine.grammar import Grammars
 from firstlight.engine.survey import Findings, Survey
 from firstlight.errors import Problem, Problems
-from firstlight.executor.choice import find_cluster
-from firstlight.hardware import Cluster, Cpu, Gpus, Target, probe_cpu
+from firstlight.executor.choice import find_target
+from firstlight.hardware import Gpus, Target, is_here
 from firstlight.inputs.chat import ChatTemplate
 from firstlight.inputs.generation import Generation
 from firstlight.inputs.tokenizer import Tokenizer
@@ -48,14 +48,6 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def find_target(settings: Settings, problems: Problems, cpu: Cpu | None = None) -> Cpu | Cluster:
-    """Where a cluster cannot be used, the other checks are made against this machine."""
-    cpu = cpu or probe_cpu()
-    with problems.gather():
-        return find_cluster(settings, cpu) or cpu
-    return cpu
-
-
 def judge(
     settings: Settings,
     target: Target,
@@ -77,36 +69,37 @@ def judge(
             )
     every = [*notes, *found.notes, *(plan.notes if plan and not problems else ())]
     if plan and plan.fit.problem and problems == (plan.fit.problem,) and not remedies:
-        hint = " `firstlight plan --gpu NAME` plans for cards." * isinstance(target, Cpu)
+        hint = " `firstlight plan --gpu NAME` plans for cards." * (not isinstance(target, Gpus))
         every.append(f"No choice of flags makes it fit.{hint}")
-    lacking = [problem.found for problem in only_planned(settings, found.has_tower, target)]
+    lacking = [problem.found for problem in only_planned(settings, found.has_tower)]
     if lacking and not any(problem.code == "not-runnable" for problem in problems):
         every.append(f"This release can plan, but not run: {', '.join(lacking)}.")
     if plan and isinstance(target, Gpus):
-        every.append("Activations and reserves are estimates, not measured on a card.")
+        every.append("The GPU backend has never run on a card, so its reserves are estimates.")
     verdict = Verdict(settings, target, plan, problems, tuple(every), tuple(remedies), not lacking)
     return verdict, found
 
 
 def prepare(
     settings: Settings,
-    cpu: Cpu | None = None,
+    target: Target | None = None,
     *,
     earlier: Iterable[Problem] = (),
     check: Callable[[Settings], object] | None = None,
     announce: Callable[[Verdict], None] = lambda verdict: None,
 ) -> Startup:
     """Raises StartRefused, or announces the plan and only then downloads any weights."""
-    problems = Problems(earlier)
-    target = find_target(settings, problems, cpu)
-    verdict, found = judge(settings, target, Survey(True, check), problems)
+    problems, notes = Problems(earlier), list[str]()
+    target = target or find_target(settings, problems, notes)
+    verdict, found = judge(settings, target, Survey(True, check), problems, notes)
     if not verdict.ok:
         raise StartRefused(verdict)
     plan, tokenizer, generation = found.plan, found.tokenizer, found.generation
     assert found.source and plan and tokenizer and generation
     assert found.chat_template and found.tool_template
     announce(verdict)
-    if isinstance(target, Cpu):  # a cluster's nodes fetch their own
+    # A cluster's nodes fetch their own.
+    if is_here(target) and settings.load_format != "dummy":
         found.source.fetch_weights()
     vocab, named = plan.graph.vocab_size, {*generation.eos_token_ids, tokenizer.eos_token_id}
     eos_ids = frozenset(token for token in named if token is not None and 0 <= token < vocab)

@@ -15,7 +15,7 @@ from firstlight.engine.adapters import locate_adapter, rank_problem
 from firstlight.errors import FirstlightError, Problem, Problems, size_text
 from firstlight.formats import read_quantization
 from firstlight.formats.lora import Adapter, read_adapter
-from firstlight.hardware import Cpu, Target
+from firstlight.hardware import Target, is_here
 from firstlight.inputs.chat import ChatTemplate, find_template
 from firstlight.inputs.generation import Generation, read_generation
 from firstlight.inputs.tokenizer import Tokenizer
@@ -68,7 +68,7 @@ class Survey:
         if found.plan is None:
             found.problems.extend(check_target(settings, target))
         if self._to_run:
-            found.problems.extend(only_planned(settings, found.has_tower, target))
+            found.problems.extend(only_planned(settings, found.has_tower))
         if self._check:
             with found.problems.gather():
                 self._check(settings)
@@ -92,7 +92,7 @@ class Survey:
         folder, problems = source.folder, found.problems
         config_only = not (self._to_run or source.pending or self._once(has_weights, folder))
         stored = None
-        if not config_only:
+        if not config_only and settings.load_format != "dummy":
             with problems.gather():
                 stored = self._once(Source.read_headers, source)
         with problems.gather():
@@ -121,7 +121,7 @@ class Survey:
             found.notes.append(
                 f"The weights are a download of {size_text(sum(source.to_fetch.values()))}."
             )
-            if isinstance(target, Cpu):
+            if is_here(target):
                 self._once(Source.check_disk, source)
 
     def _examine_plan(

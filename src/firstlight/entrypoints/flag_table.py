@@ -19,7 +19,7 @@ _OURS = (
     "stall_timeout",
 )
 _DIFFERENCES = {
-    "dtype": "Activations stay in float32, and auto keeps a float32 checkpoint in float32.",
+    "dtype": "On a CPU, activations stay in float32. A GPU takes no float32.",
     "gpu_memory_utilization": "vLLM defaults to 0.9, and fails if that much is not free.",
     "host": "vLLM listens on every address by default.",
     "max_model_len": "vLLM defaults to the model's limit, and fails if that does not fit.",

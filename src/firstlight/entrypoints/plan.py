@@ -10,12 +10,13 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from firstlight.engine.startup import find_target, judge
+from firstlight.engine.startup import judge
 from firstlight.engine.survey import Survey
 from firstlight.entrypoints import pasted, shell
 from firstlight.entrypoints.flags import describe_flags, from_environment, read_engine_flags
 from firstlight.entrypoints.port import Ports
 from firstlight.errors import REFUSED, FirstlightError, Problem, refusal, show, size_text
+from firstlight.executor.choice import find_target
 from firstlight.footprints import CpuFootprint
 from firstlight.hardware import Cpu, Gpus
 from firstlight.hardware.bandwidth import measure_bandwidth
@@ -98,10 +99,10 @@ def _plan(
         notes = command.notes
         with problems.gather():
             target = _cards(read_options(own, _OPTIONS, spell), command.gpus, notes) or find_target(
-                settings, problems
+                settings, problems, notes
             )
             with closing(Ports()) as ports:
-                check = ports.reserve if command.serves and not isinstance(target, Gpus) else None
+                check = ports.reserve if command.serves and "gpu" not in own else None
                 verdict, _ = judge(settings, target, Survey(False, check), problems, notes)
             return _asking_for_the_model(verdict) if is_command else verdict
         return Verdict(settings, None, None, tuple(problems))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from firstlight.errors import Problem
-from firstlight.hardware import Cluster
+from firstlight.hardware import nodes_of
 
 if TYPE_CHECKING:
     from firstlight.formats.lora import Adapter
@@ -21,6 +21,10 @@ class Runner(Protocol):
     @property
     def depth(self) -> int:
         """How many steps can be under way at once. They take effect in the order of their start."""
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether one more step may start, with chunks that follow the last one's draws."""
 
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
         """Gives a function that waits for the step's answers."""
@@ -39,7 +43,7 @@ class Runner(Protocol):
 def launch(plan: Plan, folder: Path) -> Runner:
     """Allocates and loads every rank. `folder` is where the planner found the model."""
     settings = plan.settings
-    on_cluster = isinstance(plan.target, Cluster)
+    on_cluster = bool(nodes_of(plan.target))
     if settings.ranks == 1 and not on_cluster and settings.distributed_executor_backend != "mp":
         from firstlight.worker import Worker
 

@@ -1,4 +1,4 @@
-"""Where the ranks will live: this process, child processes, or a Ray cluster."""
+"""Where the ranks will live: on the CPU or on cards, here or on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import os
 import socket
 from pathlib import Path
 
-from firstlight.errors import refusal
-from firstlight.hardware import Cluster, Cpu
+from firstlight.errors import FirstlightError, Problems, refusal, show
+from firstlight.hardware import Cpu, Gpus, Target, nvml, probe_cpu
+from firstlight.hardware.builds import check_build
+from firstlight.hardware.gpu import Present
 from firstlight.settings import Settings
 
 
@@ -27,10 +29,54 @@ def running_cluster() -> str | None:
     return address
 
 
-def find_cluster(settings: Settings, cpu: Cpu) -> Cluster | None:
+def find_target(settings: Settings, problems: Problems, notes: list[str]) -> Target:
+    """Where the cards or the cluster cannot be used, the other checks are made against the CPU."""
+    cpu, cards = probe_cpu(), list[Present]()
+    with problems.gather():
+        cards = _usable_cards(settings, cpu, notes)
+        wants_cards = settings.backend == "cuda" or bool(cards)
+        devices = len(cards) if wants_cards else cpu.cores
+        if cluster := _find_cluster(settings, devices, wants_cards):
+            return cluster
+        if wants_cards and not cards:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            raise refusal(
+                "no-gpu",
+                "The cuda backend has no GPU here",
+                found="no NVIDIA driver or card"
+                if visible is None
+                else f"none in CUDA_VISIBLE_DEVICES={show(visible)}",
+                expected="a card that nvidia-smi lists",
+                fix="In a container, add `--gpus all`. Or use --backend cpu.",
+                changes={"backend": "cpu"},
+            )
+    return Gpus.of(cards) if cards else cpu
+
+
+def _usable_cards(settings: Settings, cpu: Cpu, notes: list[str]) -> list[Present]:
+    is_asked = settings.backend == "cuda"
+    if not (
+        is_asked
+        or (settings.backend, settings.cpu_isa, settings.cpu_threads) == ("auto", "auto", None)
+    ):
+        return []
+    if is_asked and nvml.is_interpreting():
+        cards = nvml.stand_ins(settings.ranks, cpu.total_bytes, cpu.free_bytes)
+    else:
+        cards = nvml.probe_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    build = nvml.installed_build() if cards else None
+    for problem in filter(None, (check_build(build, card) for card in cards[: settings.ranks])):
+        if is_asked or problem.code != "missing-extra":
+            raise FirstlightError(problem)
+        notes.append(f"{problem.what}, so the CPU is used. {problem.fix}")
+        return []
+    return cards
+
+
+def _find_cluster(settings: Settings, local_devices: int, wants_cards: bool) -> Target | None:
     """None if the ranks stay on this machine."""
     named, has_ray = settings.distributed_executor_backend, bool(importlib.util.find_spec("ray"))
-    if named != "ray" and (named or settings.ranks <= cpu.cores or not has_ray):
+    if named != "ray" and (named or settings.ranks <= local_devices or not has_ray):
         return None
     here = {"distributed_executor_backend": "mp"}
     if not has_ray:
@@ -53,4 +99,4 @@ def find_cluster(settings: Settings, cpu: Cpu) -> Cluster | None:
     from firstlight.executor import ray_cluster
 
     ray_cluster.join(address)
-    return ray_cluster.survey_cluster(settings)
+    return ray_cluster.survey_cluster(settings, wants_cards)

@@ -41,7 +41,8 @@ class Host:
         self._children: dict[int, _Child] = {}
 
     def launch(self, ranks: Sequence[int], stage_size: int, exchange_bytes: int) -> None:
-        shares = divide_cores(physical_cores(os.sched_getaffinity(0)), len(ranks))
+        cores = physical_cores(os.sched_getaffinity(0))
+        shares = divide_cores(cores, len(ranks)) if exchange_bytes else [[]] * len(ranks)
         with contextlib.ExitStack() as ours:
             try:
                 links = _local_links(ranks, stage_size, exchange_bytes, ours)
@@ -101,7 +102,9 @@ def _spawn(rank: int, cpus: list[int], local: dict[str, int]) -> _Child:
             [sys.executable, "-c", _START, f"firstlight-rank-{rank}", json.dumps(given), *sys.path],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno(), *local.values()],
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"},
+            env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            | os.environ
+            | {"OPENBLAS_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"},
             start_new_session=True,
         )
     return _Child(process, messages.Channel(ours))
@@ -118,7 +121,7 @@ def _local_links(
 ) -> dict[int, dict[str, int]]:
     """For each rank, the fields of its `Descriptors`."""
     links: dict[int, dict[str, int]] = {rank: {} for rank in ranks}
-    for rank in ranks:
+    for rank in ranks if exchange_bytes else ():  # cards have links of their own
         stage = range(rank, rank + stage_size)
         if stage_size > 1 and rank % stage_size == 0 and all(other in links for other in stage):
             shared = os.memfd_create("firstlight-exchange")

@@ -22,9 +22,8 @@ class Begin(_Message):
     revision: str | None
     exchange_bytes: int
     beat_seconds: float
-    # Where it listens for other machines, if the ranks are on several.
-    interface: str | None
-    address: str | None
+    # The interface and address to listen on, if the ranks need torch.distributed.
+    place: tuple[str, str] | None
 
 
 class Connect(_Message):

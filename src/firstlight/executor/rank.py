@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from firstlight.checkpoint import locate
-from firstlight.comm.links import Descriptors, Links
+from firstlight.comm.links import CardLinks, CpuLinks, Descriptors, Links
 from firstlight.errors import FirstlightError
 from firstlight.executor import messages
 from firstlight.formats.lora import read_adapter
@@ -48,7 +48,7 @@ class _Rank:
                 if not isinstance(error, OSError | RuntimeError):  # a link's failure is no bug
                     traceback.print_exc()
                 peer = error.peer if isinstance(error, _Unreachable) else None
-                self._say(messages.Crashed(_plain(str(error) or repr(error))[:300], peer))
+                self._say(messages.Crashed(_plain(str(error) or repr(error))[:800], peer))
                 # Its peers must not see it go, or they would all report that instead.
                 while self._channel.receive():
                     pass
@@ -77,7 +77,8 @@ class _Rank:
                 self._connect(order)
             case messages.Load():
                 source = locate(self._begin.model, self._begin.revision)
-                source.fetch_weights()
+                if not self._begin.assignment.is_dummy:
+                    source.fetch_weights()
                 self._plan = self._begin.assignment.rank_plan(source)
                 self._worker = Worker(self._plan, self._links)
                 return messages.Done(allocated_bytes=self._worker.backend.allocated_bytes())
@@ -87,35 +88,43 @@ class _Rank:
                 self._worker.load_adapter(order.slot, adapter)
             case messages.Step():
                 assert self._worker
-                return messages.Done(self._worker.step(messages.chunks_of(order)))
+                try:
+                    return messages.Done(self._worker.step(messages.chunks_of(order)))
+                except FirstlightError as error:  # the other ranks cannot go on without this step
+                    raise RuntimeError(error.problems[0].one_line()) from None
         return messages.Done()
 
     def _listen(self, order: messages.Begin) -> list[int]:
         """One port to be tried by the other machines, and on rank 0 one for the rendezvous."""
-        if order.address:
-            import firstlight.comm.gloo  # noqa: F401  (now, so that torch's import is not timed)
+        if order.place:
+            import firstlight.comm.group  # noqa: F401  (now, so that torch's import is not timed)
 
             count = 1 + (order.assignment.rank == 0)
             self._listeners = [
-                socket.create_server((order.address, 0), backlog=4096) for _ in range(count)
+                socket.create_server((order.place[1], 0), backlog=4096) for _ in range(count)
             ]
         return [listener.getsockname()[1] for listener in self._listeners]
 
     def _connect(self, order: messages.Connect) -> None:
-        begin, gloo = self._begin, None
+        begin, group = self._begin, None
         ranks, rank = begin.assignment.ranks, begin.assignment.rank
-        if order.rendezvous and begin.interface and begin.address:
-            from firstlight.comm.gloo import Gloo
+        if order.rendezvous and begin.place:
+            from firstlight.comm.group import Group
 
-            # gloo would only say that it timed out, and not on whom.
+            # gloo and NCCL would only say that it timed out, and not on whom.
             for peer, address in order.probes.items() if rank in order.probes else ():
                 try:
                     socket.create_connection(address, order.seconds).close()
                 except OSError as error:
                     raise _Unreachable(peer, error) from None
             listener = self._listeners.pop() if rank == 0 else None
-            gloo = Gloo(ranks, rank, begin.interface, order.rendezvous, listener)
-        self._links = Links(ranks, rank, begin.exchange_bytes, self._local, gloo)
+            group = Group(
+                ranks, rank, begin.assignment.device, begin.place[0], order.rendezvous, listener
+            )
+        if begin.assignment.cuda:
+            self._links = CardLinks(ranks, rank, group)
+        else:
+            self._links = CpuLinks(ranks, rank, begin.exchange_bytes, self._local, group)
         self._links.try_out()
         for listener in self._listeners:
             listener.close()

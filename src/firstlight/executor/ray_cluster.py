@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -23,7 +24,8 @@ from firstlight.errors import FirstlightError, Problems, refusal
 from firstlight.executor import messages
 from firstlight.executor.host import Host, Listener
 from firstlight.executor.survey import checkpoint_view, describe_node, read_report
-from firstlight.hardware import Cluster, Node
+from firstlight.hardware import Cluster, Gpus, Node, nodes_of
+from firstlight.hardware.gpu import Present
 from firstlight.planner import Plan
 from firstlight.settings import Settings
 
@@ -50,8 +52,9 @@ def join(address: str) -> None:
         ) from None
 
 
-def survey_cluster(settings: Settings) -> Cluster:
-    """The nodes that have a CPU free, the head first."""
+def survey_cluster(settings: Settings, on_cards: bool) -> Cluster | Gpus:
+    """The nodes that have a CPU or a card free, the head first."""
+    resource = "GPU" if on_cards else "CPU"
     model, revision, digest = "", None, None
     with contextlib.suppress(FirstlightError):  # the planner reports it
         model, revision, digest = checkpoint_view(settings.model, settings.revision)
@@ -60,13 +63,13 @@ def survey_cluster(settings: Settings) -> Cluster:
         key=lambda n: ("node:__internal_head__" not in n["Resources"], n["NodeManagerAddress"])
     )
     head = alive[0]["NodeManagerAddress"]
-    seats = {node["NodeID"]: int(free.get(node["NodeID"], {}).get("CPU", 0)) for node in alive}
+    seats = {node["NodeID"]: int(free.get(node["NodeID"], {}).get(resource, 0)) for node in alive}
     usable = [node for node in alive if seats[node["NodeID"]]]
     if sum(seats.values()) < settings.ranks:
         found = ", ".join(f"{seats[n['NodeID']]} free on {n['NodeManagerAddress']}" for n in alive)
         raise refusal(
-            "too-few-cpus",
-            "The cluster has too few CPUs for the split",
+            "too-few-gpus" if on_cards else "too-few-cpus",
+            f"The cluster has too few {resource}s for the split",
             found=found,
             expected=f"{settings.ranks}, one for each rank",
             fix="Join more nodes with `ray start --address`, end other jobs, or use fewer ranks.",
@@ -77,18 +80,20 @@ def survey_cluster(settings: Settings) -> Cluster:
             num_cpus=0,
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-        ).remote(head, model, revision)
+        ).remote(head, model, revision, seats[node["NodeID"]] * on_cards)
         for node in usable
     ]
     ray.wait(asked, num_returns=len(asked), timeout=_SURVEY_SECONDS)
-    problems, nodes = Problems(), []
+    problems, nodes, cards = Problems(), list[Node](), list[Present]()
     for node, answer in zip(usable, asked, strict=True):
         name = node["NodeManagerAddress"]
         with problems.gather():
             report = _get(answer, name, 1)
-            nodes.append(read_report(name, report, digest, seats[node["NodeID"]], len(usable) > 1))
+            read, own = read_report(name, report, digest, seats[node["NodeID"]], len(usable) > 1)
+            cards += [replace(card, node=len(nodes)) for card in own]
+            nodes.append(read)
     problems.raise_any()
-    return Cluster(tuple(nodes))
+    return Gpus.of(cards, nodes) if on_cards else Cluster(tuple(nodes))
 
 
 def _get(answer: Any, name: str, seconds: float) -> Any:
@@ -191,16 +196,15 @@ class RemoteHost:
 
 
 def open_hosts(plan: Plan, listener: Listener) -> dict[int, RemoteHost]:
-    assert isinstance(plan.target, Cluster)
-    placement, bundles = plan.fit.placement, {}
-    for index, node in enumerate(plan.target.nodes):
-        if ranks := placement.ranks_on(index):
-            cpus = min(node.seats, sum(plan.fit.footprints[rank].threads for rank in ranks))
-            bundles[index] = {"CPU": cpus, f"node:{node.name}": 0.001}
+    nodes, bundles = nodes_of(plan.target), {}
+    for index, ranks in plan.fit.placement.by_host().items():
+        cpus = min(nodes[index].seats, sum(plan.fit.footprints[rank].threads for rank in ranks))
+        taken = {"GPU": len(ranks)} if isinstance(plan.target, Gpus) else {"CPU": cpus}
+        bundles[index] = {**taken, f"node:{nodes[index].name}": 0.001}
     group = placement_group(list(bundles.values()))
     if not group.wait(_RESERVING_SECONDS):
         remove_placement_group(group)
-        what, fix = "The cluster's CPUs were taken by another job", "Start again."
+        what, fix = "The cluster's devices were taken by another job", "Start again."
         raise refusal(
             "too-few-cpus", what, found="none to reserve", expected="those planned", fix=fix
         )
@@ -208,11 +212,12 @@ def open_hosts(plan: Plan, listener: Listener) -> dict[int, RemoteHost]:
     return {
         index: RemoteHost(
             actor.options(
-                num_cpus=bundle["CPU"],
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
                 max_concurrency=3,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, place),
             ).remote(max(plan.settings.stall_timeout, 10.0)),
-            plan.target.nodes[index],
+            nodes[index],
             group,
             listener,
         )

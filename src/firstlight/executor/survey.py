@@ -9,12 +9,16 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 from firstlight import __version__
 from firstlight.checkpoint import locate, read_json
 from firstlight.checkpoint.config import unreadable
 from firstlight.errors import FirstlightError, Problem, Problems, refusal
-from firstlight.hardware import Cpu, Node, probe_cpu
+from firstlight.hardware import Cpu, Node, nvml, probe_cpu
+from firstlight.hardware.builds import check_build
 from firstlight.hardware.cluster import address_towards, interface_addresses
+from firstlight.hardware.gpu import Present
 
 _SAMPLE_BYTES = 4096
 
@@ -61,7 +65,22 @@ def _link(head: str) -> tuple[str, str]:
         ) from None
 
 
-def describe_node(head: str, model: str, revision: str | None) -> str:
+def _cards(count: int) -> list[Present]:
+    """Ray hides the cards from a task that has reserved none. The free ones are the emptiest."""
+    if count and nvml.is_interpreting():
+        cpu = probe_cpu()
+        cards = nvml.stand_ins(count, cpu.total_bytes, cpu.free_bytes)
+    else:
+        cards = sorted(nvml.probe_cards(None) if count else [], key=lambda own: -own.free_bytes)
+    if len(cards) < count:
+        what, fix = "Ray counts cards that are not there", "Correct --num-gpus of `ray start`."
+        raise refusal("no-gpu", what, found=str(len(cards)), expected=str(count), fix=fix)
+    for problem in filter(None, (check_build(nvml.installed_build(), own) for own in cards)):
+        raise FirstlightError(problem)
+    return cards[:count]
+
+
+def describe_node(head: str, model: str, revision: str | None, cards: int) -> str:
     """Runs on the node. It answers in JSON, which any version can read."""
     problems = Problems()
     report: dict[str, Any] = {
@@ -70,6 +89,7 @@ def describe_node(head: str, model: str, revision: str | None) -> str:
     }
     with problems.gather():
         report["cpu"], report["link"] = asdict(probe_cpu()), _link(head)
+        report["cards"] = list(map(asdict, _cards(cards)))
     with problems.gather():
         report["digest"] = checkpoint_view(model, revision)[2] if model else None
     report["problems"] = [[p.code, p.what, p.found, p.expected, p.fix] for p in problems]
@@ -77,8 +97,8 @@ def describe_node(head: str, model: str, revision: str | None) -> str:
 
 
 def read_report(
-    name: str, text: str, digest: str | None, free_cpus: int, needs_torch: bool
-) -> Node:
+    name: str, text: str, digest: str | None, seats: int, needs_torch: bool
+) -> tuple[Node, list[Present]]:
     """Raises what is wrong with the node."""
     report = json.loads(text)
 
@@ -101,5 +121,7 @@ def read_report(
     Problems(problems).raise_any()
     cpu = report["cpu"]
     interface, address = report["link"]
-    machine = Cpu(**cpu | {"isas": tuple(cpu["isas"]), "cores": min(cpu["cores"], free_cpus)})
-    return Node(name, interface, address, machine, free_cpus)
+    machine = Cpu(**cpu | {"isas": tuple(cpu["isas"]), "cores": min(cpu["cores"], seats)})
+    return Node(name, interface, address, machine, seats), msgspec.convert(
+        report["cards"], list[Present]
+    )

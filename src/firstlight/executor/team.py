@@ -17,7 +17,7 @@ from firstlight.executor.watch import Watch
 from firstlight.footprints.links import exchange_bytes
 from firstlight.formats.lora import Adapter
 from firstlight.graph.batch import Chunk, Drawn
-from firstlight.hardware import Cluster
+from firstlight.hardware import Gpus, nodes_of
 from firstlight.planner import Plan
 from firstlight.planner.assignment import Assignment
 
@@ -27,6 +27,7 @@ Answers = list["Future[messages.Done]"]
 _LEAST_PATIENCE_AT_START = 120.0
 _LONGEST_TICK = 0.25
 _TICKS_A_BEAT = 2
+_LOOPBACK = ("lo", "127.0.0.1")
 
 
 class HostLike(Protocol):
@@ -38,7 +39,7 @@ class HostLike(Protocol):
 
 
 class Team:
-    """`open_hosts` gives a host for each of the plan's devices that has ranks."""
+    """`open_hosts` gives a host for each of the plan's machines that has ranks."""
 
     def __init__(
         self,
@@ -47,12 +48,14 @@ class Team:
         revision: str | None,
         open_hosts: Callable[[Listener], Mapping[int, HostLike]],
     ) -> None:
-        self.depth = plan.ranks.pipeline
+        self.depth, self._on_cards = plan.ranks.pipeline, isinstance(plan.target, Gpus)
+        self.runs_ahead = self._on_cards and self.depth == 1
         self._plan, self._placement = plan, plan.fit.placement
         self._timeout = plan.settings.stall_timeout
         self._tick = min(_LONGEST_TICK, self._timeout / 20)
-        target, seats = plan.target, self._placement.of_rank
-        self._nodes = [target.nodes[own] for own in seats] if isinstance(target, Cluster) else []
+        self._ranks_on, nodes = self._placement.by_host(), nodes_of(plan.target)
+        seats = [self._placement.devices[device].host for device in self._placement.of_rank]
+        self._nodes = [nodes[host] for host in seats] if nodes else []
         self._watch = Watch(list(map(str, self._nodes)) or [socket.gethostname()] * len(seats))
         self._lock, self._closing, self._closed = (
             threading.RLock(),
@@ -97,28 +100,30 @@ class Team:
                     host.stop()
 
     def _set_up(self, model: str, revision: str | None) -> None:
-        plan, placement = self._plan, self._placement
-        size, spread = exchange_bytes(plan.graph, plan.ranks.tensor), len(self._hosts) > 1
-        for device, host in self._hosts.items():
-            host.launch(placement.ranks_on(device), plan.ranks.tensor, size)
+        plan, spread = self._plan, len(self._hosts) > 1
+        size = 0 if self._on_cards else exchange_bytes(plan.graph, plan.ranks.tensor)
+        for index, host in self._hosts.items():
+            host.launch(self._ranks_on[index], plan.ranks.tensor, size)
         threading.Thread(target=self._keep_watch, name="watch", daemon=True).start()
 
-        begun = []
-        for rank in range(plan.ranks.count):
-            where = (
-                (self._nodes[rank].interface, self._nodes[rank].address) if spread else (None, None)
-            )
-            beat = _TICKS_A_BEAT * self._tick
+        # Where each rank listens, if torch.distributed is needed at all.
+        places: list[tuple[str, str] | None] = [
+            _LOOPBACK if self._on_cards and plan.ranks.count > 1 else None
+        ] * plan.ranks.count
+        if spread:
+            places = [(node.interface, node.address) for node in self._nodes]
+        begun, beat = [], _TICKS_A_BEAT * self._tick
+        for rank, place in enumerate(places):
             begun += self._ask(
                 [rank],
-                messages.Begin(Assignment.of(plan, rank), model, revision, size, beat, *where),
+                messages.Begin(Assignment.of(plan, rank), model, revision, size, beat, place),
             )
         ports = [done.ports for done in _results(begun)]
 
         self._phase = "linking"
-        firsts = [placement.ranks_on(device)[0] for device in self._hosts] if spread else []
+        firsts = [ranks[0] for ranks in self._ranks_on.values()] if spread else []
         probes = {rank: (self._nodes[rank].address, ports[rank][0]) for rank in firsts}
-        rendezvous = (self._nodes[0].address, ports[0][1]) if spread else None
+        rendezvous = (places[0][1], ports[0][1]) if places[0] else None
         linked = self._ask_all(messages.Connect(rendezvous, probes, min(10.0, self._timeout / 2)))
         if wait(linked, self._timeout + 1).not_done:
             late = [rank for rank, answer in enumerate(linked) if not answer.done()]
@@ -145,8 +150,8 @@ class Team:
             try:
                 for rank, answer in zip(ranks, answers, strict=True):
                     self._awaited[rank].append(answer)
-                for device, host in self._hosts.items():
-                    if own := [rank for rank in ranks if self._placement.of_rank[rank] == device]:
+                for index, host in self._hosts.items():
+                    if own := [rank for rank in self._ranks_on[index] if rank in ranks]:
                         host.send(own, data)
             except BaseException as error:  # Ctrl-C, just now: only some ranks may have the order
                 found, fix = f"{type(error).__name__} while sending", "Start the engine again."

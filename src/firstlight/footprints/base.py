@@ -35,6 +35,7 @@ class Holding:
     caches: Sequence[tuple[Cache, int]]  # with how many layers have such a one
     buffers: tuple[Buffer, ...]
     experts: int  # the most that a router chooses among
+    ungated_width: int  # the most that a token has of gates and what they gate
     vocab_size: int  # 0 on a rank that makes no logits
 
 

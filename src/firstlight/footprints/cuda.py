@@ -1,58 +1,106 @@
-"""NVIDIA cards: exact arithmetic for weights and cache, and estimates for the rest."""
+"""Sizes on an NVIDIA card: exact for what the backend allocates, and allowances for the rest."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from firstlight.footprints.base import LOGIT_ROWS, Holding, round_up
-from firstlight.graph.cache import Cache
+from firstlight.footprints import tiles
+from firstlight.footprints.base import Holding, round_up
+from firstlight.graph.cache import Cache, blocks_for
 from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
 from firstlight.graph.weights import Weight
 from firstlight.hardware.gpu import Card
 
 _MIB = 2**20
-_ALIGNMENT = 256
-# A 16-bit scale and a 16-bit zero for integers, or a float32 scale for FP8.
-_GROUP_BYTES = 4
+ALIGNMENT = 256
+# Logits are made this many rows at a time, and filtered this many.
+LOGIT_ROWS = 256
+SAMPLER_ROWS = 16
+# For each row: its token, the draw that it follows, three positions, its cache slot and adapter.
+ROW_FIELDS = 7
+# For each chunk: its first row, the position of that row, and where its blocks are listed.
+CHUNK_FIELDS = 3
+# What PyTorch's own ops may hold at once on a card that has no Triton path.
+TORCH_OPS_BYTES = 512 * _MIB
 
 
 @dataclass(frozen=True)
 class CudaFootprint:
     cache_dtype: str
+    dtype: str
     card: Card
     ranks: int
-    captures_graphs: bool
-    threads: int = 1
+    sequences: int
+    eager: bool
+    threads: int = 4  # that quantise weights as they load
+
+    @property
+    def uses_triton(self) -> bool:
+        """On older cards it has no tensor cores."""
+        return self.card.capability >= (8, 0)
+
+    @property
+    def captures_graphs(self) -> bool:
+        return self.uses_triton and not self.eager
 
     def describe(self) -> str:
-        return "cuda, compute capability {}.{}".format(*self.card.capability)
+        kernels = "Triton" if self.uses_triton else "PyTorch's ops"
+        return "cuda, {} for sm_{}{}".format(kernels, *self.card.capability)
 
     def input_bits(self, kind: Kind) -> int | None:
         return None
 
-    def weight_bytes(self, weight: Weight, kind: Kind) -> int:
+    def matrix_parts(self, weight: Weight, kind: Kind) -> tuple[int, int, int]:
+        """The bytes of its values, of a word for each group, and of its order of inputs."""
         if isinstance(kind, Dense):
-            return round_up(math.prod(weight.shape) * DTYPE_BYTES[kind.dtype], _ALIGNMENT)
+            return round_up(math.prod(weight.shape) * DTYPE_BYTES[kind.dtype], ALIGNMENT), 0, 0
         rows, depth = weight.shape
         bits, ordered = (kind.bits, kind.ordered) if isinstance(kind, GroupedInt) else (8, False)
-        row = round_up(depth * bits, 32) // 8 + _GROUP_BYTES * group_count(depth, kind.group)
-        return round_up(rows * row + 4 * depth * ordered, _ALIGNMENT)
+        codes, groups = round_up(depth * bits, 32) // 8, group_count(depth, kind.group)
+        a, b, c = (
+            round_up(n, ALIGNMENT) for n in (rows * codes, 4 * rows * groups, 4 * depth * ordered)
+        )
+        return a, b, c
+
+    def weight_bytes(self, weight: Weight, kind: Kind) -> int:
+        return sum(self.matrix_parts(weight, kind))
 
     def block_bytes(self, cache: Cache) -> int:
         return cache.block_elements() * DTYPE_BYTES[self.cache_dtype]
 
     def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: 4 * tokens * b.rows_per_token * b.width for b in holding.buffers}
-        # The logits, and two working copies for the sampler.
-        sizes["logits"] = 3 * 4 * min(tokens, LOGIT_ROWS) * holding.vocab_size
-        return sizes
+        # An adapter's product is added in place.
+        buffers = [buffer for buffer in holding.buffers if buffer.name != "expanded"]
+        sizes = {
+            b.name: tokens * b.rows_per_token * b.width * (4 if b.precise else 2) for b in buffers
+        }
+        hidden = max(buffer.width for buffer in buffers if buffer.name == "residual")
+        pairs, chunks = tokens * max(b.rows_per_token for b in buffers), min(tokens, self.sequences)
+        values = max((tiles.value_width(cache) for cache, _ in holding.caches), default=0)
+        logits = 4 * min(tokens, LOGIT_ROWS) * holding.vocab_size
+        sizes |= {
+            "products": tokens * max(4 * hidden, 2 * holding.ungated_width),
+            "step": 4
+            * (ROW_FIELDS * (tokens + 4) + (CHUNK_FIELDS + blocks_for(length)) * (chunks + 4)),
+            "drawn": 4 * tokens,
+            # For each pair, its place when sorted; and at most one tile of three numbers.
+            "expert groups": 4 * 4 * (pairs + 1),
+            "adapter groups": 4 * 4 * (tokens + 1),
+            "split keys": 4 * tiles.ATTENTION_BLOCKS * tiles.LEAST_ROWS * (values + 1),
+            "logits": logits,
+        }
+        if logits and self.ranks > 1:  # one rank's share, and then all the shares
+            sizes["gathered"] = 2 * logits + 4 * LOGIT_ROWS * 32 * self.ranks
+        return {name: round_up(size, ALIGNMENT) for name, size in sizes.items()}
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:
-        """Sized from what public logs of PyTorch and vLLM report."""
+        """The first three are sized from what public logs of PyTorch and vLLM report."""
         sizes = {"CUDA context": (820 if self.card.capability >= (9, 0) else 512) * _MIB}
         if self.ranks > 1:
             sizes["NCCL"] = (2048 if self.card.nvlink else 512) * _MIB
         if self.captures_graphs:
             sizes["CUDA graphs"] = 256 * _MIB
+        # cuBLAS's workspace, the sampler's sort, and the window that is being loaded.
+        sizes["PyTorch"] = 256 * _MIB if self.uses_triton else TORCH_OPS_BYTES
         return sizes

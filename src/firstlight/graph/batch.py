@@ -71,6 +71,8 @@ class Chunk:
     positions: Sequence[Sequence[int]] | None = None
     embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
     adapter: int | None = None
+    # Its one token is not known yet: it is the answer to this draw of the last step.
+    follows: int | None = None
 
     @property
     def end(self) -> int:

@@ -1,4 +1,4 @@
-"""A model is a flat list of these ops, over named float32 buffers with a row for each token."""
+"""A model is a flat list of these ops, over named buffers with a row for each token."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ class Buffer:
     name: str
     width: int
     rows_per_token: int = 1
+    # It stays in float32 even on a backend whose other activations have 16 bits.
+    precise: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,4 +6,16 @@ from firstlight.hardware.gpu import Gpus
 
 Target = Cpu | Cluster | Gpus
 
-__all__ = ["Cluster", "Cpu", "Gpus", "Node", "Target", "probe_cpu"]
+
+def nodes_of(target: Target) -> tuple[Node, ...]:
+    """None unless it is a cluster."""
+    return () if isinstance(target, Cpu) else target.nodes
+
+
+def is_here(target: Target) -> bool:
+    return isinstance(target, Cpu) or (
+        isinstance(target, Gpus) and bool(target.present) and not target.nodes
+    )
+
+
+__all__ = ["Cluster", "Cpu", "Gpus", "Node", "Target", "is_here", "nodes_of", "probe_cpu"]

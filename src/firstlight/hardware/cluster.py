@@ -14,7 +14,7 @@ _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 @dataclass(frozen=True)
 class Node:
-    """`seats` are the CPUs that the cluster has free there. A rank needs one."""
+    """`seats` are the CPUs, or the cards, that the cluster has free there. A rank needs one."""
 
     name: str
     interface: str

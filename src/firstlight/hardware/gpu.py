@@ -1,9 +1,12 @@
-"""A catalogue of NVIDIA cards, to plan for a machine that is not this one."""
+"""NVIDIA cards: those that are there, and a catalogue to plan for others."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from firstlight.hardware.cluster import Node
 
 _GIB = 2**30
 
@@ -18,14 +21,20 @@ class Card:
     gb_per_second: int  # nominal
     nvlink: bool = False
     form: str = ""
+    is_stand_in: bool = False  # CPU tensors take its place
 
     @property
     def name(self) -> str:
-        return f"{self.model} {self.nominal_gb}GB {self.form}".strip()
+        return (
+            f"{self.model} {self.nominal_gb}GB {self.form}".strip()
+            if self.nominal_gb
+            else self.model
+        )
 
     @property
     def has_bfloat16(self) -> bool:
-        return self.capability >= (8, 0)
+        """Triton's interpreter gets its arithmetic silently wrong."""
+        return self.capability >= (8, 0) and not self.is_stand_in
 
 
 # Where a name fits several, the first is taken: the least memory, and then the commoner form.
@@ -70,12 +79,31 @@ def matching_cards(name: str) -> list[Card]:
 
 
 @dataclass(frozen=True)
+class Present:
+    card: Card
+    total_bytes: int
+    free_bytes: int
+    driver: int = 0  # the newest major version of CUDA that it runs
+    node: int = 0
+
+
+@dataclass(frozen=True)
 class Gpus:
     """`count` is None where the user did not say: there are as many as a command uses."""
 
     card: Card
     count: int | None = None
     used_bytes: int = 0
+    # Empty for cards of the catalogue; and the nodes, if they are on a cluster.
+    present: tuple[Present, ...] = ()
+    nodes: tuple[Node, ...] = ()
+
+    @classmethod
+    def of(cls, present: Sequence[Present], nodes: Sequence[Node] = ()) -> Gpus:
+        """The oldest card decides the kernels for all."""
+        oldest = min(present, key=lambda own: own.card.capability)
+        used = oldest.total_bytes - oldest.free_bytes
+        return cls(oldest.card, len(present), used, tuple(present), tuple(nodes))
 
     @property
     def total_bytes(self) -> int:

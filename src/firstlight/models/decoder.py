@@ -66,7 +66,7 @@ class Decoder:
             raise config.refuse("hidden_act", "silu", "Choose a model that uses it.")
         rotated, value_dim = self.head_dims()
         self.angles, self.max_positions = read_rope(config, rotated)
-        self.residual = Buffer("residual", self.hidden)
+        self.residual = Buffer("residual", self.hidden, precise=True)
         self.normed = Buffer("normed", self.hidden)
         self.attended = Buffer("attended", self.heads * value_dim)
 

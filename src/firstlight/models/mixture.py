@@ -89,9 +89,10 @@ class MixtureDecoder(Decoder):
     ) -> list[Op]:
         gate_up, down = experts
         router = Weight((Part(routers, "weight", (len(down), self.hidden)),), use=Use.ROUTER)
-        logits, routes = Buffer(f"{name} logits", len(down)), Buffer(f"{name} routes", 2 * top_k)
+        logits = Buffer(f"{name} logits", len(down), precise=True)
+        routes = Buffer(f"{name} routes", 2 * top_k, precise=True)
         hidden = Buffer(f"{name} gated", down[0].shape[1], rows_per_token=top_k)
-        results = Buffer(f"{name} results", self.hidden, rows_per_token=top_k)
+        results = Buffer(f"{name} results", self.hidden, rows_per_token=top_k, precise=True)
         return [
             Linear(self.normed, router, None, logits),
             Route(logits, routing, bias, routes),

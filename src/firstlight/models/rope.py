@@ -44,7 +44,7 @@ def read_rope(config: Config, head_dim: int) -> tuple[Angles, int]:
             fix = "Remove the scaling to serve the model at its original length."
             raise rope.refuse(key, "default, linear, llama3 or yarn", fix)
     axes = (0,) * len(frequencies)
-    angles = Angles(tuple(frequencies), axes, scale, Buffer("angles", head_dim))
+    angles = Angles(tuple(frequencies), axes, scale, Buffer("angles", head_dim, precise=True))
     return angles, min(positions, MAX_POSITIONS)
 
 

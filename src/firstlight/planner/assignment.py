@@ -7,8 +7,8 @@ from typing import Any
 
 from firstlight.checkpoint import read_json
 from firstlight.checkpoint.source import Source
-from firstlight.footprints import CpuFootprint, Footprint, ReferenceFootprint
-from firstlight.formats import Binding, bind, match, read_format, read_quantization
+from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
+from firstlight.formats import Binding, assume, bind, match, read_format, read_quantization
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.ops import Graph
 from firstlight.models import build_graph, without_tower
@@ -28,6 +28,16 @@ class RankPlan:
     memory: Memory
     adapter_slots: AdapterSlots | None
     whole_graph: Graph
+    device: str
+
+
+def device_of(plan: Plan, rank: int) -> str:
+    """As PyTorch names it. A rank's card is the next of those that its machine can see."""
+    footprint = plan.footprint
+    if not isinstance(footprint, CudaFootprint) or footprint.card.is_stand_in:
+        return "cpu"
+    neighbours = next(own for own in plan.fit.placement.by_host().values() if rank in own)
+    return f"cuda:{neighbours.index(rank)}"
 
 
 @dataclass(frozen=True)
@@ -36,43 +46,52 @@ class Assignment:
 
     rank: int
     ranks: Ranks
+    device: str
     overrides: dict[str, Any]
     dtype: str
     quantization: str | None
-    cache_dtype: str
-    isa: str | None  # None for the reference backend
-    threads: int
-    quantize_activations: bool
+    is_dummy: bool
     memory: Memory
     adapter_slots: AdapterSlots | None
+    # Its footprint is one of these.
+    cpu: CpuFootprint | None
+    cuda: CudaFootprint | None
+    reference: ReferenceFootprint | None
 
     @classmethod
     def of(cls, plan: Plan, rank: int) -> Assignment:
-        settings, footprint = plan.settings, plan.fit.footprints[rank]
+        settings, own = plan.settings, plan.fit.footprints[rank]
         return cls(
             rank,
             plan.ranks,
+            device_of(plan, rank),
             dict(settings.hf_overrides or {}),
             plan.binding.dtype,
             settings.quantization,
-            footprint.cache_dtype,
-            footprint.isa if isinstance(footprint, CpuFootprint) else None,
-            footprint.threads,
-            settings.quantize_activations,
+            settings.load_format == "dummy",
             plan.fit.ranks[rank],
             plan.adapter_slots,
+            own if isinstance(own, CpuFootprint) else None,
+            own if isinstance(own, CudaFootprint) else None,
+            own if isinstance(own, ReferenceFootprint) else None,
         )
 
     def rank_plan(self, source: Source) -> RankPlan:
         config = read_json(source.folder / "config.json").overridden(self.overrides)
-        stored = source.read_headers()
-        whole = without_tower(build_graph(config, stored))
-        contents = match(whole, stored, read_format(read_quantization(source.folder, config)))
+        stored = {} if self.is_dummy else source.read_headers()
+        whole, settings = (
+            without_tower(build_graph(config, stored)),
+            read_quantization(source.folder, config),
+        )
+        stored_format = read_format(settings)
+        if self.is_dummy:
+            contents = assume(whole, config, settings, stored_format)
+        else:
+            contents = match(whole, stored, stored_format)
         dealer = Dealer(whole, bind(contents, self.dtype, self.quantization))
-        footprint: Footprint = ReferenceFootprint(self.cache_dtype, self.threads)
-        if self.isa:
-            footprint = CpuFootprint(
-                self.cache_dtype, self.isa, self.threads, self.quantize_activations
-            )
         graph, binding = dealer.rank_graph(self.ranks, self.rank)
-        return RankPlan(graph, binding, footprint, self.memory, self.adapter_slots, whole)
+        footprint = self.cpu or self.cuda or self.reference
+        assert footprint
+        return RankPlan(
+            graph, binding, footprint, self.memory, self.adapter_slots, whole, self.device
+        )

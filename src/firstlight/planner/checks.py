@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator
+from itertools import product
 
-from firstlight.errors import Problem, counted, show
+from firstlight.errors import Problem, counted, show, size_text
+from firstlight.footprints import tiles
+from firstlight.formats import Binding
 from firstlight.formats.layout import Format
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Cluster, Cpu, Gpus, Target
+from firstlight.hardware.gpu import Card
 from firstlight.settings import Settings
 from firstlight.settings.options import MAX_RANKS
 
@@ -49,24 +53,61 @@ def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
 
 def _check_gpu(settings: Settings, gpus: Gpus) -> Iterator[Problem]:
     card = gpus.card
-    if settings.dtype == "bfloat16" and not card.has_bfloat16:
+    if settings.dtype == "float32" or (settings.dtype == "bfloat16" and not card.has_bfloat16):
+        best = "bfloat16" if card.has_bfloat16 else "float16"
         yield Problem(
             "unsupported-dtype",
-            f"The {card.model} has no bfloat16",
-            found="--dtype bfloat16 on compute capability {}.{}".format(*card.capability),
-            expected="float16 or float32, or compute capability 8.0",
-            fix="Use --dtype float16.",
-            changes={"dtype": "float16"},
+            f"The {card.model} cannot run a model in {settings.dtype}",
+            found="--dtype {} on compute capability {}.{}".format(settings.dtype, *card.capability),
+            expected="bfloat16 or float16" if card.has_bfloat16 else "float16",
+            fix=f"Use --dtype {best}.",
+            changes={"dtype": best},
         )
-    if settings.backend != "auto" or settings.cpu_isa != "auto" or settings.cpu_threads:
+    if (
+        settings.backend not in ("auto", "cuda")
+        or settings.cpu_isa != "auto"
+        or settings.cpu_threads
+    ):
         yield Problem(
             "bad-option",
             "The plan is for GPUs, but some options are for the CPU",
-            found="--backend, --cpu-isa or --cpu-threads with --gpu",
+            found="--backend, --cpu-isa or --cpu-threads",
             expected="one or the other",
-            fix="Leave them out, or leave --gpu out.",
-            changes=_CPU_ONLY | {"backend": None},
+            fix="Leave them out.",
+            changes=_CPU_ONLY | ({} if settings.backend == "cuda" else {"backend": None}),
         )
+
+
+def check_tiles(graph: Graph, binding: Binding, card: Card) -> Iterator[Problem]:
+    """Every kernel must have a tile that the card has the shared memory for."""
+    if card.capability < (8, 0):
+        return
+    limit, sizes = tiles.shared_limit(card.capability), (False, True)
+    kinds = {held.kind for runs in binding.held.values() for held in runs}
+    needs = {
+        f"attention on heads of {cache.head_dim}": max(
+            tiles.attention_tile(cache, few, card.capability).shared_bytes for few in sizes
+        )
+        for cache in {cache.head_dim: cache for cache in graph.caches}.values()
+    }
+    for kind, few, stacked in product(kinds, sizes, sizes):
+        needs[f"a product of {kind}"] = max(
+            needs.get(f"a product of {kind}", 0),
+            tiles.matmul_tile(kind, few, stacked, card.capability).shared_bytes,
+        )
+    for kernel, need in needs.items():
+        if need > limit:
+            what, fix = (
+                f"The {card.model} cannot run {kernel}",
+                "Use another card, or --backend cpu.",
+            )
+            yield Problem(
+                "kernel-too-large",
+                what,
+                f"{size_text(limit)} of shared memory",
+                size_text(need),
+                fix,
+            )
 
 
 def _check_cpu(settings: Settings, cpu: Cpu | Cluster) -> Iterator[Problem]:
@@ -124,16 +165,14 @@ def check_quantization(settings: Settings, stored: Format) -> Iterator[Problem]:
         )
 
 
-def only_planned(settings: Settings, has_tower: bool, target: Target) -> Iterator[Problem]:
+def only_planned(settings: Settings, has_tower: bool) -> Iterator[Problem]:
     """What this release plans but has no means to run."""
 
     def lacking(what: str, fix: str, **changes: object) -> Problem:
         message = f"This release can plan {what}, but not run it"
-        expected = "a model that reads text, on CPUs"
+        expected = "a model that reads text, in processes of its own"
         return Problem("not-runnable", message, what, expected, fix, changes or None)
 
-    if isinstance(target, Gpus):
-        yield lacking("a GPU", "Leave --gpu out.")
     if settings.distributed_executor_backend == "external_launcher":
         what, fix = "the external_launcher executor", "Leave the executor unnamed."
         yield lacking(what, fix, distributed_executor_backend=None)

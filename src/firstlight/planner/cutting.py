@@ -28,7 +28,7 @@ class Cutter:
         vocab_ends: Sequence[int],
     ) -> None:
         self._whole, self._shares, self._vocab_ends = held, shares, tuple(vocab_ends)
-        self._residual, self._partial = residual, ops.Buffer("partial sums", residual.width)
+        self._residual, self._partial = residual, replace(residual, name="partial sums")
         self._cuts: dict[Declared, Any] = {}
         self.held: dict[Declared, list[Held]] = {}
 
@@ -97,7 +97,7 @@ class Cutter:
 
     def _op(self, op: ops.Op, widths: Mapping[ops.Buffer, int]) -> ops.Op:
         def buffer(whole: ops.Buffer) -> ops.Buffer:
-            return ops.Buffer(whole.name, widths.get(whole, whole.width), whole.rows_per_token)
+            return replace(whole, width=widths.get(whole, whole.width))
 
         fields = dict(vars(op))
         for name, value in fields.items():

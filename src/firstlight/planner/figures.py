@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from firstlight.graph import ops
 from firstlight.graph.weights import Use
 from firstlight.planner.memory import blocks_to_run
 from firstlight.planner.plan import Plan
@@ -42,3 +43,14 @@ def bytes_in_turn(plan: Plan) -> float:
     ):
         stages.setdefault(rank // plan.ranks.tensor, Counter())[device] += round(memory.token_bytes)
     return sum(max(reads.values()) for reads in stages.values())
+
+
+def operations_a_token(plan: Plan) -> float:
+    """In the layers' products. Attention and the head are left out."""
+    total = 0
+    for op in (op for layer in plan.graph.layers for op in layer):
+        if isinstance(op, ops.Linear):
+            total += math.prod(op.weight.shape)
+        elif isinstance(op, ops.Experts):
+            total += 3 * op.hidden.rows_per_token * math.prod(op.down[0].shape)
+    return 2.0 * total

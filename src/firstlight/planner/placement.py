@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from firstlight.hardware import Cluster, Cpu, Target
+from firstlight.hardware.gpu import Present
 from firstlight.planner.dealing import Ranks
 
 
@@ -17,14 +20,18 @@ class Device(NamedTuple):
     free_bytes: int
     cores: int = 1
     seats: int = 1
+    host: int = 0
 
 
 class Placement(NamedTuple):
     devices: tuple[Device, ...]
     of_rank: tuple[int, ...]
 
-    def ranks_on(self, device: int) -> list[int]:
-        return [rank for rank, own in enumerate(self.of_rank) if own == device]
+    def by_host(self) -> dict[int, list[int]]:
+        ranks: dict[int, list[int]] = {}
+        for rank, device in enumerate(self.of_rank):
+            ranks.setdefault(self.devices[device].host, []).append(rank)
+        return ranks
 
 
 def placements(target: Target, ranks: Ranks) -> list[Placement]:
@@ -32,25 +39,29 @@ def placements(target: Target, ranks: Ranks) -> list[Placement]:
     if isinstance(target, Cpu):
         ram = Device("RAM", target.total_bytes, target.free_bytes, target.cores)
         return [Placement((ram,), (0,) * ranks.count)]
-    if not isinstance(target, Cluster):
-        cards = (
-            Device(f"GPU {n}", target.total_bytes, target.free_bytes) for n in range(ranks.count)
-        )
-        return [Placement(tuple(cards), tuple(range(ranks.count)))]
     nodes = tuple(
-        Device(n.name, n.cpu.total_bytes, n.cpu.free_bytes, n.cpu.cores, n.seats)
-        for n in target.nodes
+        Device(n.name, n.cpu.total_bytes, n.cpu.free_bytes, n.cpu.cores, n.seats, host)
+        for host, n in enumerate(target.nodes)
     )
-    found = [
-        _seat(nodes, ranks.count, together, by_memory)
-        for together, by_memory in (
-            (ranks.tensor, False),
-            (ranks.tensor, True),
-            (1, False),
-            (1, True),
-        )
-    ]
-    return [Placement(nodes, seats) for seats in dict.fromkeys(found) if seats]
+    ways = product((ranks.tensor, 1), (False, True)) if nodes else ()
+    seatings = list(filter(None, dict.fromkeys(_seat(nodes, ranks.count, *way) for way in ways)))
+    if isinstance(target, Cluster):
+        return [Placement(nodes, seats) for seats in seatings]
+    cards = (
+        list(target.present)
+        or [Present(target.card, target.total_bytes, target.free_bytes)] * ranks.count
+    )
+    if seatings:
+        cards = [
+            own
+            for host, count in Counter(seatings[0]).items()
+            for own in [c for c in cards if c.node == host][:count]
+        ]
+    devices = tuple(
+        Device(f"GPU {n}", c.total_bytes, c.free_bytes, host=c.node)
+        for n, c in enumerate(cards[: ranks.count])
+    )
+    return [Placement(devices, tuple(range(ranks.count)))] if len(devices) == ranks.count else []
 
 
 def _seat(nodes: Sequence[Device], ranks: int, together: int, by_memory: bool) -> tuple[int, ...]:

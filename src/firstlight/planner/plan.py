@@ -105,6 +105,8 @@ class Planner:
         quantization = quantization if quantization in self._format.flag_values else None
         dtype = _dtype(settings, natural_dtype(contents, quantization), target)
         binding, dealer = self._bind(settings.wants_images, dtype, quantization)
+        if isinstance(target, Gpus):
+            problems += checks.check_tiles(graph, binding, target.card)
         ranks = _ranks(settings)
         holdings, slots = dealer.holdings(ranks), _adapter_slots(settings, adapter_rank)
         if slots:
@@ -169,10 +171,10 @@ def _adapter_slots(settings: Settings, adapter_rank: int | None) -> AdapterSlots
 
 
 def _dtype(settings: Settings, natural: str, target: Target) -> str:
-    if settings.dtype != "auto":
-        return settings.dtype
-    lacks_it = natural == "bfloat16" and isinstance(target, Gpus) and not target.card.has_bfloat16
-    return "float16" if lacks_it else natural
+    wanted = natural if settings.dtype == "auto" else settings.dtype
+    if not isinstance(target, Gpus) or wanted == "float16":
+        return wanted
+    return "bfloat16" if target.card.has_bfloat16 else "float16"
 
 
 def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Footprint:
@@ -180,7 +182,14 @@ def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Fo
         settings.kv_cache_dtype, settings.kv_cache_dtype
     )
     if isinstance(target, Gpus):
-        return CudaFootprint(cache_dtype, target.card, settings.ranks, not settings.enforce_eager)
+        return CudaFootprint(
+            cache_dtype,
+            dtype,
+            target.card,
+            settings.ranks,
+            settings.max_num_seqs,
+            settings.enforce_eager,
+        )
     threads = settings.cpu_threads or cores
     if settings.backend == "reference":
         return ReferenceFootprint(cache_dtype, threads)
@@ -208,6 +217,8 @@ def _notes(settings: Settings, binding: Binding, fit: Fit, slots: AdapterSlots |
         )
     if any(ranks > devices[d].cores for d, ranks in Counter(fit.placement.of_rank).items()):
         notes.append("There are more ranks than cores, which is slow.")
+    if settings.load_format == "dummy":
+        notes.append("The weights are random, as --load-format dummy asks.")
     if settings.enforce_eager and not isinstance(footprint, CudaFootprint):
         notes.append("--enforce-eager has no effect: on a CPU nothing is captured.")
     return notes + [

@@ -104,8 +104,7 @@ class _Search:
             contexts += [{**context, **_FP8_CACHE} for context in contexts]
         weights: list[Changes] = [{}]
         if binding.dtype == "float32":
-            has_bfloat16 = not isinstance(self._target, Gpus) or self._target.card.has_bfloat16
-            weights.append({"dtype": "bfloat16" if has_bfloat16 else "float16"})
+            weights.append({"dtype": "bfloat16"})
         if not binding.contents.format.quantized and base.quantization != "int4":
             weights += [
                 {**weights[-1], **bits} for bits in (_INT8, _INT4)[bool(base.quantization) :]
@@ -161,7 +160,7 @@ class _Search:
         """As the model is, and in four bits where that saves some cards but not enough."""
         if not isinstance(self._target, Gpus):
             return []
-        target = replace(self._target, count=None)
+        target = replace(self._target, count=None, present=(), nodes=())
         found = [self._fewest_cards(target, {})]
         if not self._plan.binding.contents.format.quantized and self._base.quantization != "int4":
             too_few = self._cards_needed(_INT4) > self._cards

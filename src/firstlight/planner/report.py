@@ -14,7 +14,7 @@ from typing import NamedTuple, TextIO
 
 from firstlight.errors import FirstlightError, Problem, counted, size_text
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.hardware import Cluster, Gpus
+from firstlight.hardware import Cluster, Gpus, nodes_of
 from firstlight.planner import figures
 from firstlight.planner.memory import MEMORY_CODES
 from firstlight.planner.placement import Device
@@ -180,13 +180,15 @@ class _Page:
             use, size = devices[device], device.total_bytes
             return f"{self._bar(use, size, scale)} {sum(use) / 2**30:.1f}/{size / 2**30:.1f} GiB"
 
+        placement = plan.fit.placement
+        for host, ranks in placement.by_host().items() if nodes_of(plan.target) else ():
+            own = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+            if isinstance(plan.target, Cluster):
+                own += f", {counted(plan.fit.footprints[ranks[0]].threads, 'thread')} each"
+            lines += _row("node", f"{nodes_of(plan.target)[host]}: {own}")
+            if isinstance(plan.target, Cluster):
+                lines.append(" " * _LABEL + drawn(placement.devices[host]))
         if isinstance(plan.target, Cluster):
-            for index, node in enumerate(plan.target.nodes):
-                if ranks := plan.fit.placement.ranks_on(index):
-                    threads = counted(plan.fit.footprints[ranks[0]].threads, "thread")
-                    own = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
-                    lines += _row("node", f"{node}: {own}, {threads} each")
-                    lines.append(" " * _LABEL + drawn(plan.fit.placement.devices[index]))
             return lines
         for bar, alike in groupby(devices, drawn):
             first, *others = (device.name for device in alike)

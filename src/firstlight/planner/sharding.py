@@ -149,8 +149,15 @@ class Dealer:
             ],
             buffers=_widest([self._graph.residual, *ops.buffers_in(every_op)]),
             experts=max((op.among for op in every_op if isinstance(op, ops.Experts)), default=0),
+            ungated_width=max(map(_ungated_width, every_op), default=0),
             vocab_size=self._graph.vocab_size * any(isinstance(op, ops.Logits) for op in every_op),
         )
+
+
+def _ungated_width(op: ops.Op) -> int:
+    if isinstance(op, ops.Experts):
+        return 2 * op.hidden.width * op.hidden.rows_per_token
+    return 2 * op.out.width if isinstance(op, ops.Linear) and op.weight.gated else 0
 
 
 def with_adapters(holding: Holding, slots: AdapterSlots, dtype: str) -> Holding:

@@ -21,7 +21,7 @@ _LEAST_PIPELINE_TOKENS = 96
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Its owner appends to `tokens` and sets `reusable`. The scheduler writes the other fields."""
+    """Its owner appends to `tokens`, and sets the four fields after it."""
 
     tokens: list[int]
     # How many leading tokens may come from the prefix cache. None: all that can.
@@ -30,12 +30,15 @@ class Sequence:
     salt: bytes = b""
     # It takes one of the slots for adapters, and shares prefixes only with its own kind.
     adapter: bytes | None = None
+    # Its next token may be computed before its owner has appended it.
+    runs_ahead: bool = False
     computed: int = 0
     # How many tokens the prefix cache supplied when it first ran.
     reused: int | None = None
     # Entries before `first_held` fell out of the window and are no longer this sequence's.
     blocks: list[int] = field(default_factory=list)
     first_held: int = 0
+    remembered: int = 0  # of its blocks, by the prefix cache
     hashes: list[bytes] = field(default_factory=list)
 
     def prefix_hash(self, block: int) -> bytes:
@@ -92,7 +95,8 @@ class Scheduler:
 
     def schedule(self) -> list[Work]:
         """The next step. Its tokens count as computed from now on, so it must then be run, after
-        any earlier step. A sequence sits out until its last step has given it a token."""
+        any earlier step. A sequence sits out until its last step has given it a token, unless
+        it runs ahead."""
         for sequence in self.running:
             self._release(sequence, self._first_visible_block(sequence.computed))
         step: list[Work] = []
@@ -100,7 +104,8 @@ class Scheduler:
         preemptions, index = self.preemptions, 0
         while budget and len(step) < seats and index < len(self.running):
             sequence = self.running[index]
-            end = min(len(sequence.tokens), sequence.computed + budget)
+            ahead = sequence.runs_ahead and sequence.computed == len(sequence.tokens)
+            end = min(len(sequence.tokens) + ahead, sequence.computed + budget)
             if blocks_for(end) - len(sequence.blocks) > self.pool.free:
                 self._preempt_newest()
                 continue
@@ -137,8 +142,10 @@ class Scheduler:
             sequence.blocks.append(self.pool.allocate())
         if self.prefix_caching:
             # A backend caches a whole step before it attends, so later work in it may share these.
-            for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            known = min(end, len(sequence.tokens)) // BLOCK_TOKENS
+            for block in range(max(sequence.remembered, sequence.first_held), known):
                 self.pool.remember(sequence.blocks[block], sequence.prefix_hash(block))
+            sequence.remembered = known
         return Work(sequence, start, end)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
@@ -171,6 +178,7 @@ class Scheduler:
         for block in hits[first_held:]:
             self.pool.share(block)
         sequence.blocks, sequence.first_held, sequence.computed = hits, first_held, computed
+        sequence.remembered = len(hits)
         if sequence.reused is None:
             sequence.reused = computed
         del self.waiting[sequence]

@@ -33,6 +33,11 @@ class Settings:
     hf_overrides: Mapping[str, Any] | None = _option(
         None, values.json_object, "JSON whose fields replace those of config.json."
     )
+    load_format: str = _option(
+        "auto",
+        values.choice("auto", "dummy", safetensors="auto"),
+        "auto, safetensors, or dummy for random weights.",
+    )
     tensor_parallel_size: int = _option(
         1, values.integer(1, MAX_RANKS), "How many ranks share each layer. Also -tp."
     )
@@ -92,9 +97,7 @@ class Settings:
     enable_prefix_caching: bool = _option(
         True, values.boolean, "Reuse the cache of prompts that begin alike."
     )
-    enforce_eager: bool = _option(
-        False, values.boolean, "On a GPU, reserve no memory for CUDA graphs."
-    )
+    enforce_eager: bool = _option(False, values.boolean, "On a GPU, capture no CUDA graphs.")
     enable_sleep_mode: bool = _option(False, values.boolean, "Plan for a trainer that shares it.")
     language_model_only: bool = _option(False, values.boolean, "Leave a vision tower out.")
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
@@ -102,8 +105,8 @@ class Settings:
     )
     backend: str = _option(
         "auto",
-        values.choice("auto", "cpu", "reference"),
-        "cpu (which auto picks) runs the SIMD kernels; reference runs plain PyTorch.",
+        values.choice("auto", "cpu", "cuda", "reference"),
+        "cpu, cuda, or reference for plain PyTorch. auto is cuda if a GPU and that extra are here.",
     )
     cpu_isa: str = _option(
         "auto",

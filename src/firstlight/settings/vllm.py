@@ -117,7 +117,6 @@ REFUSED_OPTIONS: dict[str, Refused] = {
     "cpu_offload_gb": _refused("Use --quantization, or more cards.", "0", "0.0"),
     "data_parallel_size": _refused("Start that many servers behind a load balancer.", "1"),
     "kv_transfer_config": _refused("Leave it out: a cache stays with its engine."),
-    "load_format": _refused("Use a checkpoint in safetensors.", "auto", "safetensors"),
     "logprobs_mode": _refused("Leave it out: logprobs are of the raw logits.", "raw_logprobs"),
     "num_gpu_blocks_override": _refused("Size the cache with --kv-cache-memory-bytes."),
     "speculative_config": _refused(_NO_DRAFTS),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from firstlight.backends import create_backend
 from firstlight.errors import FirstlightError, Problem, refusal
 from firstlight.formats.convert import check_zero_tensors, read_weight
+from firstlight.formats.dummy import dummy_rows
 from firstlight.formats.lora import Adapter
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn
@@ -26,9 +27,12 @@ class Worker:
     def __init__(self, plan: Plan | RankPlan, links: Links | None = None) -> None:
         self._plan, self._links = plan, links
         check_zero_tensors(plan.binding.contents)
-        self.backend = create_backend(plan, links.exchange if links else None)
-        for weight in plan.graph.weights:
-            self._load(weight)
+        self.backend = create_backend(plan, links)
+        # Only a card works while the host goes on.
+        self._start = getattr(self.backend, "start", None)
+        self.runs_ahead = self._start is not None
+        for number, weight in enumerate(plan.graph.weights):
+            self._load(weight, number)
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         if self._links is None:
@@ -40,7 +44,7 @@ class Worker:
         return drawn
 
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
-        return lambda: self.step(chunks)
+        return self._start(chunks) if self._start else lambda: self.step(chunks)
 
     def progress(self) -> int:
         return self.backend.progress()
@@ -61,9 +65,13 @@ class Worker:
                 if unfit := self.backend.load_adapter(slot, weight, delta.part, *rows):
                     raise _overflow(delta.expand.name, Dense(self._plan.binding.dtype), unfit)
 
-    def _load(self, weight: Weight) -> None:
+    def _load(self, weight: Weight, number: int) -> None:
         binding = self._plan.binding
-        for part, first, rows in read_weight(binding, weight, self._plan.footprint.threads):
+        if binding.contents.source is None:
+            windows = dummy_rows(weight, binding.kinds[weight], number)
+        else:
+            windows = read_weight(binding, weight, self._plan.footprint.threads)
+        for part, first, rows in windows:
             if unfit := self.backend.load(weight, part, first, rows):
                 name = binding.sources[weight.parts[part]].name
                 raise _overflow(name, binding.kinds[weight], unfit)

@@ -11,6 +11,7 @@ from torch.nn.functional import linear, pad, rms_norm, silu
 
 from firstlight._native import Exchange
 from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
+from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample
 from firstlight.backends.reference.weights import HeldWeight
 from firstlight.formats.rows import Rows
@@ -113,7 +114,8 @@ class ReferenceBackend:
                 case ops.LatentAttention():
                     values[op.out] = self._latent_attention(op, values, chunks)
                 case ops.Route():
-                    values[op.out] = self._route(op, values[op.logits])
+                    bias = self._weights[op.bias].widen() if op.bias else None
+                    values[op.out] = route(values[op.logits], op.routing, bias, op.out.width // 2)
                 case ops.Experts():
                     self._experts(op, values, sum_so_far(op.out))
                 case ops.Sum():
@@ -198,20 +200,6 @@ class ReferenceBackend:
             return torch.cat([both[..., :nope], shared], dim=2), both[..., nope:]
 
         return attend(q, cache, expand, op.scale, None, chunks)
-
-    def _route(self, op: ops.Route, logits: torch.Tensor) -> torch.Tensor:
-        routing = op.routing
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
-        merits = scores + (self._weights[op.bias].widen() if op.bias else 0)
-        groups = merits.unflatten(1, (routing.groups, -1))
-        ranked = groups.topk(routing.group_best).values.sum(2).argsort(descending=True, stable=True)
-        dropped = (ranked.argsort() >= routing.kept_groups)[..., None]
-        merits = groups.masked_fill(dropped, -torch.inf).flatten(1)
-        chosen = merits.argsort(descending=True, stable=True)[:, : op.out.width // 2]
-        weights = scores.gather(1, chosen)
-        if routing.normalize:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return torch.cat([chosen.float(), weights * routing.scale], dim=1)
 
     def _experts(self, op: ops.Experts, values: Values, out: torch.Tensor) -> None:
         chosen, weights = values[op.routes].chunk(2, dim=1)

@@ -1,0 +1,321 @@
+"""Checks the GPU backend on this machine's card, and times it. It needs no network or model files.
+
+Under TRITON_INTERPRET=1 the same steps run on CPU tensors at toy sizes, to test this program.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib.util
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import full_size, gpu_kernel_checks
+from firstlight import LLM, FirstlightError, SamplingParams
+from firstlight.hardware.nvml import is_interpreting
+from firstlight.planner.figures import bytes_in_turn, operations_a_token
+
+_TOY = is_interpreting()
+_DEVICE = "cpu" if _TOY else "cuda"
+_SECONDS_IN_ALL = 450
+_SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+_SMALL |= {"num_attention_heads": 4, "max_position_embeddings": 4096}
+_DENSE = full_size.QWEN2_5_7B | _SMALL | {"num_key_value_heads": 2}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+_EXPERTS = full_size.DEEPSEEK_V2 | _SMALL | _LATENT | {"moe_intermediate_size": 64}
+_MODELS: list[tuple[dict[str, Any], dict[str, Any]]] = [
+    (_DENSE, {}),
+    (_EXPERTS, {"quantization": "int4"}),
+    (_DENSE, {"quantization": "int8", "kv_cache_dtype": "fp8"}),
+    (_EXPERTS, {"quantization": "fp8"}),
+]
+_MIXTURE = {**full_size.QWEN3_VL_30B["text_config"], "model_type": "qwen3_moe"}  # type: ignore[dict-item]
+_TIMED = {"Qwen2.5-7B": full_size.QWEN2_5_7B, "Qwen3-30B-A3B": _MIXTURE | {"norm_topk_prob": True}}
+# Prompt, decoded tokens, clients, and each client's prompt and output.
+_PROMPT, _DECODED, _CLIENTS, _EACH = (8, 3, 2, 2) if _TOY else (2048, 128, 256, 128)
+
+
+def write_model(folder: Path, config: dict[str, Any]) -> Path:
+    full_size.write_tokenizer(full_size.write_config(folder, config), 256)
+    return folder
+
+
+def start(folder: Path, **options: Any) -> LLM:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return LLM(
+        folder, **{"backend": "cuda", "load_format": "dummy", "max_model_len": 4096} | options
+    )
+
+
+def logprobs(llm: LLM, prompts: list[list[int]], steps: int) -> Any:
+    """Each step is made to choose one token, so that all runs see the same text."""
+    params = SamplingParams(
+        temperature=0, max_tokens=steps, logprobs=-1, allowed_token_ids=[7], detokenize=False
+    )
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    rows = [row for output in outputs for row in output.outputs[0].logprobs or ()]
+    return np.array([[row[token].logprob for token in range(len(row))] for row in rows])
+
+
+def check_model(folder: Path, options: dict[str, Any]) -> list[tuple[str, float, float]]:
+    rng = random.Random(0)
+    prompts = [rng.choices(range(256), k=n) for n in ((5, 9, 2) if _TOY else (1500, 70, 1))]
+    options, steps = options | {"max_logprobs": -1, "max_num_seqs": 4}, 3 if _TOY else 12
+    llm = start(folder, **options)
+    dtype, graphs = llm.plan.binding.dtype, logprobs(llm, prompts, steps)
+    eager = logprobs(start(folder, enforce_eager=True, **options), prompts, steps)
+    truth = logprobs(start(folder, **options, backend="reference", dtype=dtype), prompts, steps)
+    # As a share of how much logprobs differ at all. The median forgives a tie between experts.
+    allowed = (
+        2.0**-7 * {"bfloat16": 8, "float16": 1}[dtype] * (4 if "kv_cache_dtype" in options else 1)
+    )
+
+    def error(a: Any, b: Any) -> float:
+        return float(np.median(np.abs(a - b).mean(axis=1)) / truth.std())
+
+    return [
+        ("against the reference", error(graphs, truth), allowed),
+        ("graphs against eager", error(graphs, eager), allowed),
+    ]
+
+
+def _best_seconds(work: Callable[[], object], rounds: int = 3) -> float:
+    def once() -> float:
+        started = time.perf_counter()
+        work()
+        if not _TOY:
+            torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    return min(once() for _ in range(1 + rounds * (not _TOY)))
+
+
+def measure_card() -> tuple[float, float]:
+    """Operations a second in cuBLAS, and bytes a second in a sum."""
+    size, count = (64, 2**16) if _TOY else (8192, 2**29)
+    square, memory = (
+        torch.randn(size, size, device=_DEVICE).half(),
+        torch.ones(count, device=_DEVICE),
+    )
+    flops = 10 * 2 * size**3 / _best_seconds(lambda: [square @ square for _ in range(10)][0])
+    return flops, 10 * 4 * count / _best_seconds(lambda: [memory.sum() for _ in range(10)])
+
+
+def rates(generate: Callable[[list[list[int]], int], object]) -> dict[str, float]:
+    rng = random.Random(0)
+
+    def seconds(clients: int, prompt: int, new: int, rounds: int) -> float:
+        return _best_seconds(
+            lambda: generate([rng.choices(range(256), k=prompt) for _ in range(clients)], new),
+            rounds,
+        )
+
+    decoding = seconds(1, 4, 1 + _DECODED, 1) - seconds(1, 4, 1, 1)
+    return {
+        "prefill": _PROMPT / seconds(1, _PROMPT, 1, 2),
+        "decode": _DECODED / max(decoding, 1e-9),
+        "batch": _CLIENTS * _EACH / seconds(_CLIENTS, _EACH, _EACH, 1),
+    }
+
+
+def time_firstlight(folder: Path, launched: float) -> dict[str, float]:
+    llm = start(folder, enable_prefix_caching=False)
+
+    def generate(prompts: list[list[int]], new: int) -> object:
+        params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        return llm.generate(prompts, params, use_tqdm=False)
+
+    generate([[1, 2, 3, 4]], 1)
+    figures = {"first token": time.time() - launched, **rates(generate)}
+    memory = llm.plan.memory
+    # What PyTorch holds, against all that is planned but the context.
+    figures["planned"] = memory.total_bytes - memory.reserves["CUDA context"]
+    figures["peak"] = 0 if _TOY else torch.cuda.max_memory_reserved()
+    return figures | {"bytes": bytes_in_turn(llm.plan), "operations": operations_a_token(llm.plan)}
+
+
+def time_transformers(folder: Path) -> dict[str, float]:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device(_DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+
+    def generate(prompts: list[list[int]], new: int) -> object:
+        ids = torch.tensor(prompts, device=_DEVICE)
+        return model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=new,
+            min_new_tokens=new,
+            do_sample=False,
+        )
+
+    return rates(generate)
+
+
+def time_vllm(folder: Path) -> dict[str, float]:
+    import vllm
+
+    architecture = {"qwen2": "Qwen2ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
+    named = architecture[json.loads((folder / "config.json").read_text())["model_type"]]
+    llm = vllm.LLM(
+        str(folder),
+        load_format="dummy",
+        max_model_len=4096,
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        hf_overrides={"architectures": [named]},
+    )
+
+    def generate(prompts: list[list[int]], new: int) -> object:
+        params = vllm.SamplingParams(
+            temperature=0, max_tokens=new, ignore_eos=True, detokenize=False
+        )
+        return llm.generate([{"prompt_token_ids": own} for own in prompts], params, use_tqdm=False)
+
+    return rates(generate)
+
+
+def in_a_process(engine: str, folder: Path, seconds: float) -> dict[str, float] | str:
+    """Each engine gets the whole card. vLLM gets no network but loopback, as it would use one."""
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu_check",
+        "--time",
+        engine,
+        str(folder),
+        str(time.time()),
+    ]
+    env = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    if engine == "vllm":
+        command = [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            "sh",
+            "-c",
+            'ip link set lo up && exec "$@"',
+            "-",
+            *command,
+        ]
+    try:
+        result = subprocess.run(
+            ["timeout", "-s", "KILL", f"{max(seconds, 1):.0f}", *command],
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+    except OSError as error:
+        return str(error)
+    if result.returncode:
+        return "out of time" if result.returncode in (137, -9) else result.stderr.strip()[-600:]
+    figures: dict[str, float] = json.loads(result.stdout.splitlines()[-1])
+    return figures
+
+
+def check_everything(root: Path) -> bool:
+    deadline, failures = time.monotonic() + _SECONDS_IN_ALL, 0
+
+    def report(name: str, value: float, limit: float) -> None:
+        nonlocal failures
+        failures += not value <= limit
+        print(
+            f"{'ok    ' if value <= limit else 'FAILED'} {name}: {value:.3g}, at most {limit:.3g}",
+            flush=True,
+        )
+
+    card = start(write_model(root / "probe", _DENSE), max_num_seqs=1).plan.target.card  # type: ignore[union-attr]
+    print(f"{card.name}, torch {torch.__version__}")
+    for check in (
+        gpu_kernel_checks.CHECKS[: 1 if _TOY else None] if card.capability >= (8, 0) else ()
+    ):
+        dtype = torch.bfloat16 if card.has_bfloat16 else torch.float16
+        report(check.__name__, check(gpu_kernel_checks.Bench(_DEVICE, dtype, card.capability)), 1)
+    for config, options in _MODELS[: 1 if _TOY else None]:
+        for name, error, allowed in check_model(write_model(root / "small", config), options):
+            report(f"{config['model_type']} {options}, {name}", error, allowed)
+
+    flops, bandwidth = measure_card()
+    print(f"The card does {flops / 1e12:.3g} TFLOP/s and reads {bandwidth / 1e9:,.0f} GB/s.")
+    gc.collect()
+    torch.cuda.empty_cache()
+    folders = {
+        name: write_model(root / name, config)
+        for name, config in ({"toy": _DENSE} if _TOY else _TIMED).items()
+    }
+    # The first run of the first model fills the kernel cache.
+    ours = [("firstlight", name) for name in [*list(folders)[: not _TOY], *folders]]
+    peers = [
+        (e, name)
+        for e in ("transformers", "vllm")
+        if importlib.util.find_spec(e)
+        for name in folders
+    ]
+    for engine, name in ours + peers:
+        figures = in_a_process(engine, folders[name], deadline - time.monotonic())
+        if isinstance(figures, str):
+            failures += engine == "firstlight" and "does not fit" not in figures
+            print(f"{name} on {engine} did not run: {figures}", flush=True)
+            continue
+        print(
+            f"{name} on {engine}, in tokens/s:",
+            *(f"{k} {figures[k]:,.1f};" for k in ("prefill", "decode", "batch")),
+        )
+        if engine == "firstlight":
+            print(
+                f"  first token in {figures['first token']:.1f} s (target 10), "
+                f"prefill at {figures['prefill'] * figures['operations'] / flops:.0%} of the peak (60%), "
+                f"decode at {figures['decode'] * figures['bytes'] / bandwidth:.0%} of bandwidth (75%)"
+            )
+            report(
+                f"{name}, peak GiB",
+                figures["peak"] / 2**30,
+                math.ceil(figures["planned"] / 2**20) / 2**10,
+            )
+    return not failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--time", nargs=3, metavar=("ENGINE", "FOLDER", "LAUNCHED"), help=argparse.SUPPRESS
+    )
+    args = parser.parse_args()
+    try:
+        if args.time:
+            engine, folder, launched = args.time[0], Path(args.time[1]), float(args.time[2])
+            peers = {"transformers": time_transformers, "vllm": time_vllm}
+            print(
+                json.dumps(
+                    peers[engine](folder) if engine in peers else time_firstlight(folder, launched)
+                )
+            )
+            return
+        with tempfile.TemporaryDirectory() as root:
+            raise SystemExit(not check_everything(Path(root)))
+    except FirstlightError as error:
+        raise SystemExit("; ".join(problem.one_line() for problem in error.problems)) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+"""Lays a plan out on the device, and starts steps without waiting for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from firstlight.backends.cuda import sampler
+from firstlight.backends.cuda.batch import Batcher
+from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.program import Pass, Program, failure
+from firstlight.backends.cuda.weights import CudaWeights, Stack
+from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
+from firstlight.formats.rows import Rows
+from firstlight.graph import ops
+from firstlight.graph.batch import Chunk, Draw, Drawn
+from firstlight.graph.cache import BLOCK_TOKENS, Cache
+from firstlight.graph.kinds import FLOAT8, Dense
+from firstlight.graph.weights import Declared, ExpertWeights, Weight
+
+if TYPE_CHECKING:
+    from firstlight.backends.cuda.torch_ops import TorchOps
+    from firstlight.backends.cuda.triton_ops import TritonOps
+    from firstlight.comm.group import Group
+    from firstlight.planner import Plan
+    from firstlight.planner.assignment import RankPlan
+
+
+def _padded(rows: int) -> int:
+    """Decode steps come in a few sizes, so that few graphs are captured."""
+    return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
+
+
+class CudaBackend:
+    def __init__(
+        self,
+        plan: Plan | RankPlan,
+        footprint: CudaFootprint,
+        device: Device,
+        group: Group | None = None,
+    ) -> None:
+        device.use()
+        graph, memory = plan.graph, plan.memory
+        self._graph, self._footprint, self._device = graph, footprint, device
+        self._most_padded = min(memory.step_tokens, footprint.sequences, LOGIT_ROWS)
+        self._logit_rows = min(memory.step_tokens, LOGIT_ROWS)
+        self._weights = CudaWeights(device, footprint, memory.weights_bytes)
+        self._cache = device.allocate("cache", memory.cache_bytes)
+        working = device.allocate("activations", memory.activation_bytes).zero_()
+        self._buffers = dict(
+            zip(memory.activations, working.split(list(memory.activations.values())), strict=True)
+        )
+
+        self._stacks: dict[Declared, list[Stack]] = {}
+        for declared, runs in plan.binding.held.items():
+            number = declared.number if isinstance(declared, ExpertWeights) else 0
+            self._stacks[declared] = [
+                self._weights.allocate(weight, kind, len(experts), number + experts.start)
+                for weight, experts, kind in runs
+            ]
+        self._places: dict[Weight, tuple[Stack, int]] = {}
+        self._slots, self._adapters = plan.adapter_slots, dict[Weight, tuple[Stack, Stack]]()
+        for op in graph.ops:
+            if self._slots and isinstance(op, ops.Linear):
+                shrink, expand = (
+                    self._weights.allocate(side, Dense(footprint.dtype), self._slots.count)
+                    for side in self._slots.weights_beside(op.weight)
+                )
+                self._adapters[op.weight] = shrink, expand
+
+        self.program = Program(
+            graph,
+            device,
+            self._kernels(),
+            getattr(torch, footprint.dtype),
+            self._buffers,
+            self._stacks,
+            self._adapters,
+            self._pages(memory.blocks),
+            group,
+        )
+        self._batcher, self._sampler = (
+            Batcher(device, self._buffers["step"]),
+            sampler.Sampler(device),
+        )
+        self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
+
+    def _kernels(self) -> TritonOps | TorchOps:
+        if self._footprint.uses_triton:
+            from firstlight.backends.cuda.triton_ops import TritonOps
+
+            return TritonOps(
+                self._footprint.card.capability, self._buffers["split keys"].view(torch.float32)
+            )
+        from firstlight.backends.cuda.torch_ops import TorchOps
+
+        return TorchOps(self._device)
+
+    def _pages(self, blocks: int) -> dict[Cache, torch.Tensor]:
+        """Each layer's is [block, head, token, key and value]. E4M3 is held as bytes."""
+        name, caches = self._footprint.cache_dtype, self._graph.caches
+        dtype = torch.uint8 if name == FLOAT8 else getattr(torch, name)
+        layers = self._cache.split([blocks * self._footprint.block_bytes(own) for own in caches])
+        return {
+            own: layer.view(dtype).view(blocks, getattr(own, "heads", 1), BLOCK_TOKENS, -1)
+            for own, layer in zip(caches, layers, strict=True)
+        }
+
+    def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        if not self._places:
+            for declared, stacks in self._stacks.items():
+                weights = declared if isinstance(declared, ExpertWeights) else [declared]
+                places = ((stack, index) for stack in stacks for index in range(len(stack)))
+                self._places.update(zip(weights, places, strict=True))
+        return self._weights.load(*self._places[weight], weight.first_row(part) + first, rows)
+
+    def clear_adapter(self, slot: int) -> None:
+        self._device.use()
+        for stack in (stack for pair in self._adapters.values() for stack in pair):
+            stack.values[slot].zero_()
+
+    def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:
+        assert self._slots
+        sides = zip(
+            self._adapters[weight],
+            self._slots.weights_beside(weight),
+            (shrink, expand),
+            strict=True,
+        )
+        return sum(
+            self._weights.load(stack, slot, side.first_row(part), rows)
+            for stack, side, rows in sides
+        )
+
+    def allocated_bytes(self) -> int:
+        return self._weights.taken + len(self._cache) + sum(map(len, self._buffers.values()))
+
+    def residual(self, rows: int) -> torch.Tensor:
+        return self.program.rows(self._graph.residual, rows)
+
+    def progress(self) -> int:
+        return self.program.ops_begun
+
+    def step(self, chunks: list[Chunk]) -> list[Drawn]:
+        return self.start(chunks)()
+
+    @torch.no_grad()
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+        self._device.use()
+        draws, drawn_rows, rows = list[Draw](), [], 0
+        for chunk in chunks:
+            draws += chunk.draws
+            drawn_rows += [rows + draw.offset for draw in chunk.draws]
+            rows += len(chunk.token_ids)
+        has_adapters = any(chunk.adapter is not None for chunk in chunks)
+        is_replayed = (
+            self._footprint.captures_graphs
+            and rows == len(chunks) == len(draws) <= self._most_padded
+            and not any(chunk.embeddings for chunk in chunks)
+        )
+        size = min(_padded(rows), self._most_padded) if is_replayed else rows
+        batch = self._batcher.upload(chunks, size - rows)
+        kept = None if len(draws) == rows else self._device.upload(np.array(drawn_rows, np.int64))
+
+        def work() -> None:
+            self.program.run(Pass(batch, size, kept, len(draws), has_adapters))
+
+        if not is_replayed:
+            work()
+        elif replay := self._replays.get((size, has_adapters)):
+            self.program.ops_begun += 1
+            replay()
+        else:
+            work()
+            self._replays[size, has_adapters] = self._device.capture(work)
+        return self._draw(draws)
+
+    def _draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        if not (self._graph.closing and isinstance(op := self._graph.closing[-1], ops.Logits)):
+            return list
+        # The tokens stay here as well, where the next step can take them before the host has them.
+        tokens, pieces = self._buffers["drawn"].view(torch.int32), []
+        try:
+            for first in range(0, len(draws), self._logit_rows):
+                own = draws[first : first + self._logit_rows]
+                chosen = tokens[first : first + len(own)]
+                scored = self._sampler.draw(self.program.logits(op, first, len(own)), own, chosen)
+                pieces.append((own, self._device.download([chosen, *scored])))
+        except Exception as error:
+            raise failure(op, error) from error
+
+        def wait() -> list[Drawn]:
+            try:
+                arrived = [(own, copies()) for own, copies in pieces]
+            except RuntimeError as error:
+                raise failure(op, error) from error
+            return [
+                one
+                for own, (chosen, *scored) in arrived
+                for one in sampler.read(own, chosen, scored)
+            ]
+
+        return wait

@@ -1,0 +1,98 @@
+"""The few things that differ between a card and the CPU tensors that stand in for one in tests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from firstlight.errors import refusal, size_text
+
+_STAGING_BYTES = 16 * 2**20
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.torch = torch.device(name)
+        self.is_real = self.torch.type == "cuda"
+        self._staging: list[tuple[torch.Tensor, torch.cuda.Event]] = []
+        self._pool: Any = None
+
+    def use(self) -> None:
+        """Triton launches on the calling thread's current device."""
+        if self.is_real:
+            torch.cuda.set_device(self.torch)
+
+    def allocate(self, purpose: str, size: int) -> torch.Tensor:
+        try:
+            return torch.empty(size, dtype=torch.uint8, device=self.torch)
+        except RuntimeError as error:
+            raise refusal(
+                "allocation-refused",
+                f"{self.torch} refused the memory for the {purpose}",
+                found=str(error).partition("\n")[0][:200],
+                expected=size_text(size),
+                fix="Something has taken memory since the plan was made. Start again, or lower "
+                "--gpu-memory-utilization.",
+            ) from None
+
+    def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
+        """It does not wait. PyTorch keeps the pinned copy until the transfer is over."""
+        source = torch.from_numpy(array)
+        source = source.pin_memory() if self.is_real else source
+        if into is None:
+            return source.to(self.torch, non_blocking=True)
+        return into.copy_(source, non_blocking=True)
+
+    def stream_in(self, array: NDArray[Any]) -> torch.Tensor:
+        """An array's bytes, by way of two pinned buffers: one fills while the other is sent."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if not self.is_real:
+            return torch.tensor(data)
+        while len(self._staging) < 2:
+            pinned = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
+            self._staging.append((pinned, torch.cuda.Event()))
+        arrived = torch.empty(len(data), dtype=torch.uint8, device=self.torch)
+        for first in range(0, len(data), _STAGING_BYTES):
+            self._staging.reverse()
+            (pinned, sent), piece = self._staging[0], data[first : first + _STAGING_BYTES]
+            sent.synchronize()
+            pinned.numpy()[: len(piece)] = piece
+            arrived[first : first + len(piece)].copy_(pinned[: len(piece)], non_blocking=True)
+            sent.record()
+        return arrived
+
+    def download(self, tensors: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        """Starts the copies, and gives a function that waits for them and for nothing later."""
+        copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        if not self.is_real:
+            return lambda: copies
+        done = torch.cuda.Event()
+        done.record()
+
+        def wait() -> list[torch.Tensor]:
+            done.synchronize()
+            return copies
+
+        return wait
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """`work` must have run once already, so that it has nothing left to compile."""
+        if not self.is_real:
+            return work
+        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def multiply(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
+        """By cuBLAS, which can give a float32 result of 16-bit operands."""
+        if self.torch.type == "cpu":
+            out.copy_(x.float() @ weight.float().T)
+        elif out.dtype == x.dtype:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.mm(x, weight.T, out_dtype=out.dtype, out=out)

@@ -1,0 +1,156 @@
+"""Paged attention. A tile's rows are the query heads of one key head, for one or more tokens."""
+
+import triton
+import triton.language as tl
+
+from firstlight.backends.cuda.kernels import float8
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Not minus infinity, so that a row which has seen no key yet takes no NaN from its own maximum.
+LOWEST = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _find_chunk(first_rows, chunks, tile, tokens):
+    """Chunk c's tiles are numbered from first_rows[c] // tokens + c."""
+    low, high = 0, chunks
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_later = tl.load(first_rows + middle) // tokens + middle <= tile
+        low, high = tl.where(is_later, middle, low), tl.where(is_later, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["chunks", "window", "splits", "group", "key_heads"])
+def attend(
+    queries,
+    cache,
+    out,
+    partial,
+    first_rows,
+    starts,
+    first_blocks,
+    blocks,
+    scale,
+    chunks,
+    window,
+    splits,
+    group,
+    key_heads,
+    query_stride,
+    out_stride,
+    DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    DECODING: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr,
+):
+    """With ROPE, an entry is a latent that is both key and value, and then a shared key.
+
+    With DECODING each chunk has one token, and its keys may be split among several blocks. Those
+    leave their results in `partial`, each with the log of its total weight, for `merge`.
+    """
+    heads = tl.minimum(group, ROWS)
+    head_tiles = tl.cdiv(group, heads)
+    key_head = tl.program_id(1) // head_tiles
+    lane = tl.arange(0, ROWS)
+    member = tl.program_id(1) % head_tiles * heads + lane % heads
+    if DECODING:
+        chunk, tokens, first_token, count = tl.program_id(0), 1, 0, 1
+        first_row = chunk
+    else:
+        # The last tiles see the most keys, so they start first.
+        tile, tokens = tl.num_programs(0) - 1 - tl.program_id(0), ROWS // heads
+        chunk = _find_chunk(first_rows, chunks, tile, tokens)
+        first_row = tl.load(first_rows + chunk)
+        count = tl.load(first_rows + chunk + 1) - first_row
+        first_token = (tile - first_row // tokens - chunk) * tokens
+        if first_token >= count:
+            return
+    token = first_token + lane // heads
+    is_real = (lane < tokens * heads) & (token < count) & (member < group)
+    row, head = (first_row + token).to(tl.int64), key_head * group + member
+    start = tl.load(starts + chunk)
+    position = start + token
+    table = blocks + tl.load(first_blocks + chunk)
+
+    dtype: tl.constexpr = queries.dtype.element_ty
+    ENTRY: tl.constexpr = DIM + ROPE if ROPE else 2 * DIM
+    column = tl.arange(0, BLOCK)[None, :]
+    own = (queries + row * query_stride + head * (DIM + ROPE))[:, None]
+    query = tl.load(own + column, mask=is_real[:, None] & (column < DIM), other=0.0)
+    if ROPE:
+        turned = tl.arange(0, ROPE_BLOCK)[None, :]
+        query_end = tl.load(own + DIM + turned, mask=is_real[:, None] & (turned < ROPE), other=0.0)
+
+    low = tl.maximum(0, start + first_token + 1 - window)
+    end = start + tl.minimum(count, first_token + tokens)
+    first_key = low // KEYS * KEYS
+    if DECODING:
+        share = tl.cdiv(tl.cdiv(end - first_key, splits), KEYS) * KEYS
+        first_key += tl.program_id(2) * share
+        end = tl.minimum(end, first_key + share)
+
+    peak = tl.full([ROWS], LOWEST, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, BLOCK], tl.float32)
+    for at in range(first_key, end, KEYS):
+        key = at + tl.arange(0, KEYS)
+        # What lies outside may be another sequence's, or not a number.
+        is_held = (key >= low) & (key < end)
+        block = tl.load(table + key // PAGE, mask=is_held, other=0).to(tl.int64)
+        entry = (cache + ((block * key_heads + key_head) * PAGE + key % PAGE) * ENTRY)[:, None]
+        wanted = is_held[:, None] & (column < DIM)
+        keys = float8.load(entry + column, wanted, dtype)
+        scores = tl.dot(query, tl.trans(keys))
+        if ROPE:
+            shared = float8.load(entry + DIM + turned, is_held[:, None] & (turned < ROPE), dtype)
+            scores = tl.dot(query_end, tl.trans(shared), scores)
+            values = keys
+        else:
+            values = float8.load(entry + DIM + column, wanted, dtype)
+        age = position[:, None] - key[None, :]
+        is_seen = is_held[None, :] & (age >= 0) & (age < window)
+        scores = tl.where(is_seen, scores * (scale * LOG2_E), float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, axis=1))
+        weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        total = total * fading + tl.sum(weights, axis=1)
+        sums = tl.dot(weights.to(dtype), values, sums * fading[:, None])
+        peak = higher
+
+    total = tl.where(total == 0, 1.0, total)
+    sums /= total[:, None]
+    written = is_real[:, None] & (column < DIM)
+    if DECODING and splits > 1:
+        place = partial + ((row * key_heads * group + head) * splits + tl.program_id(2)) * (DIM + 1)
+        tl.store(place[:, None] + column, sums, mask=written)
+        tl.store(place + DIM, peak + tl.log2(total), mask=is_real)
+    else:
+        float8.store(
+            (out + row * out_stride + head * (DIM + ROPE))[:, None] + column, sums, written
+        )
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    partial,
+    out,
+    splits,
+    out_stride,
+    DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    split, column = tl.arange(0, SPLITS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    place = partial + ((row * tl.num_programs(1) + head) * splits + split) * (DIM + 1)
+    logs = tl.load(place + DIM, mask=split < splits, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    wanted = (split < splits)[:, None] & (column < DIM)[None, :]
+    parts = tl.load(place[:, None] + column[None, :], mask=wanted, other=0.0)
+    merged = tl.sum(parts * weights[:, None], axis=0) / tl.sum(weights)
+    float8.store(out + row * out_stride + head * (DIM + ROPE) + column, merged, column < DIM)

@@ -1,0 +1,270 @@
+"""Runs a graph's ops on the device, in buffers that never move."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from firstlight.backends.cuda.batch import Batch
+from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.weights import Stack
+from firstlight.errors import refusal
+from firstlight.graph import ops
+from firstlight.graph.cache import Cache
+from firstlight.graph.kinds import Dense
+from firstlight.graph.weights import Declared, Weight
+
+if TYPE_CHECKING:
+    from firstlight.backends.cuda.torch_ops import TorchOps
+    from firstlight.backends.cuda.triton_ops import TritonOps
+    from firstlight.comm.group import Group
+
+Tensor = torch.Tensor
+
+
+@dataclass
+class Pass:
+    """One run through the ops. `drawn_rows` is None where every row is drawn from."""
+
+    batch: Batch
+    rows: int
+    drawn_rows: Tensor | None
+    draws: int
+    has_adapters: bool
+    adapter_groups: Any = None
+    # A product that is still to be added to a buffer, so that the next norm can do it in passing.
+    pending: tuple[ops.Buffer, float] | None = None
+
+
+class Program:
+    def __init__(
+        self,
+        graph: ops.Graph,
+        device: Device,
+        kernels: TritonOps | TorchOps,
+        dtype: torch.dtype,
+        buffers: Mapping[str, Tensor],
+        stacks: Mapping[Declared, list[Stack]],
+        adapters: Mapping[Weight, tuple[Stack, Stack]],
+        caches: Mapping[Cache, Tensor],
+        group: Group | None,
+    ) -> None:
+        self._graph, self._device, self._dtype, self._group = graph, device, dtype, group
+        self.kernels: Any = kernels
+        self._buffers, self._stacks, self._adapters, self._caches = (
+            buffers,
+            stacks,
+            adapters,
+            caches,
+        )
+        self._constants = {
+            op: (device.upload(np.array(op.axes)), device.upload(np.array(op.frequencies, "f4")))
+            for op in graph.opening
+            if isinstance(op, ops.Angles)
+        }
+        self._ops = [op for op in graph.ops if not isinstance(op, ops.Logits)]
+        self.ops_begun = 0
+
+    def view(self, name: str, dtype: torch.dtype, rows: int, width: int) -> Tensor:
+        return self._buffers[name].view(dtype)[: rows * width].view(rows, width)
+
+    def rows(self, buffer: ops.Buffer, count: int) -> Tensor:
+        dtype = torch.float32 if buffer.precise else self._dtype
+        return self.view(buffer.name, dtype, count * buffer.rows_per_token, buffer.width)
+
+    def run(self, step: Pass) -> None:
+        """All but the logits."""
+        for op in self._ops:
+            if not step.rows:
+                break
+            self.ops_begun += 1
+            try:
+                self._run(op, step)
+            except Exception as error:  # from Triton's compiler, the driver, cuBLAS or NCCL
+                raise failure(op, error) from error
+        self._settle(step)
+
+    def logits(self, op: ops.Logits, first: int, count: int) -> Tensor:
+        x, [head] = self.rows(op.x, first + count)[first:], self._stacks[op.weight]
+        logits = self.view("logits", torch.float32, count, self._graph.vocab_size)
+        if not (self._group and op.ends):
+            self._multiply(x, head, logits)
+        else:
+            # A gather takes equal pieces, so each rank's is padded to the widest.
+            widths = np.diff([0, *op.ends]).tolist()
+            own, *pieces = self.view(
+                "gathered", torch.float32, 1 + len(widths), count * max(widths)
+            )
+            self._multiply(x, head, own[: count * head.shape[0]].view(count, head.shape[0]))
+            self._group.gather(own, pieces)
+            for piece, width, end in zip(pieces, widths, op.ends, strict=True):
+                logits[:, end - width : end] = piece[: count * width].view(count, width)
+        return logits if op.scale == 1 else logits.mul_(op.scale)
+
+    def _vector(self, weight: Weight) -> Tensor:
+        return self._stacks[weight][0].values[0]
+
+    def _settle(self, step: Pass) -> None:
+        if step.pending:
+            (buffer, scale), step.pending = step.pending, None
+            self.rows(buffer, step.rows).add_(self._products(step.rows, buffer.width), alpha=scale)
+
+    def _products(self, rows: int, width: int) -> Tensor:
+        return self.view("products", torch.float32, rows, width)
+
+    def _run(self, op: ops.Op, step: Pass) -> None:
+        def rows(buffer: ops.Buffer) -> Tensor:
+            return self.rows(buffer, step.rows)
+
+        kernels, batch = self.kernels, step.batch
+        if isinstance(op, ops.Norm) and step.pending and step.pending[0] == op.x:
+            addend, scale, step.pending = (
+                self._products(step.rows, op.x.width),
+                step.pending[1],
+                None,
+            )
+        else:
+            self._settle(step)
+            addend, scale = None, 1.0
+        match op:
+            case ops.Embed():
+                self._embed(op, batch, rows(op.out))
+            case ops.Angles():
+                axes, frequencies = self._constants[op]
+                angles = batch.positions.index_select(0, axes).T * frequencies
+                torch.mul(
+                    torch.cat([angles.cos(), angles.sin()], dim=1), op.scale, out=rows(op.out)
+                )
+            case ops.Norm():
+                kernels.norm(
+                    rows(op.x), self._vector(op.weight), op.eps, rows(op.out), addend, scale
+                )
+            case ops.Linear():
+                self._linear(op, step)
+            case ops.Attention():
+                qkv, cache, dim = rows(op.qkv), self._caches[op.cache], op.cache.head_dim
+                norms = [self._vector(own) for own in (op.query_norm, op.key_norm) if own]
+                kernels.write_keys(op, qkv, rows(op.angles), batch, cache, norms)
+                queries, out = (
+                    own.unflatten(1, (-1, dim))[:, : op.heads] for own in (qkv, rows(op.out))
+                )
+                kernels.attend(op.cache, op.scale, queries, cache, batch, out)
+            case ops.LatentAttention():
+                self._latent_attention(op, step)
+            case ops.Route():
+                bias = self._vector(op.bias) if op.bias else None
+                kernels.route(rows(op.logits), op.routing, bias, rows(op.out))
+            case ops.Experts():
+                self._experts(op, step)
+            case ops.Sum():
+                assert self._group
+                partial, out = rows(op.x), rows(op.out)
+                self._group.sum(partial)
+                (out.add_ if op.add else out.copy_)(partial)
+                partial.zero_()
+            case ops.KeepDrawn() if step.drawn_rows is not None:
+                for own in (*map(rows, op.buffers), batch.adapters):
+                    own[: step.draws] = own.index_select(0, step.drawn_rows)
+                step.rows, step.adapter_groups = step.draws, None
+
+    def _embed(self, op: ops.Embed, batch: Batch, out: Tensor) -> None:
+        drawn = self._buffers["drawn"].view(torch.int32).index_select(0, batch.follows.clamp(min=0))
+        own, [table] = (
+            torch.where(batch.follows >= 0, drawn, batch.tokens) - op.first,
+            self._stacks[op.table],
+        )
+        if count := table.shape[0]:
+            is_held = (own >= 0) & (own < count)
+            torch.mul(table.widen(0, own.clamp(0, count - 1)), is_held[:, None] * op.scale, out=out)
+        first_row = 0
+        for chunk in batch.source:
+            for offset, given in chunk.embeddings:
+                self._device.upload(
+                    given * (op.first == 0), out[first_row + offset :][: len(given)]
+                )
+            first_row += len(chunk.token_ids)
+
+    def _multiply(self, x: Tensor, stack: Stack, out: Tensor) -> None:
+        if not out.numel():
+            return
+        if not isinstance(stack.kind, Dense):
+            self.kernels.matmul(x, stack, out)
+        elif stack.values.dtype == x.dtype:
+            self._device.multiply(x, stack.values[0], out)
+        else:  # a router, which is kept in float32
+            self._device.multiply(self._products(*x.shape).copy_(x), stack.values[0], out)
+
+    def _linear(self, op: ops.Linear, step: Pass) -> None:
+        x, [stack] = self.rows(op.x, step.rows), self._stacks[op.weight]
+        y = out = self.rows(op.out, step.rows)
+        if op.weight.gated:
+            y = self.view("products", self._dtype, step.rows, stack.shape[0])
+        elif op.add:
+            y, step.pending = self._products(*out.shape), (op.out, op.scale)
+        self._multiply(x, stack, y)
+        if op.bias:
+            y += self._vector(op.bias)
+        if step.has_adapters:
+            shrink, expand = self._adapters[op.weight]
+            if step.adapter_groups is None:
+                scratch = self._buffers["adapter groups"].view(torch.int32)
+                step.adapter_groups = self.kernels.group(
+                    step.batch.adapters[: step.rows, None], len(shrink), scratch
+                )
+            shrunk = self.view("shrunk", self._dtype, step.rows, shrink.shape[0])
+            self.kernels.matmul(x, shrink, shrunk, step.adapter_groups)
+            self.kernels.matmul(shrunk, expand, y, step.adapter_groups, adds=True)
+        if op.scale != 1 and not op.add:
+            y *= op.scale
+        if op.weight.gated:
+            self.kernels.gate(y, out)
+
+    def _latent_attention(self, op: ops.LatentAttention, step: Pass) -> None:
+        assert op.maps.absorbed
+        heads, nope, rank = op.maps.absorbed.heads, op.maps.absorbed.key_dim, op.cache.rank
+        queries, absorbed, out = (
+            self.rows(own, step.rows).unflatten(1, (heads, -1))
+            for own in (op.queries, op.absorbed, op.out)
+        )
+        maps, cache = self._vector(op.maps).unflatten(0, (heads, -1)), self._caches[op.cache]
+        by_head = absorbed[..., :rank].transpose(0, 1)
+        torch.bmm(queries[..., :nope].transpose(0, 1), maps[:, :nope], out=by_head)
+        latent, angles = self.rows(op.latent, step.rows), self.rows(op.angles, step.rows)
+        self.kernels.write_latent(
+            op, queries, latent, angles, step.batch, cache, self._vector(op.norm), absorbed
+        )
+        self.kernels.attend(op.cache, op.scale, absorbed, cache, step.batch, absorbed)
+        torch.bmm(by_head, maps[:, nope:].mT, out=out.transpose(0, 1))
+
+    def _experts(self, op: ops.Experts, step: Pass) -> None:
+        x, routes, hidden, results, out = (
+            self.rows(own, step.rows) for own in (op.x, op.routes, op.hidden, op.results, op.out)
+        )
+        scratch = self._buffers["expert groups"].view(torch.int32)
+        groups = self.kernels.group(routes[:, : op.hidden.rows_per_token], op.among, scratch)
+        both = self.view("products", self._dtype, len(hidden), 2 * op.hidden.width)
+        for stack in self._stacks[op.gate_up]:
+            self.kernels.matmul(x, stack, both, groups)
+        self.kernels.gate(both, hidden)
+        for stack in self._stacks[op.down]:
+            self.kernels.matmul(hidden, stack, results, groups)
+        self.kernels.combine(
+            results, routes, range(op.down.number, op.down.number + len(op.down)), out
+        )
+
+
+def failure(op: ops.Op, error: Exception) -> Exception:
+    weights = (own if isinstance(own, Weight) else own[0] for own in ops.declared_in([op]))
+    where = "".join(f" of {weight.parts[0].modules[0]}" for weight in list(weights)[:1])
+    return refusal(
+        "kernel-failed",
+        f"The GPU failed at the {type(op).__name__} op{where}",
+        found=f"{type(error).__name__}: {str(error).strip()[:300]}",
+        expected="no error",
+        fix="A fault on the card can show at a later op. To find the very one, start with "
+        "CUDA_LAUNCH_BLOCKING=1 and --enforce-eager, and report it.",
+    )

@@ -1,0 +1,224 @@
+"""The same ops in PyTorch's own, for the V100 and the T4, on which Triton has no tensor cores.
+
+Products go to cuBLAS. The host waits once in each layer of experts, to learn their rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch.nn.functional import rms_norm, silu
+
+from firstlight.backends.cuda.batch import Batch
+from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.weights import Stack
+from firstlight.backends.reference.attention import rotate
+from firstlight.backends.reference.routing import route
+from firstlight.footprints.tiles import value_width
+from firstlight.graph import ops
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
+from firstlight.graph.kinds import Dense
+
+Tensor = torch.Tensor
+
+# No temporary has more elements than this, which keeps them all within the plan's reserve.
+_MOST_ELEMENTS = 2**23
+
+
+@dataclass(frozen=True)
+class Groups:
+    pairs: Tensor
+    bounds: list[int]  # where each choice's pairs begin, and where the last one's end
+
+
+def _pieces(rows: int, width: int) -> list[slice]:
+    step = max(1, _MOST_ELEMENTS // max(1, width))
+    return [slice(first, min(rows, first + step)) for first in range(0, rows, step)]
+
+
+def _remember(cache: Tensor, entries: Tensor, batch: Batch) -> None:
+    """`entries` are [row, head, entry]."""
+    if cache.dtype == torch.uint8:
+        entries = entries.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    cache[batch.slots // BLOCK_TOKENS, :, batch.slots % BLOCK_TOKENS] = entries.to(cache.dtype)
+
+
+class TorchOps:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        addend: Tensor | None,
+        scale: float,
+    ) -> None:
+        if addend is not None:
+            x.add_(addend, alpha=scale)
+        for rows in _pieces(*x.shape):
+            out[rows] = rms_norm(x[rows].float(), weight.shape, weight, eps)
+
+    def gate(self, both: Tensor, out: Tensor) -> None:
+        gates, ups = both.chunk(2, dim=1)
+        torch.mul(silu(gates, inplace=True), ups, out=out)
+
+    def write_keys(
+        self,
+        op: ops.Attention,
+        qkv: Tensor,
+        angles: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        norms: list[Tensor],
+    ) -> None:
+        def turned(x: Tensor, which: int, rows: slice) -> Tensor:
+            x = (
+                rms_norm(x[rows].float(), x.shape[-1:], norms[which], op.eps)
+                if norms
+                else x[rows].float()
+            )
+            return rotate(x, angles[rows])
+
+        heads = qkv.unflatten(1, (-1, op.cache.head_dim))
+        queries, keys, values = heads.split([op.heads, op.cache.heads, op.cache.heads], dim=1)
+        for rows in _pieces(*qkv.shape):
+            queries[rows] = turned(queries, 0, rows)
+        _remember(cache, torch.cat([turned(keys, 1, slice(None)), values.float()], dim=2), batch)
+
+    def write_latent(
+        self,
+        op: ops.LatentAttention,
+        queries: Tensor,
+        latent: Tensor,
+        angles: Tensor,
+        batch: Batch,
+        cache: Tensor,
+        norm: Tensor,
+        absorbed: Tensor,
+    ) -> None:
+        rank, rope = op.cache.rank, op.cache.rope_dim
+        for rows in _pieces(len(queries), queries.shape[1] * rope):
+            absorbed[rows, :, rank:] = rotate(
+                queries[rows, :, -rope:].float(), angles[rows], op.interleaved
+            )
+        own = latent.float()[:, None]
+        key = rotate(own[..., rank:], angles, op.interleaved)
+        _remember(
+            cache, torch.cat([rms_norm(own[..., :rank], (rank,), norm, op.eps), key], dim=2), batch
+        )
+
+    def attend(
+        self, kind: Cache, scale: float, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """Each run of one-token chunks is one batch, and a longer chunk is a batch of one."""
+        chunks, first_row, number = batch.source, 0, 0
+        width = queries.shape[1] * queries.shape[2]
+        most = max(1, _MOST_ELEMENTS // width // 4)
+        while number < len(chunks):
+            tokens, end = len(chunks[number].token_ids), number + 1
+            while (
+                tokens == 1
+                and end < len(chunks)
+                and end - number < most
+                and len(chunks[end].token_ids) == 1
+            ):
+                end += 1
+            own, count = slice(number, end), end - number
+            for skipped in range(0, tokens, most):
+                length = min(most, tokens - skipped)
+                rows = slice(first_row + skipped, first_row + skipped + count * length)
+                positions = batch.starts[own, None] + torch.arange(
+                    skipped, skipped + length, device=out.device
+                )
+                starts = [chunk.start + skipped for chunk in chunks[own]]
+                keys = range(max(0, min(starts) + 1 - (kind.window or 2**30)), max(starts) + length)
+                given = (queries[rows] * scale).unflatten(0, (count, length))
+                found = _attend(
+                    kind, given, positions, keys, cache, batch.first_blocks[own], batch.blocks
+                )
+                out[rows, :, : found.shape[-1]] = found.flatten(0, 1)
+            first_row, number = first_row + count * tokens, end
+
+    def route(self, logits: Tensor, routing: ops.Routing, bias: Tensor | None, out: Tensor) -> None:
+        out.copy_(route(logits, routing, bias, out.shape[1] // 2))
+
+    def group(self, choices: Tensor, among: int, scratch: Tensor) -> Groups:
+        chosen, pairs = choices.flatten().long().sort(stable=True)
+        return Groups(
+            pairs, torch.searchsorted(chosen, torch.arange(among + 1, device=pairs.device)).tolist()
+        )
+
+    def matmul(
+        self, x: Tensor, stack: Stack, out: Tensor, groups: Groups | None = None, adds: bool = False
+    ) -> None:
+        if groups is None:
+            return self._multiply(x, stack, 0, out)
+        for matrix, (first, end) in enumerate(
+            pairwise(groups.bounds[stack.first :][: len(stack) + 1])
+        ):
+            for piece in _pieces(end - first, max(stack.shape)):
+                pairs = groups.pairs[first:end][piece]
+                result = out.new_empty(len(pairs), out.shape[1])
+                self._multiply(x[pairs // (len(out) // len(x))], stack, matrix, result)
+                out[pairs] = out[pairs] + result if adds else result
+        return None
+
+    def _multiply(self, x: Tensor, stack: Stack, matrix: int, out: Tensor) -> None:
+        if isinstance(stack.kind, Dense):
+            return self._device.multiply(x, stack.values[matrix], out)
+        x = x[:, stack.orders[matrix]] if stack.orders.numel() else x
+        for own in _pieces(stack.shape[0], max(stack.shape[1], len(x))):
+            result = out.new_empty(len(x), own.stop - own.start)
+            self._device.multiply(x, stack.widen(matrix, own).to(x.dtype), result)
+            out[:, own] = result
+        return None
+
+    def combine(self, results: Tensor, routes: Tensor, own: range, out: Tensor) -> None:
+        chosen, weights = routes.chunk(2, dim=1)
+        results = results.unflatten(0, chosen.shape)
+        results.masked_fill_(((chosen < own.start) | (chosen >= own.stop))[..., None], 0)
+        out[:, None].baddbmm_(weights[:, None], results)
+
+
+def _attend(
+    kind: Cache,
+    queries: Tensor,
+    positions: Tensor,
+    keys: range,
+    cache: Tensor,
+    first_blocks: Tensor,
+    blocks: Tensor,
+) -> Tensor:
+    """`queries` are [sequence, token, head, dimension]. Keys come a segment at a time."""
+    count, length, heads, _ = queries.shape
+    key_heads, entry, dim = cache.shape[1], cache.shape[3], value_width(kind)
+    grouped = queries.unflatten(2, (key_heads, -1)).transpose(1, 2).flatten(2, 3)
+    reach, window = (
+        positions.repeat_interleave(heads // key_heads, dim=1)[:, None, :, None],
+        kind.window or 2**30,
+    )
+    peak = torch.full((*grouped.shape[:3], 1), -1e30, device=queries.device)
+    total, sums = torch.zeros_like(peak), peak.new_zeros((*grouped.shape[:3], dim))
+    for piece in _pieces(len(keys), count * max(key_heads * entry, length * heads)):
+        index = torch.arange(keys.start + piece.start, keys.start + piece.stop, device=peak.device)
+        # A place outside a sequence may hold anything, so its nearest own key stands in, unseen.
+        own = index.clamp((positions[:, :1] + 1 - window).clamp(min=0), positions[:, -1:])
+        entries = cache[blocks[first_blocks[:, None] + own // BLOCK_TOKENS], :, own % BLOCK_TOKENS]
+        entries = entries.view(torch.float8_e4m3fn) if entries.dtype == torch.uint8 else entries
+        entries = entries.to(queries.dtype).transpose(1, 2)
+        is_latent = isinstance(kind, LatentCache)
+        scores = (grouped @ (entries if is_latent else entries[..., :dim]).mT).float()
+        scores.masked_fill_((index > reach) | (index <= reach - window), -torch.inf)
+        higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, fading = scores.sub_(higher).exp_(), (peak - higher).exp()
+        mass = weights.sum(-1, keepdim=True)
+        # A mean of values stays within float16, where their sum might not.
+        shares = (weights / mass.clamp(min=1e-30)).to(queries.dtype)
+        mean = shares @ (entries[..., :dim] if is_latent else entries[..., dim:])
+        total, sums, peak = total * fading + mass, sums * fading + mean * mass, higher
+    return torch.unflatten(sums / total, 2, (length, -1)).transpose(1, 2).flatten(2, 3)

@@ -1,0 +1,105 @@
+"""The weights' place on the device, and their way into it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from firstlight.backends.cuda.device import Device
+from firstlight.footprints import CudaFootprint
+from firstlight.formats.rows import DenseRows, IntRows, Rows
+from firstlight.graph.kinds import Dense, GroupedInt, Kind, group_count
+from firstlight.graph.weights import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Like matrices, one after another and numbered from `first`. A plain weight is a stack of one.
+
+    Packed `values` are [matrix, output, word of codes], and `words` are [matrix, group, output]: a
+    float32 scale, which for integers has the zero in its low byte.
+    """
+
+    kind: Kind
+    first: int
+    shape: tuple[int, ...]
+    values: torch.Tensor
+    words: torch.Tensor
+    orders: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def widen(self, matrix: int, rows: torch.Tensor | slice) -> torch.Tensor:
+        """Some outputs in float32. Input k of the result is `orders[k]`, if there is an order."""
+        kind, values = self.kind, self.values[matrix][rows]
+        if isinstance(kind, Dense):
+            return values.float()
+        depth, codes, words = self.shape[1], values.view(torch.uint8), self.words[matrix].T[rows]
+        if isinstance(kind, GroupedInt) and kind.bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
+        size = kind.group or depth
+        padded = torch.nn.functional.pad(codes[:, :depth], (0, -depth % size))
+        grouped, words = padded.unflatten(1, (-1, size)), words[:, :, None]
+        if isinstance(kind, GroupedInt):
+            wide = grouped.float().sub_(words & 255).mul_((words & -256).view(torch.float32))
+        else:
+            wide = grouped.view(torch.float8_e4m3fn).float().mul_(words.view(torch.float32))
+        return torch.flatten(wide, 1)[:, :depth]
+
+
+class CudaWeights:
+    def __init__(self, device: Device, footprint: CudaFootprint, size: int) -> None:
+        self._device, self._footprint = device, footprint
+        self.memory, self.taken = device.allocate("weights", size), 0
+
+    def allocate(self, weight: Weight, kind: Kind, count: int = 1, first: int = 0) -> Stack:
+        sizes = self._footprint.matrix_parts(weight, kind)
+        memory = self.memory[self.taken : self.taken + count * sum(sizes)].view(count, sum(sizes))
+        self.taken += memory.numel()
+        regions = memory.split(list(sizes), dim=1)
+
+        def shaped(region: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+            size = math.prod(shape) * dtype.itemsize
+            own = regions[region][:, :size] if size else self.memory[:0].view(count, 0)
+            return (own.view(dtype) if size else own.to(dtype)).view(count, *shape)
+
+        if isinstance(kind, Dense):
+            values, none = (
+                shaped(0, getattr(torch, kind.dtype), *weight.shape),
+                shaped(1, torch.int32, 0),
+            )
+            return Stack(kind, first, weight.shape, values, none, none)
+        rows, depth = weight.shape
+        bits, ordered = (kind.bits, kind.ordered) if isinstance(kind, GroupedInt) else (8, False)
+        values = shaped(0, torch.int32, rows, -(-depth * bits // 32))
+        words = shaped(1, torch.int32, group_count(depth, kind.group), rows)
+        return Stack(
+            kind, first, weight.shape, values, words, shaped(2, torch.int32, depth * ordered)
+        )
+
+    def load(self, stack: Stack, matrix: int, first: int, rows: Rows) -> int:
+        """Returns how many values the held type cannot represent."""
+        send = self._device.stream_in
+        if isinstance(rows, DenseRows):
+            values = send(rows.values).view(getattr(torch, rows.dtype)).view(rows.values.shape)
+            target = stack.values[matrix, first : first + len(values)].copy_(values)
+            narrows = target.dtype == torch.float16 != values.dtype
+            return int((target.isinf() & values.isfinite()).sum()) if narrows else 0
+        own = slice(first, first + len(rows.codes))
+        target = stack.values[matrix, own].view(torch.uint8)
+        codes = rows.codes[:, : target.shape[1]]
+        target[:, codes.shape[1] :] = 0
+        target[:, : codes.shape[1]] = send(codes).view(codes.shape)
+        words, unfit = np.ascontiguousarray(rows.scales, np.float32).view(np.int32), 0
+        if isinstance(rows, IntRows):
+            words = (words + 128) & -256 | rows.zeros.astype(np.int32)
+            if rows.order is not None:
+                stack.orders[matrix] = send(rows.order).view(torch.int32)
+        else:
+            unfit = int((codes & 127 == 127).sum())
+        stack.words[matrix, :, own] = send(words).view(torch.int32).view(words.shape).T
+        return unfit

@@ -1,0 +1,62 @@
+"""Random weights in their planned kinds, to time a model without its files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from firstlight.formats.rows import DenseRows, Float8Rows, IntRows, Rows
+from firstlight.graph.kinds import Dense, GroupedInt, Kind, group_count
+from firstlight.graph.weights import Weight
+
+_WINDOW = 2**22
+_SIZE = 0.02
+
+
+@cache
+def _noise(dtype: str) -> NDArray[Any]:
+    rng = np.random.default_rng(0)
+    if dtype == "codes":
+        return rng.integers(0, 256, 2 * _WINDOW, np.uint8) & 0xF7  # no code is E4M3's NaN
+    values: NDArray[Any] = rng.standard_normal(2 * _WINDOW, np.float32) * _SIZE
+    values = values.view("u2")[1::2].copy() if dtype == "bfloat16" else values.astype(dtype)
+    return values
+
+
+def dummy_rows(weight: Weight, kind: Kind, seed: int) -> Iterator[tuple[int, int, Rows]]:
+    """As `read_weight` yields them. Windows come from one buffer, each from a place of its own."""
+
+    def noise(dtype: str, rows: int, width: int) -> NDArray[Any]:
+        start, source = (seed * 7919 + index * 104_729 + first) * 64 % _WINDOW, _noise(dtype)
+        fits = rows * width <= _WINDOW
+        return (
+            source[start : start + rows * width] if fits else np.resize(source, rows * width)
+        ).reshape(rows, width)
+
+    for index, part in enumerate(weight.parts):
+        if not weight.is_matrix:
+            yield index, 0, DenseRows(np.full(part.shape, part.leaf == "weight", "f4"), "float32")
+            continue
+        depth = weight.shape[1]
+        window = part.shape[0] if weight.absorbed else max(1, _WINDOW // depth)
+        for first in range(0, part.shape[0], window):
+            count = min(window, part.shape[0] - first)
+            if isinstance(kind, Dense):
+                yield index, first, DenseRows(noise(kind.dtype, count, depth), kind.dtype)
+                continue
+            ones = np.ones((count, group_count(depth, kind.group)), np.float32)
+            if not isinstance(kind, GroupedInt):
+                yield (
+                    index,
+                    first,
+                    Float8Rows(noise("codes", count, depth), ones * _SIZE / 64, kind.group),
+                )
+                continue
+            middle, codes = 2 ** (kind.bits - 1), noise("codes", count, -(-depth * kind.bits // 8))
+            order = np.arange(depth, dtype=np.int32) if kind.ordered else None
+            scales, zeros = ones * _SIZE / middle, ones * middle
+            yield index, first, IntRows(codes, scales, zeros, kind.bits, depth, kind.group, order)

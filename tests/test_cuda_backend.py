@@ -1,0 +1,348 @@
+"""The GPU backend on CPU tensors: in Triton's interpreter, and on the path for older cards."""
+
+import dataclasses
+import random
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import full_size
+from firstlight import LLM, FirstlightError, SamplingParams, StructuredOutputsParams, plan
+from firstlight.backends.cuda import sampler
+from firstlight.backends.cuda.device import Device
+from firstlight.backends.reference.sampler import sample
+from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Sampling
+from firstlight.hardware import nvml
+from tests.support import oracle, quantized
+from tests.support.checkpoints import copy_checkpoint, edit_tensors
+from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens
+from tests.support.servers import client_of, serving
+
+CUDA = {"backend": "cuda", "dtype": "float16", "max_model_len": 256, "max_num_seqs": 8}
+GIB = 2**30
+
+
+@pytest.fixture
+def old_card(monkeypatch):
+    stand_ins = nvml.stand_ins
+
+    def older(*sizes):
+        return [
+            dataclasses.replace(p, card=dataclasses.replace(p.card, capability=(7, 0)))
+            for p in stand_ins(*sizes)
+        ]
+
+    monkeypatch.setattr(nvml, "stand_ins", older)
+
+
+def served_logprobs(folder, prompt):
+    """The whole distribution before each later token of the prompt and of a greedy continuation."""
+    with serving(
+        folder,
+        "--backend",
+        "cuda",
+        "--dtype",
+        "float16",
+        "--max-logprobs=-1",
+        "--served-model-name=m",
+    ) as server:
+        extra = {"return_tokens_as_token_ids": True, "ignore_eos": True}
+        request = {
+            "prompt": prompt,
+            "echo": True,
+            "logprobs": -1,
+            "max_tokens": 4,
+            "temperature": 0,
+        }
+        scored = (
+            client_of(server.url)
+            .completions.create(model="m", **request, extra_body=extra)
+            .choices[0]
+            .logprobs
+        )
+    table = [
+        [row[f"token_id:{token}"] for token in range(len(row))] for row in scored.top_logprobs[1:]
+    ]
+    return [int(name.partition(":")[2]) for name in scored.tokens], np.array(table)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "deepseek-v2"])
+def test_the_server_matches_transformers(variant, name):
+    tokens, logprobs = served_logprobs(variant(name), random_tokens(44))
+    assert (
+        max(oracle.error_ratios(variant(name), tokens, logprobs, 44)) < 0.25
+    )  # float16 has 3 more bits
+
+
+def test_the_server_matches_the_producer_of_an_awq_model(tmp_path):
+    folder, expected = quantized.producers_checkpoint("awq-deepseek", tmp_path)
+    _, logprobs = served_logprobs(folder, quantized.TOKENS)
+    assert quantized.typical_error(logprobs[: len(expected)], expected) < 2.0**-11 * 8
+
+
+def test_the_server_matches_transformers_on_fused_fp8_experts(tmp_path):
+    folder, widened = quantized.fused_fp8_experts(tmp_path, (0, 2, 1))
+    tokens, logprobs = served_logprobs(folder, random_tokens(20))
+    assert max(oracle.error_ratios(widened, tokens, logprobs, 20)) < 0.25
+
+
+def error_against_the_cpu(folder, vocab=320, length=40, **options):
+    llm = LLM(folder, max_logprobs=-1, **CUDA | options)
+    tokens, ours = logprobs_of(llm, random_tokens(length, vocab=vocab), 3)
+    shared = {name: options[name] for name in ("quantization",) if name in options}
+    _, theirs = all_logprobs(
+        folder, tokens[:-1], 1, dtype="float32", quantize_activations=False, **shared
+    )
+    runner, planned = (
+        llm.llm_engine.runner,
+        [r.total_bytes - r.reserve_bytes for r in llm.plan.fit.ranks],
+    )
+    assert (
+        runner.allocated_bytes if len(planned) > 1 else [runner.backend.allocated_bytes()]
+    ) == planned
+    return np.median(np.abs(ours - theirs).mean(axis=1)) / 2.0**-11
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("granite-moe", {"quantization": "int4"}),
+        ("llama3", {"quantization": "int8", "max_num_batched_tokens": 16}),
+        ("llama-linear-biased", {"tensor_parallel_size": 3}),
+        (
+            "qwen2-moe",
+            {
+                "tensor_parallel_size": 2,
+                "pipeline_parallel_size": 2,
+                "enable_expert_parallel": True,
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_quantised_and_split(variant, name, options):
+    assert error_against_the_cpu(variant(name), length=20, **options) < 12
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3", "mistral", "qwen3", "granite"])
+def test_older_cards(variant, old_card, name):
+    assert error_against_the_cpu(variant(name), length=90, max_num_batched_tokens=64) < 12
+
+
+@pytest.mark.parametrize("name", quantized.NAMES)
+def test_every_stored_format_loads(tmp_path, old_card, name):
+    assert error_against_the_cpu(quantized.producers_checkpoint(name, tmp_path)[0], vocab=64) < 12
+
+
+def test_a_residual_beyond_float16_is_kept(scratch):
+    edit_tensors(scratch, lambda t: t["model.layers.0.mlp.down_proj.weight"].mul_(6e4))
+    assert error_against_the_cpu(scratch, length=8) < 12
+
+
+def test_running_ahead_changes_no_answer(tiny, old_card):
+    """The products of CPU stand-ins are rounded from float32, so ties apart, tokens repeat."""
+    rng, shared = random.Random(0), random_tokens(60)
+    prompts = [shared[: rng.randint(1, 60)] + random_tokens(3, seed) for seed in range(16)]
+    extras = [{}, {"min_tokens": 9, "logit_bias": {1: 4}}, {"stop": "e"}, {"frequency_penalty": 1}]
+    extras += [{"structured_outputs": StructuredOutputsParams(regex="[a-f]+")}, {"n": 2}]
+    params = [
+        SamplingParams(seed=n, top_k=3, max_tokens=rng.randint(1, 40), **extras[n % 6])
+        for n in range(16)
+    ]
+
+    def run(runs_ahead):
+        llm, followed = LLM(tiny, **CUDA, kv_cache_memory_bytes=9 * 24576), []
+        runner, start = llm.llm_engine.runner, llm.llm_engine.runner.start
+        runner.runs_ahead = runs_ahead
+        runner.start = lambda chunks: (
+            followed.extend(c.follows is not None for c in chunks) or start(chunks)
+        )
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        scheduler = llm.llm_engine.scheduler
+        assert scheduler.preemptions and scheduler.pool.free == scheduler.pool.capacity
+        assert (np.mean(followed) > 0.4) if runs_ahead else not any(followed)
+        again = llm.generate(
+            [prompts[-1] + outputs[-1].outputs[0].token_ids], params[0], use_tqdm=False
+        )
+        return [output.outputs for output in outputs + again]
+
+    assert run(True) == run(False)
+
+
+def test_padded_steps_give_what_eager_ones_do(variant):
+    prompts, params = (
+        [random_tokens(n, n) for n in (3, 31, 5)],
+        SamplingParams(temperature=0, max_tokens=3, logprobs=0),
+    )
+    llms = [LLM(variant("mixtral"), **CUDA, enforce_eager=eager) for eager in (False, True)]
+    padded, eager = (
+        [o.outputs[0].cumulative_logprob for o in llm.generate(prompts, params, use_tqdm=False)]
+        for llm in llms
+    )
+    assert padded == pytest.approx(eager, abs=0.01)
+    assert [list(llm.llm_engine.runner.backend._replays) for llm in llms] == [[(4, False)], []]
+
+
+def test_embeddings_and_positions(tiny):
+    rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
+    chunk = Chunk([5] * 6, 0, [0], [Draw(5, top_logprobs=3)], [[0, 1, 1, 1, 9, 3]] * 3, [(1, rows)])
+    [ours], [theirs] = (
+        LLM(tiny, **options).llm_engine.runner.step([chunk]) for options in (CUDA, {})
+    )
+    assert ours.top_ids == theirs.top_ids and ours.logprob == pytest.approx(
+        theirs.logprob, abs=0.02
+    )
+
+
+def test_the_sampler_draws_what_the_reference_does():
+    rng, vocab = random.Random(0), 333
+
+    def some():
+        return rng.sample(range(vocab), rng.choice([0, 0, 20]))
+
+    def draw():
+        biased, pick = some(), rng.choice
+        penalty = pick([1, 1.3])
+        sampling = Sampling(
+            pick([0, 0.7, 1]),
+            pick([0, 5]),
+            pick([1, 0.8]),
+            pick([0, 0.1]),
+            penalty,
+            pick([0, 0.5]),
+            pick([0, -1]),
+            some(),
+            biased,
+            [3.0] * len(biased),
+        )
+        mask = pick([None, rng.randbytes(44)])
+        fields = {"banned": some(), "mask": mask, "prompt_ids": some(), "output_ids": some() * 2}
+        full = Draw(0, sampling, rng.random(), None, pick([None, 0, 4]), **fields)
+        return pick([full, full, Draw(0), Draw(0, given=7, top_logprobs=1)])
+
+    draws = [draw() for _ in range(300)] + [Draw(0)] * 20
+    logits, tokens = (
+        torch.randn(len(draws), vocab, generator=torch.manual_seed(0)) * 2,
+        torch.empty(len(draws), dtype=torch.int32),
+    )
+    logits[3, 5], logits[-1, 0] = torch.nan, -torch.inf
+    ours = sampler.read(draws, tokens, sampler.Sampler(Device("cpu")).draw(logits, draws, tokens))
+    for row, (own, drawn) in enumerate(zip(draws, ours, strict=True)):
+        expected = sample(logits[row], own)
+        assert drawn.token == expected.token
+        if own.top_logprobs is not None and drawn.token != NO_TOKEN:
+            assert (drawn.rank, drawn.top_ids) == (expected.rank, expected.top_ids)
+            assert drawn.logprob == pytest.approx(expected.logprob, abs=1e-5)
+
+
+def test_a_failure_names_the_op_and_the_rank(variant, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from firstlight.backends.cuda.triton_ops import TritonOps\n"
+        "def combine(self, results, routes, own, out):\n"
+        "    if own.start:\n"
+        "        raise RuntimeError('invalid argument')\n"
+        "TritonOps.combine = combine\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    llm = LLM(variant("mixtral"), **CUDA, tensor_parallel_size=2, enable_expert_parallel=True)
+    with pytest.raises(
+        FirstlightError, match=r"rank 1 on .*Experts op of model.layers.0.*invalid argument"
+    ):
+        generate(llm, "a")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "reference"])
+@pytest.mark.parametrize("quantization", [None, "int4", "fp8"])
+def test_dummy_weights_need_no_files(variant, tmp_path, old_card, backend, quantization):
+    folder = copy_checkpoint(variant("deepseek-v2-lite"), tmp_path / "model")
+    (folder / "model.safetensors").unlink()
+    llm = LLM(
+        folder, load_format="dummy", **CUDA | {"backend": backend, "quantization": quantization}
+    )
+    assert generate(llm, "a", logprobs=0).outputs[0].cumulative_logprob < 0
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Gives this machine cards, by a stand-in for NVML, and a build of torch."""
+
+    def fit(cards, torch=(2, 13), cuda=(13, 0), driver=13000, visible=None):
+        library = SimpleNamespace(
+            NVMLError=KeyError,
+            nvmlInit=list,
+            nvmlShutdown=list,
+            nvmlDeviceGetCount=lambda: len(cards),
+            nvmlDeviceGetHandleByIndex=int,
+            nvmlDeviceGetUUID="GPU-{}abc".format,
+            nvmlDeviceGetName=lambda n: cards[n][0],
+            nvmlDeviceGetCudaComputeCapability=lambda n: cards[n][1],
+            nvmlDeviceGetMemoryInfo=lambda n: SimpleNamespace(
+                total=24 * GIB, free=cards[n][2] * GIB
+            ),
+            nvmlDeviceGetNvLinkState=lambda *_: 0,
+            nvmlSystemGetCudaDriverVersion=lambda: driver,
+        )
+        monkeypatch.setitem(sys.modules, "pynvml", library)
+        monkeypatch.setattr(nvml, "_DRIVER_FILES", ["/dev/null"])
+        monkeypatch.setattr(nvml, "installed_build", lambda: nvml.Build(torch, cuda, True))
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return full_size.write_config(tmp_path, full_size.QWEN2_5_7B)
+
+    return fit
+
+
+RTX, FULL = ("NVIDIA GeForce RTX 3090", (8, 6), 22), ("NVIDIA GeForce RTX 3090", (8, 6), 12)
+
+
+def test_cards_are_found_and_each_has_its_own_budget(machine):
+    verdict = plan(machine([RTX, FULL]), tensor_parallel_size=2)
+    assert verdict.ok and [rank.budget_bytes for rank in verdict.ranks] == [22 * GIB, 12 * GIB]
+    assert "Triton for sm_86" in str(verdict) and "936 GB/s" in str(verdict)
+    assert "parallel-size 2" in plan(machine([FULL, RTX])).command
+    for visible in ("1,0", "GPU-1a", "1,7,0"):
+        assert plan(machine([FULL, RTX], visible=visible)).ranks[0].budget_bytes == 22 * GIB
+    assert "cpu," in str(plan(machine([RTX], visible=""))) and "cpu," in str(
+        plan(machine([RTX]), backend="cpu")
+    )
+    assert plan(machine([RTX], visible="-1"), backend="cuda").problems[0].code == "no-gpu"
+
+
+def test_with_a_card_but_no_extra_the_plan_says_what_to_install(machine):
+    folder = machine([RTX], cuda=None)
+    assert "[cuda]" in " ".join(plan(folder, quantization="int4").notes)
+    assert plan(folder, backend="cuda").problems[0].code == "missing-extra"
+
+
+@pytest.mark.parametrize(
+    ("capability", "build", "fix"),
+    [
+        ((7, 0), {}, "cu126"),
+        ((7, 0), {"torch": (2, 11), "cuda": (12, 8)}, "cu126"),
+        ((7, 0), {"torch": (2, 10), "cuda": (12, 8)}, None),
+        ((7, 5), {}, None),
+        ((12, 0), {"cuda": (12, 6)}, "cu130"),
+        ((9, 0), {"driver": 12080}, "update the driver"),
+        ((6, 1), {}, "--backend cpu"),
+    ],
+)
+def test_a_torch_that_lacks_the_card_is_refused(machine, capability, build, fix):
+    verdict = plan(machine([("A card", capability, 22)], **build))
+    assert verdict.ok if fix is None else fix in verdict.problems[0].fix
+
+
+def test_this_torch_is_read_without_importing_it():
+    assert nvml.installed_build().torch == tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def test_a_head_too_large_for_a_cards_shared_memory_is_refused(tmp_path):
+    folder = full_size.write_config(
+        tmp_path, full_size.QWEN2_5_7B | {"head_dim": 2048, "num_hidden_layers": 1}
+    )
+    assert [p.code for p in plan(folder, gpu="A40").problems] == ["kernel-too-large"]
+    assert plan(folder, gpu="H100").ok
