@@ -166,10 +166,9 @@ def check(variant: Variant, decodes: bool) -> tuple[str, bool]:
         compiled.metadata.shared,
         tiles.shared_limit(matching_cards(_CARDS[variant.arch])[0].capability),
     )
-    figures = f"shared {shared} of {variant.shared_bytes} declared, {registers} registers, {spilled} spilled"
-    return f"{variant}: {figures}", shared <= variant.shared_bytes <= limit and not (
-        decodes and spilled
-    )
+    figures = f"shared {shared} of {variant.shared_bytes}, {registers} registers, {spilled} spilled"
+    fits = shared <= variant.shared_bytes <= limit
+    return f"{variant}: {figures}", fits and not (decodes and spilled)
 
 
 def main() -> None:

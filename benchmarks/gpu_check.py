@@ -43,7 +43,10 @@ _MODELS: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (_EXPERTS, {"quantization": "fp8"}),
 ]
 _MIXTURE = {**full_size.QWEN3_VL_30B["text_config"], "model_type": "qwen3_moe"}  # type: ignore[dict-item]
-_TIMED = {"Qwen2.5-7B": full_size.QWEN2_5_7B, "Qwen3-30B-A3B": _MIXTURE | {"norm_topk_prob": True}}
+_TIMED: dict[str, Any] = {
+    "Qwen2.5-7B": full_size.QWEN2_5_7B,
+    "Qwen3-30B-A3B": _MIXTURE | {"norm_topk_prob": True},
+}
 # Prompt, decoded tokens, clients, and each client's prompt and output.
 _PROMPT, _DECODED, _CLIENTS, _EACH = (8, 3, 2, 2) if _TOY else (2048, 128, 256, 128)
 
@@ -111,7 +114,7 @@ def measure_card() -> tuple[float, float]:
         torch.randn(size, size, device=_DEVICE).half(),
         torch.ones(count, device=_DEVICE),
     )
-    flops = 10 * 2 * size**3 / _best_seconds(lambda: [square @ square for _ in range(10)][0])
+    flops = 10 * 2 * size**3 / _best_seconds(lambda: [square @ square for _ in range(10)])
     return flops, 10 * 4 * count / _best_seconds(lambda: [memory.sum() for _ in range(10)])
 
 
@@ -282,10 +285,12 @@ def check_everything(root: Path) -> bool:
             *(f"{k} {figures[k]:,.1f};" for k in ("prefill", "decode", "batch")),
         )
         if engine == "firstlight":
+            of_peak = figures["prefill"] * figures["operations"] / flops
+            of_bandwidth = figures["decode"] * figures["bytes"] / bandwidth
             print(
                 f"  first token in {figures['first token']:.1f} s (target 10), "
-                f"prefill at {figures['prefill'] * figures['operations'] / flops:.0%} of the peak (60%), "
-                f"decode at {figures['decode'] * figures['bytes'] / bandwidth:.0%} of bandwidth (75%)"
+                f"prefill at {of_peak:.0%} of the peak (60%), "
+                f"decode at {of_bandwidth:.0%} of bandwidth (75%)"
             )
             report(
                 f"{name}, peak GiB",

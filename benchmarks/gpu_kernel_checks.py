@@ -98,8 +98,9 @@ def norm(bench: Bench) -> float:
 
 def gate(bench: Bench) -> float:
     both, out = bench.noise(3, 2 * 1030), bench.noise(3, 1030)
+    truth = silu(both[:, :1030].float()) * both[:, 1030:].float()
     bench.kernels.gate(both, out)
-    return bench.error(out, silu(both[:, :1030].float()) * both[:, 1030:].float())
+    return bench.error(out, truth)
 
 
 def _angles(bench: Bench, rows: int, dim: int) -> Tensor:
@@ -219,7 +220,7 @@ def packed_products(bench: Bench) -> float:
 
 
 def experts(bench: Bench) -> float:
-    """Sorting, the stacked product and the weighted sum, for a rank that has some of the experts."""
+    """Sorting, the stacked product and the weighted sum, for a rank with some of the experts."""
     errors, dense = [], Dense(str(bench.dtype).removeprefix("torch."))
     for kind, rows, among in [(dense, 1, 160), (_KINDS[1], 40, 9), (_KINDS[4], 600, 7)]:
         (stack, matrices), own = bench.stack(kind, 5, 20, 64), range(2, 7)

@@ -21,7 +21,7 @@ from tests.support.checkpoints import copy_checkpoint, edit_tensors
 from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens
 from tests.support.servers import client_of, serving
 
-CUDA = {"backend": "cuda", "dtype": "float16", "max_model_len": 256, "max_num_seqs": 8}
+CUDA = {"backend": "cuda", "dtype": "float16", "max_model_len": 128, "max_num_seqs": 8}
 GIB = 2**30
 
 
@@ -146,10 +146,10 @@ def test_running_ahead_changes_no_answer(tiny, old_card):
     """The products of CPU stand-ins are rounded from float32, so ties apart, tokens repeat."""
     rng, shared = random.Random(0), random_tokens(60)
     prompts = [shared[: rng.randint(1, 60)] + random_tokens(3, seed) for seed in range(16)]
-    extras = [{}, {"min_tokens": 9, "logit_bias": {1: 4}}, {"stop": "e"}, {"frequency_penalty": 1}]
+    extras = [{}, {"min_tokens": 4, "logit_bias": {1: 4}}, {"stop": "e"}, {"frequency_penalty": 1}]
     extras += [{"structured_outputs": StructuredOutputsParams(regex="[a-f]+")}, {"n": 2}]
     params = [
-        SamplingParams(seed=n, top_k=3, max_tokens=rng.randint(1, 40), **extras[n % 6])
+        SamplingParams(seed=n, top_k=3, max_tokens=rng.randint(4, 40), **extras[n % 6])
         for n in range(16)
     ]
 

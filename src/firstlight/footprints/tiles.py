@@ -85,7 +85,8 @@ def attention_tile(cache: Cache, decoding: bool, capability: tuple[int, int]) ->
 
     def tile(rows: int, keys: int, stages: int) -> Tile:
         entry = depth + rotated if is_latent else 2 * depth
-        need = 2 * (rows * (depth + rotated + keys) + keys * entry * stages)
+        # Even unpipelined, keys and values each get a copy in the layout of their own product.
+        need = 2 * (rows * (depth + rotated + keys) + keys * entry * max(stages, 1 + is_latent))
         warps = 8 if (rows + keys) * depth >= 128 * 128 else 4
         return Tile(rows, keys, depth, warps, stages, need + _BOOKKEEPING_BYTES)
 
