@@ -90,13 +90,13 @@ def test_two_nodes(tmp_path, planned):
     assert weights_gib(verdict) == [pytest.approx(28.7, rel=0.05)] * 16
     # Each of 16 ranks would hold the whole latent cache, and its own copy of the projections to it.
     assert codes(verdict) == ["out-of-memory"]
-    assert "--tensor-parallel-size 8 --pipeline-parallel-size 2" in verdict["command"]
+    assert "--tensor-parallel-size 4 --pipeline-parallel-size 4" in verdict["command"]
     fixed = planned(verdict["command"], *cards)
     assert fixed["ok"] and fixed["max_model_len"] == 8192 and len(fixed["ranks"]) == 16
 
     wrong_type = planned(folder, *flags.replace("half", "bfloat16").split(), *cards)
     assert "unsupported-dtype" in codes(wrong_type) and wrong_type["command"] == verdict["command"]
-    assert "rounded to float16" in " ".join(planned(folder, "-tp=8", "-pp=2", *cards)["notes"])
+    assert "rounded to float16" in " ".join(planned(folder, "-tp=4", "-pp=4", *cards)["notes"])
 
 
 def write_qwen3_vl(folder, experts):

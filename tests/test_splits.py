@@ -152,6 +152,7 @@ def test_a_pipeline_under_pressure_gives_the_unsplit_answers(variant):
         [(o.prompt_logprobs, o.outputs) for o in m.generate(prompts, params, use_tqdm=False)]
         for m in (llm, whole)
     )
+    engine.close()  # the wrapper above keeps it alive
     assert ours == theirs and engine.scheduler.preemptions > 5
     assert most.count(2) > len(most) / 4  # three steps were under way at once
     assert engine.scheduler.pool.free == engine.scheduler.pool.capacity

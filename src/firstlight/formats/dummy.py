@@ -21,11 +21,11 @@ _SIZE = 0.02
 def _noise(dtype: str) -> NDArray[Any]:
     rng = np.random.default_rng(0)
     if dtype == "codes":
-        codes: NDArray[Any] = rng.integers(0, 256, 2 * _WINDOW, np.uint8)
-        return codes & 0xF7  # no code is E4M3's NaN
+        codes: NDArray[Any] = rng.integers(0, 256, 2 * _WINDOW, np.uint8) & 0xF7
+        return codes  # no code is E4M3's NaN
     values: NDArray[Any] = rng.standard_normal(2 * _WINDOW, np.float32) * _SIZE
     upper_halves: NDArray[Any] = values.view("u2")[1::2]
-    return np.ascontiguousarray(upper_halves if dtype == "bfloat16" else values.astype(dtype))
+    return upper_halves.copy() if dtype == "bfloat16" else np.asarray(values, dtype)
 
 
 def dummy_rows(weight: Weight, kind: Kind, seed: int) -> Iterator[tuple[int, int, Rows]]:
