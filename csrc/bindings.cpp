@@ -216,8 +216,8 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(
           "__init__",
-          [](Program* self, Device& device, int rows, int vocab, int blocks, int hidden) {
-            new (self) Program(device, {rows, vocab, blocks, hidden});
+          [](Program* self, Device& device, int rows, int vocab, int blocks, int given_width) {
+            new (self) Program(device, {rows, vocab, blocks, given_width});
           },
           nb::keep_alive<1, 2>())
       .def("embed", [](Program& self, const Matrix& table, int first, float scale,
@@ -225,9 +225,24 @@ void bind_program(nb::module_& m) {
       .def("angles",
            [](Program& self, std::vector<float> frequencies, std::vector<int> axes, float scale,
               Buffer out) { self.add(angles_op(frequencies, axes, scale, rows_of(out))); })
-      .def("norm",
-           [](Program& self, Buffer x, Vector weight, float eps, Buffer out) {
-             self.add(norm_op(rows_of(x), weight.data(), eps, rows_of(out)));
+      .def(
+          "norm",
+          [](Program& self, Buffer x, Vector weight, MaybeVector bias, float eps, Buffer out) {
+            self.add(norm_op(rows_of(x), weight.data(), data_of(bias), eps, rows_of(out)));
+          },
+          "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, "out"_a)
+      .def("interpolate",
+           [](Program& self, const Matrix& table, Buffer taps, Buffer out) {
+             self.add(interpolate_op(table, rows_of(taps), rows_of(out)));
+           })
+      .def("fold",
+           [](Program& self, Buffer x, Buffer out) { self.add(fold_op(rows_of(x), rows_of(out))); })
+      .def("count_rows", [](Program& self, int folds) { self.add(count_rows_op(folds)); })
+      .def("inject",
+           [](Program& self, int first_column, Buffer x) {
+             require(first_column + int(x.shape(1)) <= self.limits.given_width,
+                     "the given rows are too short");
+             self.add(inject_op(first_column, rows_of(x)));
            })
       .def(
           "matmul",
@@ -255,14 +270,15 @@ void bind_program(nb::module_& m) {
           "attention",
           [](Program& self, Buffer qkv, Buffer angles, Buffer out, ByteRows pages, DType dtype,
              int heads, int kv_heads, int head_dim, std::optional<int> window, float scale,
-             MaybeVector query_norm, MaybeVector key_norm, float eps) {
+             MaybeVector query_norm, MaybeVector key_norm, float eps, bool causal) {
             self.add(attention_op({rows_of(qkv), rows_of(angles), rows_of(out),
                                    cache_of(pages, dtype, kv_heads, head_dim, false),
                                    data_of(query_norm), data_of(key_norm), eps, scale, heads,
-                                   window.value_or(INT_MAX), head_dim, head_dim}));
+                                   window.value_or(INT_MAX), head_dim, head_dim, causal}));
           },
           "qkv"_a, "angles"_a, "out"_a, "pages"_a, "dtype"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
-          "window"_a.none(), "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a)
+          "window"_a.none(), "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a,
+          "causal"_a)
       .def(
           "latent_attention",
           [](Program& self, Buffer queries, Buffer latent, Buffer angles, Buffer absorbed,
@@ -340,7 +356,9 @@ NB_MODULE(_native, m) {
   nb::enum_<Finish>(m, "Finish")
       .value("store", Finish::store)
       .value("add", Finish::add)
-      .value("gate", Finish::gate);
+      .value("gate", Finish::gate)
+      .value("gelu", Finish::gelu)
+      .value("gelu_tanh", Finish::gelu_tanh);
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const auto& entry : supported_kernels()) names.push_back(entry.first);

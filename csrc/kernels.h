@@ -28,6 +28,8 @@ enum class Finish {
   store,  // out = y
   add,    // out += y
   gate,   // out = silu(gate) * up, which alternate in the matrix a vector at a time
+  gelu,
+  gelu_tanh,
 };
 
 // y = (x · weightᵀ + bias + addend) * scale
@@ -49,6 +51,7 @@ struct Attention {
   float eps, scale;
   int heads, window;
   int head_stride, out_dim;  // in `qkv` and `out` alike; a latent's output is only part of it
+  bool causal = true;        // if not, each token sees all of its chunk
 };
 
 // One sequence's consecutive tokens within a step.
@@ -63,6 +66,8 @@ struct Kernels {
 
   void (*matmul)(const Matmul&, Range rows, Range columns, Scratch);
   void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int width,
+                     float* out);
   // Norms and rotates a KV head and its queries, then caches it. `tokens` stay within one page.
   void (*write_cache)(const Attention&, const Chunk&, int kv_head, Range tokens);
   // `rows` counts (token, query head) pairs of that KV head.

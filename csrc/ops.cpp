@@ -66,11 +66,51 @@ Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale,
   };
 }
 
-Op norm_op(Rows x, const float* weight, float eps, Rows out) {
+Op norm_op(Rows x, const float* weight, const float* bias, float eps, Rows out) {
   return [=](Device& device, Step& step) {
     each_row(device, step.rows, x.width, [&](int row) {
-      device.kernels.norm(row_of(x, row), weight, eps, x.width, row_of(out, row));
+      const float* from = row_of(x, row);
+      if (!bias) return device.kernels.norm(from, weight, eps, x.width, row_of(out, row));
+      device.kernels.layer_norm(from, weight, bias, eps, x.width, row_of(out, row));
     });
+  };
+}
+
+Op interpolate_op(Matrix table, Rows taps, Rows out) {
+  return [=](Device& device, Step& step) {
+    const int count = taps.width / 2;
+    device.run(step.rows, [&](int row, Scratch scratch) {
+      float *const entry = take<float>(scratch, out.width), *const to = row_of(out, row);
+      const float* own = row_of(taps, row);
+      for (int tap = 0; tap < count; ++tap) {
+        if (own[count + tap] == 0.f) continue;
+        require(0 <= own[tap] && own[tap] < float(table.columns), "a tap is outside its table");
+        look_up(table, int(own[tap]), entry);
+        for (int k = 0; k < out.width; ++k) to[k] += entry[k] * own[count + tap];
+      }
+    });
+  };
+}
+
+Op fold_op(Rows x, Rows out) {
+  return [=](Device& device, Step& step) {
+    const int folds = out.width / x.width;
+    each_row(device, step.rows, x.width, [&](int row) {
+      std::copy_n(row_of(x, row), x.width, row_of(out, row / folds) + row % folds * x.width);
+    });
+  };
+}
+
+Op count_rows_op(int folds) {
+  return [=](Device&, Step& step) { step.rows = int(step.tokens.size()) / folds; };
+}
+
+Op inject_op(int first_column, Rows x) {
+  return [=](Device&, Step& step) {
+    for (int row = 0; row < step.rows; ++row) {
+      const float* given = step.embeddings[row];
+      for (int k = 0; given && k < x.width; ++k) row_of(x, row)[k] += given[first_column + k];
+    }
   };
 }
 

@@ -7,7 +7,7 @@ namespace fl {
 
 // What a step must stay within, for its reads and writes to stay within the planned memory.
 struct Limits {
-  int rows, vocab, blocks, hidden;
+  int rows, vocab, blocks, given_width;
 };
 
 class Program {

@@ -46,7 +46,7 @@ Draw read_draw(nb::handle from, int first_row) {
   return draw;
 }
 
-void read_chunk(nb::handle from, int hidden, Step& step) {
+void read_chunk(nb::handle from, int width, Step& step) {
   const auto tokens = nb::cast<std::vector<int>>(from.attr("token_ids"));
   const int start = nb::cast<int>(from.attr("start")), count = int(tokens.size());
   step.block_tables.push_back(nb::cast<std::vector<int>>(from.attr("blocks")));
@@ -67,10 +67,10 @@ void read_chunk(nb::handle from, int hidden, Step& step) {
   for (nb::handle span : from.attr("embeddings")) {
     const int offset = nb::cast<int>(span[0]);
     const auto rows = nb::cast<Embeddings>(span[1], /*convert=*/false);
-    require(offset >= 0 && offset + int(rows.shape(0)) <= count && int(rows.shape(1)) == hidden,
+    require(offset >= 0 && offset + int(rows.shape(0)) <= count && int(rows.shape(1)) == width,
             "embeddings do not fit their chunk");
     for (size_t t = 0; t < rows.shape(0); ++t) {
-      step.embeddings[step.rows + offset + t] = rows.data() + t * hidden;
+      step.embeddings[step.rows + offset + t] = rows.data() + t * width;
     }
   }
   for (nb::handle draw : from.attr("draws")) step.draws.push_back(read_draw(draw, step.rows));
@@ -82,7 +82,7 @@ void read_chunk(nb::handle from, int hidden, Step& step) {
 nb::list run_step(Program& program, nb::list chunks) {
   Step step;
   step.block_tables.reserve(chunks.size());
-  for (nb::handle chunk : chunks) read_chunk(chunk, program.limits.hidden, step);
+  for (nb::handle chunk : chunks) read_chunk(chunk, program.limits.given_width, step);
   {
     nb::gil_scoped_release release;
     program.run(step);

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 
@@ -5,7 +6,8 @@ import pytest
 
 from firstlight import LLM, FirstlightError, _native
 from firstlight.checkpoint import locate
-from tests.support import checkpoints
+from firstlight.hardware import nvml
+from tests.support import checkpoints, vision
 
 # The suite is the same on any machine. `make gpu-check` is for real cards.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -61,3 +63,24 @@ def refused():
         return {problem.code: str(problem) for problem in caught.value.problems}
 
     return start
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a tiny vision model, by its model_type."""
+    return functools.cache(
+        lambda kind: vision.write_vision_model(tmp_path_factory.mktemp(kind), kind)
+    )
+
+
+@pytest.fixture
+def old_card(monkeypatch):
+    stand_ins = nvml.stand_ins
+
+    def older(*sizes):
+        return [
+            dataclasses.replace(p, card=dataclasses.replace(p.card, capability=(7, 0)))
+            for p in stand_ins(*sizes)
+        ]
+
+    monkeypatch.setattr(nvml, "stand_ins", older)

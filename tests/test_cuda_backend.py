@@ -1,6 +1,5 @@
 """The GPU backend on CPU tensors: in Triton's interpreter, and on the path for older cards."""
 
-import dataclasses
 import random
 import sys
 from types import SimpleNamespace
@@ -23,19 +22,6 @@ from tests.support.servers import client_of, serving
 
 CUDA = {"backend": "cuda", "dtype": "float16", "max_model_len": 128, "max_num_seqs": 8}
 GIB = 2**30
-
-
-@pytest.fixture
-def old_card(monkeypatch):
-    stand_ins = nvml.stand_ins
-
-    def older(*sizes):
-        return [
-            dataclasses.replace(p, card=dataclasses.replace(p.card, capability=(7, 0)))
-            for p in stand_ins(*sizes)
-        ]
-
-    monkeypatch.setattr(nvml, "stand_ins", older)
 
 
 def served_logprobs(folder, prompt):

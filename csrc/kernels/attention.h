@@ -134,7 +134,7 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
     return buffer.data + (chunk.first_row + token(r)) * buffer.stride + head * op.head_stride;
   };
   const auto visible = [&](int r) {
-    const int end = chunk.start + token(r) + 1;
+    const int end = chunk.start + (op.causal ? token(r) + 1 : chunk.count);
     return Range{greater(0, end - op.window), end};
   };
   const auto keys = [&](int key) {

@@ -138,6 +138,8 @@ void finish(const Block& block) {
     for (int c = first; c < end; c += kLanes) {
       Floats value = interleaved == 2 ? silu(y(2 * c)) * y(2 * c + kLanes) : y(c);
       if (op.finish == Finish::add) value += load(out + c);
+      if (op.finish == Finish::gelu) value = gelu(value);
+      if (op.finish == Finish::gelu_tanh) value = gelu_tanh(value);
       if (c + kLanes <= end) {
         store(out + c, value);
       } else {

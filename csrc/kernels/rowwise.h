@@ -14,6 +14,16 @@ void norm(const float* x, const float* weight, float eps, int width, float* out)
   for (int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
+void layer_norm(const float* x, const float* weight, const float* bias, float eps, int width,
+                float* out) {
+  Floats total{};
+  each_vector(x, width, 0.f, [&](Floats v, int) { total += v; });
+  const float mean = sum_lanes(total) / float(width);
+  for (int i = 0; i < width; ++i) out[i] = x[i] - mean;
+  norm(out, weight, eps, width, out);
+  for (int i = 0; i < width; ++i) out[i] += bias[i];
+}
+
 bool all_finite(const float* x, int n) {
   Words poison{};  // v - v is zero unless v is infinite or NaN
   each_vector(x, n, 0.f, [&](Floats v, int) { poison |= (Words)(v - v); });

@@ -89,7 +89,26 @@ FL_INLINE Floats exponential(Floats x) {
   return x < -64.f ? Floats{} : y * power;
 }
 
-FL_INLINE Floats silu(Floats x) { return x / (1.f + exponential(-larger(x, splat(-88.f)))); }
+FL_INLINE Floats times_sigmoid(Floats x, Floats of) {
+  return x / (1.f + exponential(-larger(of, splat(-88.f))));
+}
+
+FL_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+// (1 + tanh u) / 2 is the sigmoid of 2u.
+FL_INLINE Floats gelu_tanh(Floats x) {
+  return times_sigmoid(x, x * multiply_add(x * x, splat(0.0713548163f), splat(1.59576912f)));
+}
+
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7.
+FL_INLINE Floats gelu(Floats x) {
+  const Floats t = 1.f / multiply_add(magnitude(x), splat(0.2316419f), splat(1.f));
+  Floats y = splat(1.330274429f);
+  constexpr float kTerms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+  FL_UNROLL for (float term : kTerms) y = multiply_add(y, t, splat(term));
+  const Floats tail = y * t * exponential(x * x * -0.5f) * 0.398942280f;
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
 
 }  // namespace
 }  // namespace fl

@@ -18,6 +18,8 @@ class Finish(Enum):
     store = 0
     add = 1
     gate = 2
+    gelu = 3
+    gelu_tanh = 4
 
 def supported_isas() -> list[str]: ...
 
@@ -82,13 +84,19 @@ def quantize(
 
 class Program:
     def __init__(
-        self, device: Device, rows: int, vocab: int, blocks: int, hidden: int, /
+        self, device: Device, rows: int, vocab: int, blocks: int, given_width: int, /
     ) -> None: ...
     def embed(self, table: Matrix, first: int, scale: float, out: _Array, /) -> None: ...
     def angles(
         self, frequencies: Sequence[float], axes: Sequence[int], scale: float, out: _Array, /
     ) -> None: ...
-    def norm(self, x: _Array, weight: _Array, eps: float, out: _Array, /) -> None: ...
+    def norm(
+        self, x: _Array, weight: _Array, bias: _Array | None, eps: float, out: _Array
+    ) -> None: ...
+    def interpolate(self, table: Matrix, taps: _Array, out: _Array) -> None: ...
+    def fold(self, x: _Array, out: _Array) -> None: ...
+    def count_rows(self, folds: int) -> None: ...
+    def inject(self, first_column: int, x: _Array) -> None: ...
     def matmul(
         self,
         x: _Array,
@@ -127,6 +135,7 @@ class Program:
         query_norm: _Array | None,
         key_norm: _Array | None,
         eps: float,
+        causal: bool,
     ) -> None: ...
     def latent_attention(
         self,

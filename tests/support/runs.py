@@ -27,7 +27,7 @@ def logprobs_of(llm, prompt, new_tokens):
     [choice] = output.outputs
     positions = output.prompt_logprobs[1:] + choice.logprobs
     table = [[entries[token].logprob for token in range(len(entries))] for entries in positions]
-    return prompt + choice.token_ids, np.array(table)
+    return output.prompt_token_ids + choice.token_ids, np.array(table)
 
 
 def answers_by_situation(model, **options):

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from firstlight.comm.links import CardLinks, CpuLinks, Links
 from firstlight.footprints import CpuFootprint, CudaFootprint
-from firstlight.formats.rows import Rows
-from firstlight.graph.batch import Chunk, Drawn
+from firstlight.formats.rows import Floats, Rows
+from firstlight.graph.batch import Chunk, Drawn, View
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 from firstlight.planner.assignment import RankPlan, device_of
@@ -34,6 +34,9 @@ class Backend(Protocol):
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         """Caches every chunk before any attends, and answers the draws in order."""
+
+    def encode(self, view: View) -> Floats:
+        """Runs the tower. The result has a row for each of the view's tokens."""
 
 
 def create_backend(plan: Plan | RankPlan, links: Links | None = None) -> Backend:

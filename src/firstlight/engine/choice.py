@@ -35,6 +35,8 @@ class Choice:
         self.request, self.index, tokenizer = request, index, startup.tokenizer
         adapter = request.adapter.identity if request.adapter else None
         self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt, adapter=adapter)
+        if request.illustrations:
+            self.sequence.marks = request.illustrations.marks()
         self._may_run_ahead = may_run_ahead
         self.last_draw = 0  # its place among the draws of its latest step
         self.times = Times(request.arrived)

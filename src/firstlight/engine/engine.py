@@ -11,6 +11,7 @@ from collections.abc import Callable
 from firstlight.engine.adapters import Slots
 from firstlight.engine.choice import Choice
 from firstlight.engine.outputs import Update
+from firstlight.engine.pictures import Features
 from firstlight.engine.request import Request
 from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Stats
@@ -43,6 +44,7 @@ class Engine:
         )
         self.stats = Stats(plan.memory.max_model_len)
         self._slots = Slots(slots, runner.load_adapter)
+        self._features = Features(runner.encode, plan.memory.kept_tokens)
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
         self._unfinished: dict[Request, set[Choice]] = {}
@@ -131,6 +133,8 @@ class Engine:
                 )
                 self.stats.prefix_cache_hits += start
             started.append((choice, chunk := choice.chunk(start, end, slot)))
+            if choice.request.illustrations:
+                self._features.fill(chunk, choice.request.illustrations)
             draws += len(chunk.draws)
             choice.last_draw = draws - 1
         return started

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from firstlight.engine.pictures import Illustrations, illustrate
 from firstlight.engine.startup import Startup
 from firstlight.errors import RequestError, bad_field, show
 from firstlight.formats.lora import Adapter
 from firstlight.graph.batch import Sampling
+from firstlight.inputs.content import Picture
 from firstlight.settings import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class Request:
     markers: frozenset[int]
     lora_request: LoRARequest | None
     adapter: Adapter | None
+    illustrations: Illustrations | None
     arrived: float = field(default_factory=time.monotonic)
 
 
@@ -58,6 +61,8 @@ def make_request(
     thinking: bool | None = False,
     markers: Iterable[str] = (),
     keep_start: bool = False,
+    pictures: Sequence[Picture] = (),
+    processor_kwargs: Mapping[str, Any] | None = None,
 ) -> Request:
     """Raises RequestError. Any thread may call it. A prompt that is to be truncated keeps its end,
     or with `keep_start` its start."""
@@ -70,12 +75,22 @@ def make_request(
         text, prompt = prompt, startup.tokenizer.encode(prompt, add_special_tokens)
     else:
         text = None
+    illustrations = None
+    if pictures:
+        given = checked_ids("prompt", prompt, vocab)
+        prompt, illustrations = illustrate(
+            plan, startup.tokenizer, given, pictures, processor_kwargs
+        )
     if (kept := params.truncate_prompt_tokens) is not None:
         kept = max(1, context - (params.max_tokens or 1)) if kept == -1 else kept
+        if len(prompt) > kept and pictures:
+            found, expected = f"{kept:,}, of {len(prompt):,}", "no cut in a prompt with pictures"
+            raise bad_field("truncate_prompt_tokens", found=found, expected=expected)
         if len(prompt) > kept:
             text, prompt = None, prompt[:kept] if keep_start else prompt[-kept:]
     if len(prompt) >= context:
-        raise _too_long(f"{len(prompt):,} tokens", context)
+        found = f"{len(prompt):,} tokens" + " or more, with the pictures'" * bool(pictures)
+        raise _too_long(found, context)
     if len(prompt) == 0:
         raise bad_field("prompt", found="no tokens", expected="at least one", fix="Send some text.")
     token_ids = checked_ids("prompt", prompt, vocab)
@@ -115,6 +130,7 @@ def make_request(
         salt=hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b"",
         adapter=None if lora_request is None else startup.adapters.find(lora_request),
         lora_request=lora_request,
+        illustrations=illustrations,
         thinking=thinking,
         markers=frozenset(t for t in map(startup.tokenizer.token_id, markers) if t is not None),
         grammar=startup.grammars.compile(wanted) if (wanted := params.structured_outputs) else None,

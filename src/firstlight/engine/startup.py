@@ -71,7 +71,7 @@ def judge(
     if plan and plan.fit.problem and problems == (plan.fit.problem,) and not remedies:
         hint = " `firstlight plan --gpu NAME` plans for cards." * (not isinstance(target, Gpus))
         every.append(f"No choice of flags makes it fit.{hint}")
-    lacking = [problem.found for problem in only_planned(settings, found.has_tower)]
+    lacking = [problem.found for problem in only_planned(settings)]
     if lacking and not any(problem.code == "not-runnable" for problem in problems):
         every.append(f"This release can plan, but not run: {', '.join(lacking)}.")
     if plan and isinstance(target, Gpus):

@@ -41,10 +41,6 @@ class Findings:
     generation: Generation | None = None
 
     @property
-    def has_tower(self) -> bool:
-        return bool(self.plan and self.plan.graph.tower)
-
-    @property
     def outcome(self) -> Outcome:
         return Outcome(self.plan, tuple(self.problems))
 
@@ -68,7 +64,7 @@ class Survey:
         if found.plan is None:
             found.problems.extend(check_target(settings, target))
         if self._to_run:
-            found.problems.extend(only_planned(settings, found.has_tower))
+            found.problems.extend(only_planned(settings))
         if self._check:
             with found.problems.gather():
                 self._check(settings)

@@ -11,17 +11,18 @@ from typing import Any
 
 from firstlight.engine.engine import Engine
 from firstlight.engine.outputs import RequestOutput
-from firstlight.engine.parsers.reasoning import thinks_first
-from firstlight.engine.request import Request, make_request
+from firstlight.engine.pictures import check_count
+from firstlight.engine.request import Request
 from firstlight.engine.startup import prepare
 from firstlight.entrypoints.progress import progress_bar
+from firstlight.entrypoints.prompts import Prompt, ReadPrompt, read_prompt
 from firstlight.errors import FirstlightError, bad_field, refusal, show
 from firstlight.inputs.chat import ChatTemplate, Message
+from firstlight.inputs.content import pictures_in
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner.report import announce
 from firstlight.settings import LoRARequest, SamplingParams, Settings
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -64,16 +65,14 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order.
 
-        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`. Every prompt is
-        checked before any runs.
+        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`, and perhaps
+        `multi_modal_data`. Every prompt is checked before any runs.
         """
         several = isinstance(prompts, list | tuple) and not (
             prompts and isinstance(prompts[0], Integral)
         )
         every: Sequence[Any] = prompts if several else [prompts]  # type: ignore[assignment]
-        return self._run(
-            [_read_prompt(prompt) for prompt in every], sampling_params, use_tqdm, lora_request
-        )
+        return self._run(list(map(read_prompt, every)), sampling_params, use_tqdm, lora_request)
 
     def chat(
         self,
@@ -87,6 +86,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
         template = self._startup.tool_template if tools else self._startup.chat_template
@@ -96,25 +96,22 @@ class LLM:
             isinstance(conversation, list | tuple) for conversation in messages
         )
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [
-            template.render(
+
+        def prompt(conversation: Any) -> ReadPrompt:
+            pictures = pictures_in(conversation)
+            check_count(self.plan, len(pictures))
+            text = template.render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables={"tools": tools or None, **(chat_template_kwargs or {})},
             )
-            for conversation in conversations
-        ]
-        return self._run(prompts, sampling_params, use_tqdm, lora_request, add_special_tokens=False)
+            return ReadPrompt(text, pictures, mm_processor_kwargs, add_special_tokens=False)
+
+        return self._run(list(map(prompt, conversations)), sampling_params, use_tqdm, lora_request)
 
     def _run(
-        self,
-        prompts: Sequence[str | Sequence[int]],
-        params: Params,
-        show_progress: bool,
-        adapters: Adapters,
-        *,
-        add_special_tokens: bool = True,
+        self, prompts: Sequence[ReadPrompt], params: Params, show_progress: bool, adapters: Adapters
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         every = zip(
@@ -123,17 +120,7 @@ class LLM:
             _one_each("lora_request", adapters, LoRARequest | None, len(prompts)),
             strict=True,
         )
-        requests = [
-            make_request(
-                self._startup,
-                prompt,
-                own,
-                add_special_tokens=add_special_tokens,
-                lora_request=adapter,
-                thinking=thinks_first(prompt, self._startup),
-            )
-            for prompt, own, adapter in every
-        ]
+        requests = [prompt.request(self._startup, own, adapter) for prompt, own, adapter in every]
         with self._lock:
             try:
                 return self._complete(requests, show_progress)
@@ -163,15 +150,3 @@ def _one_each(name: str, given: Any, kind: Any, count: int) -> Sequence[Any]:
         expected = f"one for all, or a list of {count}: one for each prompt"
         raise bad_field(name, found=show(given), expected=expected)
     return every
-
-
-def _read_prompt(prompt: Any) -> str | Sequence[int]:
-    value = prompt
-    if isinstance(prompt, Mapping) and set(prompt) <= {"prompt", "prompt_token_ids"}:
-        value = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if not isinstance(value, str | list | tuple):
-        expected = "text, token ids, or a dict with only prompt or prompt_token_ids"
-        raise bad_field("prompt", found=show(prompt), expected=expected, fix="Pass one of those.")
-    return value

@@ -13,7 +13,8 @@ from firstlight.hardware import nodes_of
 
 if TYPE_CHECKING:
     from firstlight.formats.lora import Adapter
-    from firstlight.graph.batch import Chunk, Drawn
+    from firstlight.formats.rows import Floats
+    from firstlight.graph.batch import Chunk, Drawn, View
     from firstlight.planner import Plan
 
 
@@ -28,6 +29,9 @@ class Runner(Protocol):
 
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
         """Gives a function that waits for the step's answers."""
+
+    def encode(self, view: View) -> Floats:
+        """Runs the tower, after the steps that are under way."""
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None: ...
 

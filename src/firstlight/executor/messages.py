@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from firstlight.graph.batch import Chunk, Draw, Drawn, Sampling
+from firstlight.graph.batch import Chunk, Draw, Drawn, Sampling, View
 from firstlight.planner.assignment import Assignment
 
 
@@ -42,6 +42,10 @@ class Step(_Message):
     chunks: list[Any]
 
 
+class Encode(_Message):
+    view: View
+
+
 class LoadAdapter(_Message):
     slot: int
     folder: bytes
@@ -53,6 +57,7 @@ class Done(_Message):
     drawn: list[Drawn] = []
     ports: list[int] = []
     allocated_bytes: int = 0
+    features: bytes = b""
 
 
 class Refused(_Message):
@@ -77,7 +82,7 @@ class Exited(_Message):
     status: int
 
 
-Order = Begin | Connect | Load | Step | LoadAdapter
+Order = Begin | Connect | Load | Step | Encode | LoadAdapter
 Event = Done | Refused | Beat | Crashed | Exited
 
 

@@ -86,13 +86,19 @@ class _Rank:
                 assert self._worker
                 adapter = read_adapter(Path(os.fsdecode(order.folder)), self._plan.whole_graph)
                 self._worker.load_adapter(order.slot, adapter)
-            case messages.Step():
-                assert self._worker
+            case messages.Step() | messages.Encode():
                 try:
-                    return messages.Done(self._worker.step(messages.chunks_of(order)))
+                    return self._compute(order)
                 except FirstlightError as error:  # the other ranks cannot go on without this step
                     raise RuntimeError(error.problems[0].one_line()) from None
         return messages.Done()
+
+    def _compute(self, order: messages.Step | messages.Encode) -> messages.Done:
+        assert self._worker
+        if isinstance(order, messages.Step):
+            return messages.Done(self._worker.step(messages.chunks_of(order)))
+        features = self._worker.encode(order.view)
+        return messages.Done(features=b"" if self._begin.assignment.rank else features.tobytes())
 
     def _listen(self, order: messages.Begin) -> list[int]:
         """One port to be tried by the other machines, and on rank 0 one for the rendezvous."""

@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Protocol
 
+import numpy as np
+
 from firstlight.errors import FirstlightError, Problem
 from firstlight.executor import messages
 from firstlight.executor.host import Listener
 from firstlight.executor.watch import Watch
 from firstlight.footprints.links import exchange_bytes
 from firstlight.formats.lora import Adapter
-from firstlight.graph.batch import Chunk, Drawn
+from firstlight.formats.rows import Floats
+from firstlight.graph.batch import Chunk, Drawn, View
 from firstlight.hardware import Gpus, nodes_of
 from firstlight.planner import Plan
 from firstlight.planner.assignment import Assignment
@@ -76,6 +79,10 @@ class Team:
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
         sampler = self._ask_all(messages.Step(chunks))[-self._plan.ranks.tensor]
         return lambda: sampler.result().drawn
+
+    def encode(self, view: View) -> Floats:
+        first, *_ = _results(self._ask(range(self._plan.ranks.tensor), messages.Encode(view)))
+        return np.frombuffer(first.features, np.float32).reshape(-1, self._plan.graph.given_width)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         _results(self._ask_all(messages.LoadAdapter(slot, os.fsencode(adapter.folder))))

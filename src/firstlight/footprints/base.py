@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeVar
 
-from firstlight.graph.cache import Cache
+from firstlight.graph.cache import Cache, blocks_for
 from firstlight.graph.kinds import Kind
 from firstlight.graph.ops import Buffer
 from firstlight.graph.weights import Weight
@@ -37,6 +37,7 @@ class Holding:
     experts: int  # the most that a router chooses among
     ungated_width: int  # the most that a token has of gates and what they gate
     vocab_size: int  # 0 on a rank that makes no logits
+    tower: Holding | None = None  # whose weights are also among the above
 
 
 def process_reserves(reading_bytes: int) -> dict[str, int]:
@@ -70,3 +71,20 @@ class Footprint(Protocol):
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:
         """Bounds on what cannot be counted exactly."""
+
+
+F = TypeVar("F", bound=Footprint)
+
+
+def for_tower(footprint: F, dtype: str) -> F:
+    """A tower's keys last for only one layer, so nothing is gained by rounding them to FP8."""
+    own: Any = footprint
+    return replace(own, cache_dtype=dtype)  # type: ignore[no-any-return]
+
+
+def tower_bytes(footprint: Footprint, tower: Holding, dtype: str, patches: int) -> dict[str, int]:
+    """Its working buffers, and the keys and values that its layers take turns with."""
+    own = for_tower(footprint, dtype)
+    block = max((own.block_bytes(cache) for cache, _ in tower.caches), default=0)
+    keys = round_up(blocks_for(patches) * block, 256)
+    return own.activations(tower, patches, patches) | {"keys": keys}

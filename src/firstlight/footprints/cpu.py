@@ -99,10 +99,12 @@ class CpuFootprint:
         return cache.block_elements(value_align=_WIDEST_VECTOR) * DTYPE_BYTES[self.cache_dtype]
 
     def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: tokens * b.rows_per_token * row_bytes(b.width) for b in holding.buffers}
+        sizes = {b.name: b.rows(tokens) * row_bytes(b.width) for b in holding.buffers}
         if holding.vocab_size:
             sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(holding.vocab_size)
-        sizes["scratch"] = self.threads * _scratch_bytes(holding)
+        if all(cache.causal for cache, _ in holding.caches):  # a tower uses its model's threads
+            users = filter(None, (holding, holding.tower))
+            sizes["scratch"] = self.threads * max(map(_scratch_bytes, users))
         return sizes
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:
@@ -119,4 +121,7 @@ def _scratch_bytes(holding: Holding) -> int:
         attention += 4 * BLOCK_TOKENS * (head + _ATTENTION_ROWS)
     router = 4 * round_up(4 * holding.experts, LINE_BYTES)
     sampler = 2 * round_up(4 * holding.vocab_size, LINE_BYTES)
-    return max(matmul, attention, router, sampler)
+    looked_up = max(
+        row_bytes(buffer.width) for buffer in holding.buffers if buffer.name == "residual"
+    )
+    return max(matmul, attention, router, sampler, looked_up)

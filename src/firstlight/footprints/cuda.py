@@ -72,9 +72,7 @@ class CudaFootprint:
     def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
         # An adapter's product is added in place.
         buffers = [buffer for buffer in holding.buffers if buffer.name != "expanded"]
-        sizes = {
-            b.name: tokens * b.rows_per_token * b.width * (4 if b.precise else 2) for b in buffers
-        }
+        sizes = {b.name: b.rows(tokens) * b.width * (4 if b.precise else 2) for b in buffers}
         hidden = max(buffer.width for buffer in buffers if buffer.name == "residual")
         pairs, chunks = tokens * max(b.rows_per_token for b in buffers), min(tokens, self.sequences)
         values = max((tiles.value_width(cache) for cache, _ in holding.caches), default=0)

@@ -33,7 +33,7 @@ class ReferenceFootprint:
         return cache.block_elements() * DTYPE_BYTES[self.cache_dtype]
 
     def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: 4 * tokens * b.rows_per_token * b.width for b in holding.buffers}
+        sizes = {b.name: 4 * b.rows(tokens) * b.width for b in holding.buffers}
         largest = max((math.prod(stock.weight.shape) for stock in holding.weights), default=0)
         # An op holds a few float32 copies of its weight, of its output, or of a context's keys.
         keys = length * max(buffer.width for buffer in holding.buffers)

@@ -16,7 +16,14 @@ def _open(tensors: Tensors) -> Callable[[int, int], Rows]:
     from firstlight.formats.rows import DenseRows
 
     [tensor] = tensors.values()
-    return lambda first, end: DenseRows(tensor.rows(first, end), tensor.dtype)
+
+    def read(first: int, end: int) -> Rows:
+        values = tensor.rows(first, end)
+        return DenseRows(
+            values.reshape(len(values), -1) if values.ndim > 2 else values, tensor.dtype
+        )
+
+    return read
 
 
 def dense_layout(leaf: str, shape: Shape) -> Layout:

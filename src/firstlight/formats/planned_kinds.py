@@ -21,8 +21,8 @@ AT_LOAD: dict[str, tuple[Kind, Kind | None]] = {
 def planned_kind(weight: Weight, stored: Sequence[Kind], dtype: str, at_load: str | None) -> Kind:
     if not weight.is_matrix or weight.use is Use.ROUTER:
         return Dense("float32")
-    if weight.absorbed:
-        return Dense(dtype)  # it is multiplied along the axis that groups do not follow
+    if weight.absorbed or weight.use is Use.POSITIONS:
+        return Dense(dtype)  # it is summed along the axis that groups do not follow
     if at_load and weight.use is not Use.TOWER:
         layers, vocabulary = AT_LOAD[at_load]
         return (layers if weight.use is Use.LAYER else vocabulary) or Dense(dtype)

@@ -6,7 +6,7 @@ a backend keeps, and tokens are rolled back just by starting the next chunk earl
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -60,8 +60,8 @@ class Chunk:
     """Consecutive tokens of one sequence, the first of which has index `start` in it.
 
     `blocks[i]` caches its i-th block of tokens. `positions` are three lists, one for each rope
-    axis. Each of `embeddings` replaces the table's rows from an offset onwards.
-    `adapter` is the slot of its LoRA adapter.
+    axis. Each of `embeddings` replaces the table's rows from an offset onwards, and any further
+    columns are for `Inject`. `adapter` is the slot of its LoRA adapter.
     """
 
     token_ids: Sequence[int]
@@ -77,6 +77,28 @@ class Chunk:
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+
+def given_rows(
+    chunks: Sequence[Chunk], first_column: int, width: int
+) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """Those columns of each run of embeddings, with its first row in the step."""
+    row = 0
+    for chunk in chunks:
+        for offset, given in chunk.embeddings:
+            yield row + offset, given[:, first_column : first_column + width]
+        row += len(chunk.token_ids)
+
+
+@dataclass(frozen=True)
+class View:
+    """What a tower sees at once. A channel's input is its byte times `scales` plus `shifts`."""
+
+    rgb: bytes
+    width: int
+    height: int
+    scales: tuple[float, ...]
+    shifts: tuple[float, ...]
 
 
 class Drawn(NamedTuple):

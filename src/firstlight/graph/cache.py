@@ -13,11 +13,15 @@ def blocks_for(tokens: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class KVCache:
-    """Keys and values. With a `window`, a token sees only that many, itself included."""
+    """Keys and values. With a `window`, a token sees only that many, itself included.
+
+    If it is not `causal`, a token sees all of its chunk, and nothing is kept for a later step.
+    """
 
     heads: int
     head_dim: int
     window: int | None = None
+    causal: bool = True
 
     def block_elements(self, value_align: int = 1) -> int:
         value_dim = -(-self.head_dim // value_align) * value_align
@@ -31,6 +35,7 @@ class LatentCache:
     rank: int
     rope_dim: int
     window: None = None
+    causal: bool = True
 
     @property
     def head_dim(self) -> int:

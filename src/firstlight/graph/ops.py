@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from firstlight.graph.cache import Cache, KVCache, LatentCache
 from firstlight.graph.weights import Declared, ExpertWeights, Weight
@@ -18,6 +18,10 @@ class Buffer:
     rows_per_token: int = 1
     # It stays in float32 even on a backend whose other activations have 16 bits.
     precise: bool = False
+    folds: int = 1  # how many tokens share a row
+
+    def rows(self, tokens: int) -> int:
+        return tokens * self.rows_per_token // self.folds
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,13 @@ class Angles:
 
 @dataclass(frozen=True)
 class Norm:
-    """Root-mean-square norm."""
+    """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first."""
 
     x: Buffer
     weight: Weight
     eps: float
     out: Buffer
+    bias: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,37 @@ class Linear:
     out: Buffer
     add: bool = False
     scale: float = 1.0
+    activation: Literal["gelu", "gelu_tanh"] | None = None
+
+
+@dataclass(frozen=True)
+class Interpolate:
+    """Adds a weighted sum of the table's rows. A row of `taps` has their numbers, then weights."""
+
+    table: Weight
+    taps: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Lays each run of `out.folds` rows end to end."""
+
+    x: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Inject:
+    """Where a token's embedding was given, adds to its row what was given from that column on."""
+
+    x: Buffer
+    first_column: int
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Norms each query and key head if asked, rotates them, caches, and attends causally.
+    """Norms each query and key head if asked, rotates them, caches, and attends.
 
     `qkv` holds the query heads, the key heads and the value heads, and is overwritten.
     """
@@ -178,6 +209,9 @@ Op = (
     | Angles
     | Norm
     | Linear
+    | Interpolate
+    | Fold
+    | Inject
     | Attention
     | LatentAttention
     | Route
@@ -213,8 +247,7 @@ class Graph:
     vocab_size: int
     residual: Buffer  # all that passes from one layer to the next
     max_positions: int
-    # A vision tower's weights. They are checked and planned, but no op reads them.
-    tower: tuple[Weight, ...] = ()
+    tower: Tower | None = None
     # Patterns for stored tensors that the model has no use for, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
@@ -223,13 +256,18 @@ class Graph:
     def hidden_size(self) -> int:
         return self.residual.width
 
+    @property
+    def given_width(self) -> int:
+        """Of the embeddings that a chunk may bring."""
+        return sum(own.width for own in self.tower.features) if self.tower else self.hidden_size
+
     @cached_property
     def ops(self) -> tuple[Op, ...]:
         return (*self.opening, *(op for layer in self.layers for op in layer), *self.closing)
 
     @cached_property
     def declared(self) -> tuple[Declared, ...]:
-        return declared_in(self.ops) + self.tower
+        return declared_in(self.ops) + (self.tower.graph.declared if self.tower else ())
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -248,3 +286,23 @@ class Graph:
         """How far back any layer looks, if they all stop somewhere."""
         windows = [cache.window for cache in self.caches if cache.window]
         return max(windows) if len(windows) == len(self.caches) else None
+
+
+@dataclass(frozen=True)
+class Tower:
+    """Turns one view of a picture into embeddings. Its graph's tokens are the view's patches.
+
+    They come in squares of `merge` by `merge`, each of which becomes one token of the prompt. The
+    graph finds `pixels` and `taps` filled in, and leaves `features`, to be laid side by side.
+    """
+
+    graph: Graph
+    pixels: Buffer
+    taps: Buffer
+    features: tuple[Buffer, ...]
+    patch: int  # its side, in pixels
+    merge: int
+    side: int  # of the table of positions, in patches
+    placeholder: int  # the token that stands for a feature
+    # It takes only tiles of the table's size, and their tokens have positions as text does.
+    is_tiled: bool

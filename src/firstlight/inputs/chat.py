@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from firstlight.checkpoint import Config, read_json, read_text
 from firstlight.errors import FirstlightError, RequestError, bad_field, refusal, show
+from firstlight.inputs.content import content_parts, content_text
 
 Message = Mapping[str, Any]
 
@@ -40,23 +42,6 @@ def find_template(
     return _in_config(tokenizer_config, name) or _in_config(older, name)
 
 
-def content_text(content: Any, where: str = "content") -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        fix = "Send the message's text as a string."
-        raise bad_field(where, found=show(content), expected="text or a list of parts", fix=fix)
-    texts = []
-    for part in content:
-        is_text = isinstance(part, Mapping) and part.get("type") == "text"
-        text = part.get("text") if is_text else part
-        if not isinstance(text, str):
-            fix = "This model reads only text: remove other parts."
-            raise bad_field(where, found=show(part), expected="a part of type text", fix=fix)
-        texts.append(text)
-    return "\n".join(texts)
-
-
 def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     """Clients send arguments as JSON text, and templates want the object."""
     try:
@@ -70,7 +55,9 @@ def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     return [{**call, "function": {**function, "arguments": own}} for call, function, own in every]
 
 
-def _normalise(messages: Sequence[Message], knows_developer: bool) -> list[dict[str, Any]]:
+def _normalise(
+    messages: Sequence[Message], knows_developer: bool, needs_parts: bool
+) -> list[dict[str, Any]]:
     fix = 'Send a list such as [{"role": "user", "content": "Hello"}].'
     if not isinstance(messages, list | tuple) or not messages:
         raise bad_field("messages", found=show(messages), expected="one or more messages", fix=fix)
@@ -82,7 +69,9 @@ def _normalise(messages: Sequence[Message], knows_developer: bool) -> list[dict[
         if message.get("content") is None and message["role"] != "assistant":
             raise bad_field(where, found=show(message), expected="a message with content", fix=fix)
         present = {key: value for key, value in message.items() if value is not None}
-        present["content"] = content_text(message.get("content"), f"{where}.content")
+        parts = content_parts(message.get("content"), f"{where}.content")
+        is_plain = not needs_parts and all("text" in part for part in parts)
+        present["content"] = content_text(parts) if is_plain else parts
         if calls := present.pop("tool_calls", None):
             present["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
         if reasoning := present.get("reasoning") or present.get("reasoning_content"):
@@ -117,6 +106,28 @@ class ChatTemplate:
     @property
     def exists(self) -> bool:
         return self._template is not None
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates look for parts within a string, and so drop its text."""
+
+        def shows(content: Any) -> bool:
+            try:
+                return _CONTINUE_HERE in self._render(
+                    [{"role": "user", "content": content}], True, {}
+                )
+            except Exception:
+                return False
+
+        return not shows(_CONTINUE_HERE) and shows(content_parts(_CONTINUE_HERE))
+
+    def _render(
+        self, messages: Any, add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
+        assert self._template
+        context = {"tools": None, "documents": None, **self.variables, **variables}
+        context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        return self._template.render(context)
 
     def check(self) -> None:
         """Refuses a template that can render no simple conversation."""
@@ -153,13 +164,12 @@ class ChatTemplate:
                 expected="only one of them",
                 fix="Set add_generation_prompt to false.",
             )
-        plain = _normalise(messages, knows_developer="developer" in (self.source or ""))
+        plain = _normalise(messages, "developer" in (self.source or ""), self._needs_parts)
         if continue_final_message:
-            plain[-1]["content"] += _CONTINUE_HERE
-        context = {"tools": None, "documents": None, **self.variables, **(variables or {})}
-        context |= {"messages": plain, "add_generation_prompt": add_generation_prompt}
+            is_text = isinstance(plain[-1]["content"], str)
+            plain[-1]["content"] += _CONTINUE_HERE if is_text else content_parts(_CONTINUE_HERE)
         try:
-            text = self._template.render(context)
+            text = self._render(plain, add_generation_prompt, variables or {})
             return text[: text.rindex(_CONTINUE_HERE)] if continue_final_message else text
         except Exception as error:  # a template is a program, and can fail in any way
             raise bad_field(

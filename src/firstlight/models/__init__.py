@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from firstlight.checkpoint import Config
 from firstlight.errors import refusal, show
-from firstlight.graph.ops import Graph
-from firstlight.models import deepseek, granite, llama, mistral, qwen, qwen_moe, qwen_vl
+from firstlight.graph.ops import Graph, Inject
+from firstlight.models import deepseek, granite, llama, mistral, qwen, qwen_moe, qwen_vl, smolvlm
 from firstlight.models.decoder import Decoder
 
 # By model_type: the one architecture of that type that generates text, and its builder.
@@ -24,6 +24,8 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen_moe.qwen3_moe),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl),
     "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", qwen_vl.qwen3_vl_moe),
+    "idefics3": ("Idefics3ForConditionalGeneration", smolvlm.smolvlm),
+    "smolvlm": ("SmolVLMForConditionalGeneration", smolvlm.smolvlm),
     "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
     "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
@@ -48,6 +50,9 @@ def build_graph(config: Config, stored: Iterable[str] = ()) -> Graph:
 def without_tower(graph: Graph) -> Graph:
     if not graph.tower:
         return graph
-    roots = {".".join(weight.parts[0].modules[0].split(".")[:2]) for weight in graph.tower}
+    roots = {
+        ".".join(weight.parts[0].modules[0].split(".")[:2]) for weight in graph.tower.graph.weights
+    }
     unused = [(re.escape(root) + r"\..*", "only the language model is wanted") for root in roots]
-    return replace(graph, tower=(), unused=(*graph.unused, *unused))
+    layers = tuple(tuple(op for op in own if not isinstance(op, Inject)) for own in graph.layers)
+    return replace(graph, layers=layers, tower=None, unused=(*graph.unused, *unused))

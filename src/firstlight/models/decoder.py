@@ -12,10 +12,12 @@ from firstlight.graph.ops import (
     Buffer,
     Embed,
     Graph,
+    Inject,
     KeepDrawn,
     Logits,
     Norm,
     Op,
+    Tower,
 )
 from firstlight.graph.weights import Part, Split, Use, Weight
 from firstlight.models.parts import linear, matrix, vector
@@ -55,7 +57,7 @@ class Decoder:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     root: str = "model"  # the module that holds the embeddings and the layers
-    tower: Sequence[Weight] = ()
+    tower: Tower | None = None
 
     def __post_init__(self) -> None:
         config = self.config
@@ -65,7 +67,8 @@ class Decoder:
         if config.text("hidden_act", "silu") not in ("silu", "swish"):
             raise config.refuse("hidden_act", "silu", "Choose a model that uses it.")
         rotated, value_dim = self.head_dims()
-        self.angles, self.max_positions = read_rope(config, rotated)
+        three_axes = bool(self.tower and not self.tower.is_tiled)
+        self.angles, self.max_positions = read_rope(config, rotated, three_axes)
         self.residual = Buffer("residual", self.hidden, precise=True)
         self.normed = Buffer("normed", self.hidden)
         self.attended = Buffer("attended", self.heads * value_dim)
@@ -153,11 +156,16 @@ class Decoder:
             prefix = f"{self.root}.layers.{index}"
             ops: list[Op] = [self.norm(f"{prefix}.input_layernorm")]
             ops += self.attention(f"{prefix}.self_attn", index)
-            if index == layers - 1:
-                # Once the last keys are cached, a row matters only if a token is drawn from it.
+            after: list[Op] = []
+            if self.tower and index + 1 < len(self.tower.features):
+                after.append(Inject(self.residual, (index + 1) * self.hidden))
+            # Once the last keys are cached, a row matters only if a token is drawn from it.
+            if index == layers - 1 and after:
+                after.append(KeepDrawn((self.residual,)))
+            elif index == layers - 1:
                 ops.insert(-1, KeepDrawn((self.residual, self.attended)))
             ops.append(self.norm(f"{prefix}.post_attention_layernorm"))
-            return (*ops, *self.feed_forward(prefix, index))
+            return (*ops, *self.feed_forward(prefix, index), *after)
 
         return Graph(
             opening=(Embed(embedding, self.residual, self.embedding_scale), self.angles),
@@ -166,7 +174,7 @@ class Decoder:
             vocab_size=vocab,
             residual=self.residual,
             max_positions=self.max_positions,
-            tower=tuple(self.tower),
+            tower=self.tower,
             unused=tuple(self.unused()),
             notes=tuple(notes),
         )

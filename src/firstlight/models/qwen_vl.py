@@ -1,65 +1,77 @@
-"""Qwen3-VL, dense and MoE: Qwen3 under another root, and the weights of a vision tower."""
+"""Qwen3-VL, dense and MoE: Qwen3 with rope on three axes, and a tower that feeds several layers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from firstlight.checkpoint import Config
-from firstlight.graph.weights import Part, Use, Weight
+from firstlight.graph.ops import Buffer, Fold, Op, Tower
 from firstlight.models.decoder import MAX_LAYERS, Decoder
+from firstlight.models.encoder import Encoder
 from firstlight.models.qwen import qwen3
 from firstlight.models.qwen_moe import qwen3_moe
 
 _ROOT = "model.visual"
 
 
-def _layer(module: str, *shape: int) -> Iterator[Weight]:
-    for leaf, own in (("weight", shape), ("bias", shape[:1])):
-        yield Weight((Part((f"{_ROOT}.{module}",), leaf, own),), use=Use.TOWER)
+def _merger(encoder: Encoder, module: str, norms_folded: bool, out: Buffer) -> tuple[Op, ...]:
+    residual, folded, hidden = encoder.residual, *map(encoder.folded, ("folded", "merging"))
+    before: tuple[Op, Op]
+    if norms_folded:
+        raw = encoder.folded("folded residual", precise=True)
+        before = Fold(residual, raw), encoder.norm(f"{module}.norm", raw, folded)
+    else:
+        before = (
+            encoder.norm(f"{module}.norm", residual, encoder.normed),
+            Fold(encoder.normed, folded),
+        )
+    up = replace(encoder.linear(f"{module}.linear_fc1", folded, hidden), activation="gelu")
+    return (*before, up, encoder.linear(f"{module}.linear_fc2", hidden, out))
 
 
-def _tower(config: Config) -> Iterator[Weight]:
-    hidden, width = config.count("hidden_size"), config.count("intermediate_size")
-    depth, patch = config.count("depth", high=MAX_LAYERS), config.count("patch_size", high=256)
-    frames = config.count("temporal_patch_size", high=256)
-    merged = hidden * config.count("spatial_merge_size", high=256) ** 2
+def _tower(config: Config, width: int, placeholder: int) -> Tower:
+    depth, places = config.count("depth", high=MAX_LAYERS), config.count("num_position_embeddings")
+    if math.isqrt(places) ** 2 != places:
+        raise config.refuse("num_position_embeddings", "a square")
+    config.count("out_hidden_size", low=width, high=width)
+    merge = config.count("spatial_merge_size", high=256)
+    encoder = Encoder(config, "num_heads", merge, math.isqrt(places), eps=1e-6)
 
     def is_layers(value: Any) -> bool:
-        return (
-            isinstance(value, list)
-            and len(value) <= MAX_LAYERS
-            and all(type(layer) is int and layer >= 0 for layer in value)
-        )
+        whole = isinstance(value, list) and all(type(n) is int and 0 <= n < depth for n in value)
+        return whole and value == sorted(set(value))
 
-    def merger(module: str, normed: int) -> Iterator[Weight]:
-        yield from _layer(f"{module}.norm", normed)
-        yield from _layer(f"{module}.linear_fc1", merged, merged)
-        yield from _layer(f"{module}.linear_fc2", config.count("out_hidden_size"), merged)
-
-    channels = config.count("in_channels", 3, high=256)
-    yield from _layer("patch_embed.proj", hidden, channels, frames, patch, patch)
-    yield next(_layer("pos_embed", config.count("num_position_embeddings"), hidden))
-    for block in (f"blocks.{index}" for index in range(depth)):
-        yield from _layer(f"{block}.norm1", hidden)
-        yield from _layer(f"{block}.attn.qkv", 3 * hidden, hidden)
-        yield from _layer(f"{block}.attn.proj", hidden, hidden)
-        yield from _layer(f"{block}.norm2", hidden)
-        yield from _layer(f"{block}.mlp.linear_fc1", width, hidden)
-        yield from _layer(f"{block}.mlp.linear_fc2", hidden, width)
-    yield from merger("merger", hidden)
-    taps = config.read("deepstack_visual_indexes", [8, 16, 24], is_layers, "a list of layers")
-    for index in range(len(taps)):
-        yield from merger(f"deepstack_merger_list.{index}", merged)
+    config = config.over({"deepstack_visual_indexes": [8, 16, 24]})
+    taps = config.read("deepstack_visual_indexes", None, is_layers, "a rising list of its layers")
+    features = [encoder.folded(f"features {n}", width, precise=True) for n in range(1 + len(taps))]
+    layers = []
+    for index in range(depth):
+        at = f"{_ROOT}.blocks.{index}"
+        norms, mlp = ([f"{at}.{name}{n}" for n in (1, 2)] for name in ("norm", "mlp.linear_fc"))
+        layers.append(encoder.block(norms, [f"{at}.attn.qkv"], f"{at}.attn.proj", mlp))
+        if index in taps:
+            module = f"{_ROOT}.deepstack_merger_list.{taps.index(index)}"
+            layers.append(_merger(encoder, module, True, features[1 + taps.index(index)]))
+    layers.append(_merger(encoder, f"{_ROOT}.merger", False, features[0]))
+    return encoder.tower(
+        (f"{_ROOT}.patch_embed.proj", f"{_ROOT}.pos_embed"),
+        [config.count("temporal_patch_size", high=256)],
+        config.section("rope_parameters").number("rope_theta", 10_000.0),
+        layers,
+        features,
+        placeholder,
+    )
 
 
 def _qwen3_vl(config: Config, language: Callable[[Config], Decoder], **fixed: Any) -> Decoder:
-    """Text has one position on all three axes of the multimodal rope, so it needs only Qwen3's."""
     text = config.section("text_config")
     tied = config.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
     decoder = language(text.with_values(tie_word_embeddings=tied, **fixed))
-    tower = list(_tower(config.section("vision_config")))
+    placeholder = config.count("image_token_id", 151_655, low=0)
+    tower = _tower(config.section("vision_config"), decoder.hidden, placeholder)
     return replace(decoder, root="model.language_model", tower=tower)
 
 

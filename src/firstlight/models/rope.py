@@ -10,7 +10,7 @@ from firstlight.graph.ops import Angles, Buffer
 MAX_POSITIONS = 2**30
 
 
-def read_rope(config: Config, head_dim: int) -> tuple[Angles, int]:
+def read_rope(config: Config, head_dim: int, three_axes: bool = False) -> tuple[Angles, int]:
     """The op that computes the angles, and how many positions the model was made for."""
     rope = _section(config)
     if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
@@ -43,9 +43,19 @@ def read_rope(config: Config, head_dim: int) -> tuple[Angles, int]:
         case _:
             fix = "Remove the scaling to serve the model at its original length."
             raise rope.refuse(key, "default, linear, llama3 or yarn", fix)
-    axes = (0,) * len(frequencies)
+    axes = _axes(rope, len(frequencies)) if three_axes else (0,) * len(frequencies)
     angles = Angles(tuple(frequencies), axes, scale, Buffer("angles", head_dim, precise=True))
     return angles, min(positions, MAX_POSITIONS)
+
+
+def _axes(rope: Config, pairs: int) -> tuple[int, ...]:
+    """Time, height and width take turns, and time gets whatever the other two leave."""
+
+    def test(value: object) -> bool:
+        return isinstance(value, list) and list(map(type, value)) == [int] * 3
+
+    shares = rope.read("mrope_section", [24, 20, 20], test, "three whole numbers")
+    return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs))
 
 
 def _type_key(rope: Config) -> str:

@@ -51,6 +51,7 @@ class Assignment:
     dtype: str
     quantization: str | None
     is_dummy: bool
+    has_tower: bool
     memory: Memory
     adapter_slots: AdapterSlots | None
     # Its footprint is one of these.
@@ -69,6 +70,7 @@ class Assignment:
             plan.binding.dtype,
             settings.quantization,
             settings.load_format == "dummy",
+            plan.graph.tower is not None,
             plan.fit.ranks[rank],
             plan.adapter_slots,
             own if isinstance(own, CpuFootprint) else None,
@@ -79,10 +81,8 @@ class Assignment:
     def rank_plan(self, source: Source) -> RankPlan:
         config = read_json(source.folder / "config.json").overridden(self.overrides)
         stored = {} if self.is_dummy else source.read_headers()
-        whole, settings = (
-            without_tower(build_graph(config, stored)),
-            read_quantization(source.folder, config),
-        )
+        whole, settings = build_graph(config, stored), read_quantization(source.folder, config)
+        whole = whole if self.has_tower else without_tower(whole)
         stored_format = read_format(settings)
         if self.is_dummy:
             contents = assume(whole, config, settings, stored_format)

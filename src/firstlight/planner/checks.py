@@ -84,11 +84,12 @@ def check_tiles(graph: Graph, binding: Binding, card: Card) -> Iterator[Problem]
         return
     limit, sizes = tiles.shared_limit(card.capability), (False, True)
     kinds = {held.kind for runs in binding.held.values() for held in runs}
+    caches = (*graph.caches, *(graph.tower.graph.caches if graph.tower else ()))
     needs = {
         f"attention on heads of {cache.head_dim}": max(
             tiles.attention_tile(cache, few, card.capability).shared_bytes for few in sizes
         )
-        for cache in {cache.head_dim: cache for cache in graph.caches}.values()
+        for cache in {cache.head_dim: cache for cache in caches}.values()
     }
     for kind, few, stacked in product(kinds, sizes, sizes):
         needs[f"a product of {kind}"] = max(
@@ -165,7 +166,7 @@ def check_quantization(settings: Settings, stored: Format) -> Iterator[Problem]:
         )
 
 
-def only_planned(settings: Settings, has_tower: bool) -> Iterator[Problem]:
+def only_planned(settings: Settings) -> Iterator[Problem]:
     """What this release plans but has no means to run."""
 
     def lacking(what: str, fix: str, **changes: object) -> Problem:
@@ -178,5 +179,3 @@ def only_planned(settings: Settings, has_tower: bool) -> Iterator[Problem]:
         yield lacking(what, fix, distributed_executor_backend=None)
     if settings.enable_sleep_mode:
         yield lacking("sleep mode", "Leave --enable-sleep-mode out.", enable_sleep_mode=None)
-    if has_tower:
-        yield lacking("a vision tower", "Add --language-model-only.", language_model_only=True)

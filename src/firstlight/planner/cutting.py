@@ -9,9 +9,10 @@ from typing import Any
 
 from firstlight.formats.binding import Held
 from firstlight.graph import ops
-from firstlight.graph.cache import KVCache
 from firstlight.graph.weights import Cut, Declared, ExpertWeights, Part, Weight
 from firstlight.planner.dealing import EXPERTS, HEADS, VOCAB, Holds
+
+_ON_EVERY_RANK = (ops.Sum, ops.Embed, ops.Angles, ops.Inject, ops.KeepDrawn, ops.Logits)
 
 
 class Cutter:
@@ -54,7 +55,10 @@ class Cutter:
         shape = tuple(
             units * split.unit if a == split.axis else n for a, n in enumerate(part.shape)
         )
-        cut = Cut(split.axis, first * split.unit, part.shape) if shape != part.shape else None
+        cut = part.cut
+        if shape != part.shape:
+            cut = cut or Cut(split.axis, 0, part.shape)
+            cut = replace(cut, first=cut.first + first * split.unit)
         return Part(part.modules, part.leaf, shape, split, part.fused, cut)
 
     def _weight(self, weight: Weight) -> Weight:
@@ -117,7 +121,7 @@ class Cutter:
             case ops.Attention():
                 heads = fields["heads"] = len(self._shares[HEADS])
                 keys = -(-heads * op.cache.heads // op.heads)
-                fields["cache"] = KVCache(keys, op.cache.head_dim, op.cache.window)
+                fields["cache"] = replace(op.cache, heads=keys)
             case ops.Linear(add=True):
                 split = op.weight.parts[0].split
                 if split and self._shares[split.group].start:
@@ -134,7 +138,7 @@ class Cutter:
                     [op.weight] if isinstance(op, ops.Linear) else [op.down[0]][: len(op.down)]
                 )
                 is_needed = any(math.prod(weight.shape) for weight in weights)
-            elif isinstance(op, ops.Sum | ops.Embed | ops.Angles | ops.KeepDrawn | ops.Logits):
+            elif isinstance(op, _ON_EVERY_RANK):
                 is_needed = True
             else:
                 is_needed = op.out in wanted

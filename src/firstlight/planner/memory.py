@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from firstlight.errors import Problem, size_text
 from firstlight.footprints import CudaFootprint, Footprint
-from firstlight.footprints.base import Holding
+from firstlight.footprints.base import Holding, tower_bytes
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
+from firstlight.inputs.framing import Framing
 from firstlight.planner.placement import Device, Placement
 from firstlight.settings import Settings
 
@@ -22,6 +23,7 @@ from firstlight.settings import Settings
 _STEP_TOKENS = (2048, 1024, 512, 256, 128, 64, 32)
 # Smaller steps are slower, so a context that nobody asked for must gain this much from one.
 _WORTH_A_SMALLER_STEP = 1.1
+_KEPT_FEATURES = 8192
 MIN_MODEL_LEN = 2
 # What a refusal reckons with, and a suggestion aims for, where the length was left unset.
 USEFUL_LENGTH = 2048
@@ -42,6 +44,9 @@ class Memory:
     # Ranks that share a device each get what they use, and an equal part of what is left.
     budget_bytes: int
     token_bytes: float  # of weights, read to decode one token
+    encoder: dict[str, int]  # the working buffers of a vision tower
+    view_tokens: int  # the most that it makes at once
+    kept_tokens: int  # of its features, which the engine keeps for reuse
 
     @property
     def cache_bytes(self) -> int:
@@ -49,7 +54,7 @@ class Memory:
 
     @property
     def activation_bytes(self) -> int:
-        return sum(self.activations.values())
+        return sum(self.activations.values()) + sum(self.encoder.values())
 
     @property
     def reserve_bytes(self) -> int:
@@ -112,6 +117,7 @@ class Fitter:
         seats: Sequence[Seat],
         placement: Placement,
         links: Mapping[str, int],
+        framing: Framing | None,
     ) -> None:
         self.settings, self.graph, self.seats, self.placement = settings, graph, seats, placement
         footprint, holdings = seats[0].footprint, {seat.holding for seat in seats}
@@ -125,6 +131,14 @@ class Fitter:
         self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in holdings}
         self.block = {h: sum(n * footprint.block_bytes(c) for c, n in h.caches) for h in holdings}
         self.wanted = min(settings.max_model_len or graph.max_positions, graph.max_positions)
+        self.dtype, self.view_tokens, self.kept_tokens = binding.dtype, 0, 0
+        if framing:
+            self.view_tokens = min(framing.view_tokens, self.wanted)
+            in_a_prompt = min(settings.max_images * framing.picture_tokens, self.wanted)
+            self.kept_tokens = max(self.view_tokens, min(in_a_prompt, _KEPT_FEATURES))
+            if not self.on_cards:
+                self.reserves["picture features"] = 4 * self.kept_tokens * graph.given_width
+        self.encoder = cache(self._encoder)
         self.notes: list[str] = []
         self.seated: dict[Device, Counter[Seat]] = {}
         for seat, index in zip(seats, placement.of_rank, strict=True):
@@ -154,7 +168,14 @@ class Fitter:
         return seat.footprint.activations(seat.holding, step_tokens, self.wanted)
 
     def _working(self, seat: Seat, step_tokens: int) -> int:
-        return sum((self.activations(seat, step_tokens) | self.reserves).values())
+        parts = (self.activations(seat, step_tokens), self.encoder(seat), self.reserves)
+        return sum(sum(sizes.values()) for sizes in parts)
+
+    def _encoder(self, seat: Seat) -> dict[str, int]:
+        if not (self.graph.tower and seat.holding.tower):
+            return {}
+        patches = self.view_tokens * self.graph.tower.merge**2
+        return tower_bytes(seat.footprint, seat.holding.tower, self.dtype, patches)
 
     def _need(self, device: Device, step_tokens: int, blocks: int) -> _Need:
         seats = self.seated[device].items()
@@ -241,6 +262,9 @@ class Fitter:
                 reserves=self.reserves,
                 budget_bytes=max(0, total + spare[self.placement.devices[device]]),
                 token_bytes=float(self.read[own]),
+                encoder=self.encoder(seat),
+                view_tokens=self.view_tokens,
+                kept_tokens=self.kept_tokens,
             )
 
         return tuple(map(memory, self.seats, self.placement.of_rank))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from firstlight.checkpoint import Config, StoredTensor
-from firstlight.errors import Problem, Problems, counted
+from firstlight.errors import FirstlightError, Problem, Problems, counted
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
 from firstlight.footprints.base import TORCH_RESERVE, round_up
 from firstlight.footprints.links import exchange_bytes
@@ -18,6 +18,7 @@ from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
+from firstlight.inputs.framing import Framing, read_framing, read_processor
 from firstlight.models import build_graph, without_tower
 from firstlight.planner import checks
 from firstlight.planner.dealing import Ranks, has_ordered_inputs
@@ -38,6 +39,7 @@ class Plan:
     adapter_slots: AdapterSlots | None
     fit: Fit
     notes: tuple[str, ...]
+    framing: Framing | None
 
     @property
     def memory(self) -> Memory:
@@ -71,6 +73,7 @@ class Planner:
     def __init__(
         self, config: Config, quantization: Config, stored: Mapping[str, StoredTensor] | None
     ) -> None:
+        self._processor = cache(lambda: read_processor(config.path.parent))
         self._config, self._quantization, self._stored = config, quantization, stored
         self._problems = Problems()
         self._graph = self._format = None
@@ -107,6 +110,12 @@ class Planner:
         binding, dealer = self._bind(settings.wants_images, dtype, quantization)
         if isinstance(target, Gpus):
             problems += checks.check_tiles(graph, binding, target.card)
+        framing = None
+        if graph.tower:
+            try:
+                framing = read_framing(graph.tower, self._processor(), settings.mm_processor_kwargs)
+            except FirstlightError as error:
+                return Outcome(None, (*mismatches, *problems, *error.problems))
         ranks = _ranks(settings)
         holdings, slots = dealer.holdings(ranks), _adapter_slots(settings, adapter_rank)
         if slots:
@@ -119,14 +128,16 @@ class Planner:
             footprint = cache(lambda cores: _footprint(settings, dtype, target, max(1, cores)))
             seats = list(map(Seat, holdings, map(footprint, shares)))
             links = _link_reserves(graph, ranks, target, len(crowds))
-            return Fitter(settings, graph, binding, seats, placement, links).fit()
+            return Fitter(settings, graph, binding, seats, placement, links, framing).fit()
 
         if not (fits := list(map(fitted, placements(target, ranks)))):
             return Outcome(None, (*mismatches, *problems))
         fit = next((fit for fit in fits if not fit.problem), fits[-1])
         notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, fit, slots))
+        if graph.tower and not self._processor().values:
+            notes += ("There is no preprocessor_config.json, so pictures get the usual settings.",)
         model_type = self._config.text("model_type")
-        plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes)
+        plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes, framing)
         return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))
 
     def _read_model(self, with_tower: bool) -> tuple[Graph, Contents | None, list[Problem]]:

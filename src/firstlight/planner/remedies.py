@@ -24,6 +24,7 @@ _SHORTER = {"max_model_len": None}
 _FP8_CACHE = {"kv_cache_dtype": "fp8"}
 _INT8, _INT4 = {"quantization": "int8"}, {"quantization": "int4"}
 _TEXT_ONLY = {"language_model_only": True}
+_MODEST_PIXELS = 2**21  # a 1080p screen
 # Limits that cost no quality to lift.
 _LIMITS = ("max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization")
 
@@ -109,7 +110,13 @@ class _Search:
             weights += [
                 {**weights[-1], **bits} for bits in (_INT8, _INT4)[bool(base.quantization) :]
             ]
-        towers: list[Changes] = [{}, _TEXT_ONLY] if self._plan.graph.tower else [{}]
+        towers: list[Changes] = [{}]
+        if framing := self._plan.framing:
+            if framing.view_tokens * framing.cell**2 > _MODEST_PIXELS:
+                smaller = {**(base.mm_processor_kwargs or {}), "max_pixels": _MODEST_PIXELS}
+                contexts += [{**context, "mm_processor_kwargs": smaller} for context in contexts]
+                contexts.sort(key=lambda context: ("kv_cache_dtype" in context, len(context)))
+            towers.append(_TEXT_ONLY)
         return ({**t, **w, **c} for t in towers for w in weights for c in contexts)
 
     def _lifts(self) -> list[Changes]:

@@ -34,6 +34,7 @@ _PARTS = {
     "weights": ("#", "34"),
     "cache": ("=", "32"),
     "activations": ("+", "33"),
+    "encoder": ("%", "36"),
     "reserves": ("~", "35"),
 }
 
@@ -43,6 +44,7 @@ class _Device(NamedTuple):
     weights: int
     cache: int
     activations: int
+    encoder: int
     reserves: int
 
 
@@ -103,10 +105,20 @@ def _devices(plan: Plan) -> dict[Device, _Device]:
     for rank, device in zip(
         plan.fit.ranks, (placement.devices[d] for d in placement.of_rank), strict=True
     ):
-        so_far = found.get(device, _Device(device.total_bytes - device.free_bytes, 0, 0, 0, 0))
-        own = (0, rank.weights_bytes, rank.cache_bytes, rank.activation_bytes, rank.reserve_bytes)
+        so_far = found.get(device, _Device(device.total_bytes - device.free_bytes, 0, 0, 0, 0, 0))
+        working = (sum(sizes.values()) for sizes in (rank.activations, rank.encoder, rank.reserves))
+        own = (0, rank.weights_bytes, rank.cache_bytes, *working)
         found[device] = _Device(*map(operator.add, so_far, own))
     return found
+
+
+def _pictures(plan: Plan) -> str:
+    if not (framing := plan.framing):
+        return ""
+    tokens = min(framing.picture_tokens, plan.memory.max_model_len)
+    return (
+        f"pictures of up to {tokens:,} tokens, or {tokens * framing.cell**2 / 1e6:.2g} megapixels"
+    )
 
 
 def _span(sizes: Iterable[int]) -> str:
@@ -222,13 +234,15 @@ class _Page:
             "weights": f"{kinds}, {bits:.2f} bits each",
             "cache": f"{memory.blocks * BLOCK_TOKENS:,} tokens in {plan.footprint.cache_dtype}",
             "activations": f"{memory.step_tokens:,} tokens a step",
+            "encoder": _pictures(plan),
             "reserves": ", ".join(f"{n} {b // 2**20:,} MiB" for n, b in memory.reserves.items()),
         }
         budgets: Counter[int] = Counter()
         for rank, device in zip(plan.fit.ranks, plan.fit.placement.of_rank, strict=True):
             budgets[device] += rank.budget_bytes
-        if not devices[0].others:
-            del remarks["others"]
+        for part in ("others", "encoder"):
+            if not getattr(devices[0], part):
+                del remarks[part]
         rows = [(part, _span(getattr(d, part) for d in devices), remarks[part]) for part in remarks]
         within = f"of a budget of {_span(budgets.values())}"
         rows.append(("total", _span(sum(d) - d.others for d in devices), within))

@@ -12,7 +12,7 @@ from firstlight.formats.binding import Binding
 from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.kinds import Dense
-from firstlight.graph.weights import Declared, Weight
+from firstlight.graph.weights import Declared
 from firstlight.planner.cutting import Cutter
 from firstlight.planner.dealing import EXPERTS, VOCAB, Holds, Ranks, deal_groups, stage_layers
 
@@ -25,7 +25,6 @@ class _Section:
 
     blocks: tuple[Block, ...]
     held: Holds
-    tower: tuple[Weight, ...] = ()
 
     @cached_property
     def every_op(self) -> Block:
@@ -37,7 +36,8 @@ class _Section:
             for runs in self.held.values()
             for weight, experts, kind in runs
         )
-        return weights, tuple(tuple(vars(own).values()) for own in ops.caches_in(self.every_op))
+        caches = tuple(tuple(vars(own).values()) for own in ops.caches_in(self.every_op))
+        return weights, caches, ops.buffers_in(self.every_op)
 
     @cached_property
     def stock(self) -> list[Stock]:
@@ -65,20 +65,30 @@ class Dealer:
         self._samples = [alike.setdefault(layer.likeness(), layer) for layer in self._layers]
         self._ends, self._dealt = cache(self._ends_of_stage), cache(self._deal)
         self.holdings = cache(self._holdings)
+        # The ranks of the first stage share it, as they do any layer.
+        self._tower = Dealer(graph.tower.graph, binding) if graph.tower else None
 
     def rank_graph(self, ranks: Ranks, rank: int) -> tuple[ops.Graph, Binding]:
         ends, *layers = (
             self._cut(s, ranks, shares) for s, shares in self._shares(self._layers, ranks, rank)
         )
         opening, closing = ends.blocks
+        held = {own: runs for section in (ends, *layers) for own, runs in section.held.items()}
+        tower = self._graph.tower
+        if tower and self._tower:
+            # A later stage keeps none of its ops, but still has to know what it makes.
+            cut = replace(tower.graph, opening=(), layers=())
+            if rank < ranks.tensor:
+                cut, binding = self._tower.rank_graph(Ranks(ranks.tensor), rank)
+                held |= binding.held
+            tower = replace(tower, graph=cut)
         graph = replace(
             self._graph,
             opening=opening,
             layers=tuple(layer.blocks[0] for layer in layers),
             closing=closing,
-            tower=ends.tower,
+            tower=tower,
         )
-        held = {own: runs for section in (ends, *layers) for own, runs in section.held.items()}
         return graph, replace(self._binding, held=held)
 
     def _holdings(self, ranks: Ranks) -> list[Holding]:
@@ -95,17 +105,21 @@ class Dealer:
             return pieces[key]
 
         every = (self._shares(self._samples, ranks, rank) for rank in range(ranks.count))
-        return [gather(frozenset(Counter(piece(*one) for one in own).items())) for own in every]
+        found = [gather(frozenset(Counter(piece(*one) for one in own).items())) for own in every]
+        if self._tower:
+            towers = self._tower.holdings(Ranks(ranks.tensor))
+            found[: ranks.tensor] = map(cache(_with_tower), found, towers)
+        return found
 
-    def _section(self, blocks: tuple[Block, ...], tower: tuple[Weight, ...] = ()) -> _Section:
-        declared = (*ops.declared_in(op for block in blocks for op in block), *tower)
-        return _Section(blocks, {own: self._binding.held[own] for own in declared}, tower)
+    def _section(self, blocks: tuple[Block, ...]) -> _Section:
+        declared = ops.declared_in(op for block in blocks for op in block)
+        return _Section(blocks, {own: self._binding.held[own] for own in declared})
 
     def _ends_of_stage(self, is_first: bool, is_last: bool) -> _Section:
         """One section, so that a tied table is held once."""
         graph = self._graph
         opening = tuple(op for op in graph.opening if is_first or isinstance(op, ops.Angles))
-        return self._section((opening, graph.closing * is_last), graph.tower * is_first)
+        return self._section((opening, graph.closing * is_last))
 
     def _deal(self, section: _Section, ranks: Ranks) -> dict[str, tuple[list[range], int]]:
         """Each group's shares, and how far they move round from one layer to the next, so that
@@ -127,14 +141,13 @@ class Dealer:
             )
 
     def _cut(self, section: _Section, ranks: Ranks, shares: Mapping[str, range]) -> _Section:
-        if ranks.tensor == 1:
+        if not shares:
             return section
         vocabulary, _ = self._dealt(section, ranks).get(VOCAB, ([], 0))
         cutter = Cutter(section.held, shares, self._graph.residual, [s.stop for s in vocabulary])
         blocks = tuple(map(cutter.cut, section.blocks))
-        tower = tuple(map(cutter.declared, section.tower))
-        used = (*ops.declared_in(op for block in blocks for op in block), *tower)
-        return _Section(blocks, {own: cutter.held[own] for own in used}, tower)
+        used = ops.declared_in(op for block in blocks for op in block)
+        return _Section(blocks, {own: cutter.held[own] for own in used})
 
     def _gather(self, pieces: Mapping[_Section, int]) -> Holding:
         every_op = [op for piece in pieces for op in piece.every_op]
@@ -158,6 +171,11 @@ def _ungated_width(op: ops.Op) -> int:
     if isinstance(op, ops.Experts):
         return 2 * op.hidden.width * op.hidden.rows_per_token
     return 2 * op.out.width if isinstance(op, ops.Linear) and op.weight.gated else 0
+
+
+def _with_tower(holding: Holding, tower: Holding) -> Holding:
+    weights = tuple(Stock(own.weight, own.kind, own.count, read=0.0) for own in tower.weights)
+    return replace(holding, weights=holding.weights + weights, tower=tower)
 
 
 def with_adapters(holding: Holding, slots: AdapterSlots, dtype: str) -> Holding:

@@ -8,6 +8,7 @@ preemption are all that one case.
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -21,13 +22,15 @@ _LEAST_PIPELINE_TOKENS = 96
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Its owner appends to `tokens`, and sets the four fields after it."""
+    """Its owner appends to `tokens`, and sets the five fields after it."""
 
     tokens: list[int]
     # How many leading tokens may come from the prefix cache. None: all that can.
     reusable: int | None = None
     # Sequences share cached prefixes only if their salts are equal.
     salt: bytes = b""
+    # By block, what its tokens stand for, where their ids alone do not say.
+    marks: Mapping[int, bytes] = field(default_factory=dict)
     # It takes one of the slots for adapters, and shares prefixes only with its own kind.
     adapter: bytes | None = None
     # Its next token may be computed before its owner has appended it.
@@ -45,6 +48,7 @@ class Sequence:
         while len(self.hashes) <= block:
             start = len(self.hashes) * BLOCK_TOKENS
             parent = self.hashes[-1] if self.hashes else self._root()
+            parent += self.marks.get(len(self.hashes), b"")
             self.hashes.append(chain_hash(parent, self.tokens[start : start + BLOCK_TOKENS]))
         return self.hashes[block]
 

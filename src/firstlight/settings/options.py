@@ -103,6 +103,15 @@ class Settings:
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
         None, values.media_limits, 'The most media in a prompt. {"image": 0} leaves a tower out.'
     )
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, values.json_object, 'How pictures are scaled, such as {"max_pixels": 1000000}.'
+    )
+    allowed_local_media_path: str | None = _option(
+        None, values.text, "A folder whose pictures requests may name by file: URL."
+    )
+    allowed_media_domains: tuple[str, ...] = _option(
+        (), values.texts, "The only hosts that pictures are fetched from. Default: public ones."
+    )
     backend: str = _option(
         "auto",
         values.choice("auto", "cpu", "cuda", "reference"),
@@ -213,6 +222,10 @@ class Settings:
     @property
     def wants_images(self) -> bool:
         return not self.language_model_only and (self.limit_mm_per_prompt or {}).get("image") != 0
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", 999)
 
     @property
     def model_names(self) -> tuple[str, ...]:

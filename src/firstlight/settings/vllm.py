@@ -105,14 +105,13 @@ def _refused(instead: str, *harmless: str) -> Refused:
     return Refused(_ANY, instead, harmless=harmless)
 
 
-_TEXT_ONLY = "Leave it out: requests are text only."
 _GENERATES = "Leave it out: Firstlight only generates text."
 _NO_DRAFTS = "Leave it out. Answers are the same without speculation."
 REFUSED_OPTIONS: dict[str, Refused] = {
-    "allowed_local_media_path": _refused(_TEXT_ONLY),
-    "mm_processor_kwargs": _refused(_TEXT_ONLY, "{}"),
     "chat_template_content_format": _refused(
-        "Use a template that takes a message's content as a string.", "auto", "string"
+        "Leave it out: content goes as parts wherever the template or a picture needs that.",
+        "auto",
+        "string",
     ),
     "cpu_offload_gb": _refused("Use --quantization, or more cards.", "0", "0.0"),
     "data_parallel_size": _refused("Start that many servers behind a load balancer.", "1"),

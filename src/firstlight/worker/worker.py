@@ -8,8 +8,9 @@ from firstlight.errors import FirstlightError, Problem, refusal
 from firstlight.formats.convert import check_zero_tensors, read_weight
 from firstlight.formats.dummy import dummy_rows
 from firstlight.formats.lora import Adapter
+from firstlight.formats.rows import Floats
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Drawn
+from firstlight.graph.batch import Chunk, Drawn, View
 from firstlight.graph.kinds import Dense, Kind
 from firstlight.graph.weights import Weight
 
@@ -45,6 +46,9 @@ class Worker:
 
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
         return self._start(chunks) if self._start else lambda: self.step(chunks)
+
+    def encode(self, view: View) -> Floats:
+        return self.backend.encode(view)
 
     def progress(self) -> int:
         return self.backend.progress()

@@ -26,7 +26,7 @@ class CpuAdapters:
         # Whether a slot's adapter touches a weight at all. The kernels read it as they run.
         self._active = np.zeros((len(bases), slots.count), np.uint8)
         self._pairs: list[dict[Weight, tuple[Weight, Weight]]] = []
-        self._memory = []
+        self.slots, self._memory = slots, []
         for _ in range(slots.count):
             first = arena.taken
             self._pairs.append({base: slots.weights_beside(base) for base in bases})

@@ -1,8 +1,6 @@
-"""Lays a plan out in memory, and hands its graph to the extension."""
+"""Lays a plan out in memory."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +8,15 @@ from numpy.typing import NDArray
 from firstlight import _native
 from firstlight.backends.cpu.adapters import CpuAdapters
 from firstlight.backends.cpu.arena import Arena
+from firstlight.backends.cpu.program import Program
 from firstlight.backends.cpu.weights import CpuWeights
+from firstlight.backends.patches import Patches
 from firstlight.errors import refusal
-from firstlight.footprints.cpu import CpuFootprint, row_bytes
-from firstlight.formats.rows import Rows
-from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Drawn
+from firstlight.footprints.base import for_tower
+from firstlight.footprints.cpu import CpuFootprint
+from firstlight.formats.rows import Floats, Rows
+from firstlight.graph.batch import Chunk, Drawn, View
+from firstlight.graph.cache import blocks_for
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 from firstlight.planner.assignment import RankPlan
@@ -29,11 +30,11 @@ class CpuBackend:
         exchange: _native.Exchange | None = None,
     ) -> None:
         graph, memory = plan.graph, plan.memory
-        self._graph, self._footprint, self._exchange = graph, footprint, exchange
+        self._graph, self._footprint = graph, footprint
         self.arenas = {
             "weights": Arena("weights", memory.weights_bytes),
             "cache": Arena("cache", memory.cache_bytes),
-            "activations": Arena("activations", sum(memory.activations.values())),
+            "activations": Arena("activations", memory.activation_bytes),
         }
         take = self.arenas["activations"].take
         self.buffers = {name: take(size) for name, size in memory.activations.items()}
@@ -42,9 +43,11 @@ class CpuBackend:
         self._weights = CpuWeights(self._device, footprint, self.arenas["weights"])
         for weight, kind in plan.binding.kinds.items():
             self._weights.allocate(weight, kind)
-        self._slots = plan.adapter_slots
-        self._adapters = self._slots and CpuAdapters(
-            self._weights, self.arenas["weights"], graph, self._slots, plan.binding.dtype
+        slots, dtype = plan.adapter_slots, plan.binding.dtype
+        self._adapters = (
+            CpuAdapters(self._weights, self.arenas["weights"], graph, slots, dtype)
+            if slots
+            else None
         )
 
         # A block's layers lie together, so a cache that is little used touches few pages.
@@ -52,11 +55,26 @@ class CpuBackend:
         ends = np.cumsum([footprint.block_bytes(cache) for cache in graph.caches], dtype=int)
         self._pages = dict(zip(graph.caches, np.split(blocks, ends, axis=1)[:-1], strict=True))
 
-        self._program = _native.Program(
-            self._device, memory.step_tokens, graph.vocab_size, memory.blocks, graph.hidden_size
+        shared = (self._device, self._weights)
+        self._program = Program(
+            graph,
+            *shared,
+            self.buffers,
+            self._pages,
+            footprint.cache_dtype,
+            exchange,
+            self._adapters,
         )
-        for op in graph.ops:
-            self._add(op)
+
+        self.tower_buffers = own = {name: take(size) for name, size in memory.encoder.items()}
+        if graph.tower and own:
+            count = blocks_for(memory.view_tokens * graph.tower.merge**2)
+            size = for_tower(footprint, dtype).block_bytes
+            pages = {
+                cache: own["keys"][: count * size(cache)].reshape(count, -1)
+                for cache in graph.tower.graph.caches
+            }
+            self._encoder = Program(graph.tower.graph, *shared, own, pages, dtype, exchange)
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights.load(weight, part, first, rows)
@@ -75,17 +93,26 @@ class CpuBackend:
         return self.arenas["weights"].taken + self.arenas["activations"].taken + cache
 
     def residual(self, rows: int) -> NDArray[np.float32]:
-        return self._rows(self._graph.residual)[:rows]
+        return self._program.rows(self._graph.residual)[:rows]
 
     def progress(self) -> int:
         return self._device.progress()
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
-        return list(map(Drawn._make, self._program.step(chunks)))
+        return list(map(Drawn._make, self._program.native.step(chunks)))
+
+    def encode(self, view: View) -> Floats:
+        tower = self._graph.tower
+        assert tower
+        patches, rows = Patches(tower, view), self._encoder.rows
+        for buffer, first, values in patches.inputs():
+            rows(buffer)[first : first + len(values)] = values
+        self._encoder.native.step([patches.chunk])
+        return np.hstack([rows(own)[: own.rows(patches.count)] for own in tower.features])
 
     def op_seconds(self) -> list[float]:
         """The time spent in each of the graph's ops so far."""
-        return self._program.seconds()
+        return self._program.native.seconds()
 
     def _start_threads(self) -> _native.Device:
         threads = self._footprint.threads
@@ -99,93 +126,3 @@ class CpuBackend:
                 expected=f"{threads} threads",
                 fix="Raise the limit on processes, or lower --cpu-threads.",
             ) from None
-
-    def _rows(self, buffer: ops.Buffer) -> NDArray[Any]:
-        """Buffers of one name share their memory, which is planned for the widest."""
-        memory, stride = self.buffers[buffer.name], row_bytes(buffer.width)
-        padded = memory[: len(memory) // stride * stride].reshape(-1, stride).view(np.float32)
-        return padded[:, : buffer.width]
-
-    def _add(self, op: ops.Op) -> None:
-        program, rows, vectors = self._program, self._rows, self._weights.vectors
-        cache_dtype = _native.DType[self._footprint.cache_dtype]
-
-        def matrix(weight: Weight) -> _native.Matrix:
-            return self._weights.matrices[weight][0]
-
-        match op:
-            case ops.Embed():
-                program.embed(matrix(op.table), op.first, op.scale, rows(op.out))
-            case ops.Angles():
-                program.angles(op.frequencies, op.axes, op.scale, rows(op.out))
-            case ops.Norm():
-                program.norm(rows(op.x), vectors[op.weight], op.eps, rows(op.out))
-            case ops.Linear():
-                finish = _native.Finish["gate" if op.weight.gated else "add" if op.add else "store"]
-                bias = vectors.get(op.bias)
-                product = (rows(op.x), matrix(op.weight), bias, op.scale, finish, rows(op.out))
-                if self._slots and self._adapters:
-                    shrunk, expanded = map(rows, self._slots.buffers_for(op.weight))
-                    program.adapted_matmul(
-                        *product, *self._adapters.beside(op.weight), shrunk, expanded
-                    )
-                else:
-                    program.matmul(*product)
-            case ops.Attention():
-                program.attention(
-                    qkv=rows(op.qkv),
-                    angles=rows(op.angles),
-                    out=rows(op.out),
-                    pages=self._pages[op.cache],
-                    dtype=cache_dtype,
-                    heads=op.heads,
-                    kv_heads=op.cache.heads,
-                    head_dim=op.cache.head_dim,
-                    window=op.cache.window,
-                    scale=op.scale,
-                    query_norm=vectors.get(op.query_norm),
-                    key_norm=vectors.get(op.key_norm),
-                    eps=op.eps,
-                )
-            case ops.LatentAttention():
-                maps = self._weights.matrices[op.maps]
-                program.latent_attention(
-                    queries=rows(op.queries),
-                    latent=rows(op.latent),
-                    angles=rows(op.angles),
-                    absorbed=rows(op.absorbed),
-                    out=rows(op.out),
-                    pages=self._pages[op.cache],
-                    dtype=cache_dtype,
-                    key_maps=maps[: len(maps) // 2],
-                    value_maps=maps[len(maps) // 2 :],
-                    norm=vectors[op.norm],
-                    eps=op.eps,
-                    scale=op.scale,
-                    interleaved=op.interleaved,
-                )
-            case ops.Route():
-                bias = vectors.get(op.bias)
-                program.route(rows(op.logits), rows(op.out), bias, **vars(op.routing))
-            case ops.Experts():
-                program.experts(
-                    x=rows(op.x),
-                    routes=rows(op.routes),
-                    hidden=rows(op.hidden),
-                    results=rows(op.results),
-                    out=rows(op.out),
-                    gate_up=list(map(matrix, op.gate_up)),
-                    down=list(map(matrix, op.down)),
-                    first=op.down.number,
-                    among=op.among,
-                )
-            case ops.Sum():
-                assert self._exchange
-                program.sum(self._exchange, rows(op.x), rows(op.out), op.add)
-            case ops.KeepDrawn():
-                program.keep_drawn([rows(buffer) for buffer in op.buffers])
-            case ops.Logits():
-                logits = rows(ops.Buffer("logits", self._graph.vocab_size))
-                program.logits(
-                    rows(op.x), matrix(op.weight), op.scale, logits, self._exchange, op.ends
-                )

@@ -13,11 +13,12 @@ from firstlight.backends.cuda.batch import Batcher
 from firstlight.backends.cuda.device import Device
 from firstlight.backends.cuda.program import Pass, Program, failure
 from firstlight.backends.cuda.weights import CudaWeights, Stack
+from firstlight.backends.patches import Patches
 from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
-from firstlight.formats.rows import Rows
+from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Draw, Drawn
-from firstlight.graph.cache import BLOCK_TOKENS, Cache
+from firstlight.graph.batch import Chunk, Draw, Drawn, View
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, blocks_for
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Declared, ExpertWeights, Weight
 
@@ -50,9 +51,9 @@ class CudaBackend:
         self._weights = CudaWeights(device, footprint, memory.weights_bytes)
         self._cache = device.allocate("cache", memory.cache_bytes)
         working = device.allocate("activations", memory.activation_bytes).zero_()
-        self._buffers = dict(
-            zip(memory.activations, working.split(list(memory.activations.values())), strict=True)
-        )
+        pieces = iter(working.split([*memory.activations.values(), *memory.encoder.values()]))
+        self._buffers = {name: next(pieces) for name in memory.activations}
+        self._tower_buffers = {name: next(pieces) for name in memory.encoder}
 
         self._stacks: dict[Declared, list[Stack]] = {}
         for declared, runs in plan.binding.held.items():
@@ -82,6 +83,16 @@ class CudaBackend:
             self._pages(memory.blocks),
             group,
         )
+        if graph.tower and (own := self._tower_buffers):
+            dtype, count = self.program.dtype, blocks_for(memory.view_tokens * graph.tower.merge**2)
+            pages: dict[Cache, torch.Tensor] = {
+                cache: own["keys"]
+                .view(dtype)[: count * cache.block_elements()]
+                .view(count, -1, BLOCK_TOKENS, 2 * cache.head_dim)
+                for cache in graph.tower.graph.caches
+            }
+            given = (device, self.program.kernels, dtype, own, self._stacks)
+            self._encoder = Program(graph.tower.graph, *given, {}, pages, group)
         self._batcher, self._sampler = (
             Batcher(device, self._buffers["step"]),
             sampler.Sampler(device),
@@ -136,13 +147,28 @@ class CudaBackend:
         )
 
     def allocated_bytes(self) -> int:
-        return self._weights.taken + len(self._cache) + sum(map(len, self._buffers.values()))
+        buffers = (self._cache, *self._buffers.values(), *self._tower_buffers.values())
+        return self._weights.taken + sum(map(len, buffers))
 
     def residual(self, rows: int) -> torch.Tensor:
         return self.program.rows(self._graph.residual, rows)
 
     def progress(self) -> int:
-        return self.program.ops_begun
+        return self.program.ops_begun + (self._encoder.ops_begun if self._tower_buffers else 0)
+
+    @torch.no_grad()
+    def encode(self, view: View) -> Floats:
+        self._device.use()
+        tower, encoder = self._graph.tower, self._encoder
+        assert tower
+        patches = Patches(tower, view)
+        for buffer, first, values in patches.inputs():
+            rows = encoder.rows(buffer, patches.count)[first : first + len(values)]
+            rows.copy_(self._device.upload(values))
+        batch = Batcher(self._device, self._tower_buffers["step"]).upload([patches.chunk])
+        encoder.run(Pass(batch, patches.count, None, 0, False))
+        features = [encoder.rows(own, patches.count) for own in tower.features]
+        return np.hstack([own.numpy() for own in self._device.download(features)()])
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         return self.start(chunks)()

@@ -14,6 +14,7 @@ from firstlight.backends.cuda.device import Device
 from firstlight.backends.cuda.weights import Stack
 from firstlight.errors import refusal
 from firstlight.graph import ops
+from firstlight.graph.batch import given_rows
 from firstlight.graph.cache import Cache
 from firstlight.graph.kinds import Dense
 from firstlight.graph.weights import Declared, Weight
@@ -53,7 +54,7 @@ class Program:
         caches: Mapping[Cache, Tensor],
         group: Group | None,
     ) -> None:
-        self._graph, self._device, self._dtype, self._group = graph, device, dtype, group
+        self._graph, self._device, self.dtype, self._group = graph, device, dtype, group
         self.kernels: Any = kernels
         self._buffers, self._stacks, self._adapters, self._caches = (
             buffers,
@@ -73,8 +74,8 @@ class Program:
         return self._buffers[name].view(dtype)[: rows * width].view(rows, width)
 
     def rows(self, buffer: ops.Buffer, count: int) -> Tensor:
-        dtype = torch.float32 if buffer.precise else self._dtype
-        return self.view(buffer.name, dtype, count * buffer.rows_per_token, buffer.width)
+        dtype = torch.float32 if buffer.precise else self.dtype
+        return self.view(buffer.name, dtype, buffer.rows(count), buffer.width)
 
     def run(self, step: Pass) -> None:
         """All but the logits."""
@@ -121,6 +122,8 @@ class Program:
             return self.rows(buffer, step.rows)
 
         kernels, batch = self.kernels, step.batch
+        if isinstance(op, ops.Inject) and not any(chunk.embeddings for chunk in batch.source):
+            return
         if isinstance(op, ops.Norm) and step.pending and step.pending[0] == op.x:
             addend, scale, step.pending = (
                 self._products(step.rows, op.x.width),
@@ -140,9 +143,19 @@ class Program:
                     torch.cat([angles.cos(), angles.sin()], dim=1), op.scale, out=rows(op.out)
                 )
             case ops.Norm():
-                kernels.norm(
-                    rows(op.x), self._vector(op.weight), op.eps, rows(op.out), addend, scale
-                )
+                weight, bias = self._vector(op.weight), op.bias and self._vector(op.bias)
+                kernels.norm(rows(op.x), weight, op.eps, rows(op.out), addend, scale, bias)
+            case ops.Interpolate():
+                entries, shares = rows(op.taps).chunk(2, dim=1)
+                looked_up = self.view("products", self.dtype, step.rows, op.out.width)
+                for entry, share in zip(entries.T, shares.T, strict=True):
+                    torch.index_select(self._vector(op.table), 0, entry.long(), out=looked_up)
+                    rows(op.out).addcmul_(looked_up, share[:, None])
+            case ops.Fold():
+                rows(op.out).copy_(rows(op.x).view(-1, op.out.width))
+            case ops.Inject():
+                for first, given in given_rows(batch.source, op.first_column, op.x.width):
+                    rows(op.x)[first : first + len(given)] += self._device.upload(given.copy())
             case ops.Linear():
                 self._linear(op, step)
             case ops.Attention():
@@ -180,13 +193,8 @@ class Program:
         if count := table.shape[0]:
             is_held = (own >= 0) & (own < count)
             torch.mul(table.widen(0, own.clamp(0, count - 1)), is_held[:, None] * op.scale, out=out)
-        first_row = 0
-        for chunk in batch.source:
-            for offset, given in chunk.embeddings:
-                self._device.upload(
-                    given * (op.first == 0), out[first_row + offset :][: len(given)]
-                )
-            first_row += len(chunk.token_ids)
+        for first, given in given_rows(batch.source, 0, op.out.width):
+            self._device.upload(given * (op.first == 0), out[first : first + len(given)])
 
     def _multiply(self, x: Tensor, stack: Stack, out: Tensor) -> None:
         if not out.numel():
@@ -202,7 +210,7 @@ class Program:
         x, [stack] = self.rows(op.x, step.rows), self._stacks[op.weight]
         y = out = self.rows(op.out, step.rows)
         if op.weight.gated:
-            y = self.view("products", self._dtype, step.rows, stack.shape[0])
+            y = self.view("products", self.dtype, step.rows, stack.shape[0])
         elif op.add:
             y, step.pending = self._products(*out.shape), (op.out, op.scale)
         self._multiply(x, stack, y)
@@ -215,13 +223,15 @@ class Program:
                 step.adapter_groups = self.kernels.group(
                     step.batch.adapters[: step.rows, None], len(shrink), scratch
                 )
-            shrunk = self.view("shrunk", self._dtype, step.rows, shrink.shape[0])
+            shrunk = self.view("shrunk", self.dtype, step.rows, shrink.shape[0])
             self.kernels.matmul(x, shrink, shrunk, step.adapter_groups)
             self.kernels.matmul(shrunk, expand, y, step.adapter_groups, adds=True)
         if op.scale != 1 and not op.add:
             y *= op.scale
         if op.weight.gated:
             self.kernels.gate(y, out)
+        if op.activation:
+            torch.ops.aten.gelu_(y, approximate="none" if op.activation == "gelu" else "tanh")
 
     def _latent_attention(self, op: ops.LatentAttention, step: Pass) -> None:
         assert op.maps.absorbed
@@ -246,7 +256,7 @@ class Program:
         )
         scratch = self._buffers["expert groups"].view(torch.int32)
         groups = self.kernels.group(routes[:, : op.hidden.rows_per_token], op.among, scratch)
-        both = self.view("products", self._dtype, len(hidden), 2 * op.hidden.width)
+        both = self.view("products", self.dtype, len(hidden), 2 * op.hidden.width)
         for stack in self._stacks[op.gate_up]:
             self.kernels.matmul(x, stack, both, groups)
         self.kernels.gate(both, hidden)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import layer_norm, rms_norm, silu
 
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.device import Device
@@ -38,11 +38,11 @@ def _pieces(rows: int, width: int) -> list[slice]:
     return [slice(first, min(rows, first + step)) for first in range(0, rows, step)]
 
 
-def _remember(cache: Tensor, entries: Tensor, batch: Batch) -> None:
+def _remember(cache: Tensor, entries: Tensor, slots: Tensor) -> None:
     """`entries` are [row, head, entry]."""
     if cache.dtype == torch.uint8:
         entries = entries.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    cache[batch.slots // BLOCK_TOKENS, :, batch.slots % BLOCK_TOKENS] = entries.to(cache.dtype)
+    cache[slots // BLOCK_TOKENS, :, slots % BLOCK_TOKENS] = entries.to(cache.dtype)
 
 
 class TorchOps:
@@ -57,11 +57,13 @@ class TorchOps:
         out: Tensor,
         addend: Tensor | None,
         scale: float,
+        bias: Tensor | None = None,
     ) -> None:
         if addend is not None:
             x.add_(addend, alpha=scale)
         for rows in _pieces(*x.shape):
-            out[rows] = rms_norm(x[rows].float(), weight.shape, weight, eps)
+            given = (x[rows].float(), weight.shape, weight)
+            out[rows] = rms_norm(*given, eps) if bias is None else layer_norm(*given, bias, eps)
 
     def gate(self, both: Tensor, out: Tensor) -> None:
         gates, ups = both.chunk(2, dim=1)
@@ -88,7 +90,8 @@ class TorchOps:
         queries, keys, values = heads.split([op.heads, op.cache.heads, op.cache.heads], dim=1)
         for rows in _pieces(*qkv.shape):
             queries[rows] = turned(queries, 0, rows)
-        _remember(cache, torch.cat([turned(keys, 1, slice(None)), values.float()], dim=2), batch)
+            entries = torch.cat([turned(keys, 1, rows), values[rows].float()], dim=2)
+            _remember(cache, entries, batch.slots[rows])
 
     def write_latent(
         self,
@@ -109,7 +112,9 @@ class TorchOps:
         own = latent.float()[:, None]
         key = rotate(own[..., rank:], angles, op.interleaved)
         _remember(
-            cache, torch.cat([rms_norm(own[..., :rank], (rank,), norm, op.eps), key], dim=2), batch
+            cache,
+            torch.cat([rms_norm(own[..., :rank], (rank,), norm, op.eps), key], dim=2),
+            batch.slots,
         )
 
     def attend(
@@ -137,6 +142,8 @@ class TorchOps:
                 )
                 starts = [chunk.start + skipped for chunk in chunks[own]]
                 keys = range(max(0, min(starts) + 1 - (kind.window or 2**30)), max(starts) + length)
+                if not kind.causal:
+                    keys, positions = range(tokens), positions.clamp(min=tokens - 1)
                 given = (queries[rows] * scale).unflatten(0, (count, length))
                 found = _attend(
                     kind, given, positions, keys, cache, batch.first_blocks[own], batch.blocks

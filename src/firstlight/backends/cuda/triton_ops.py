@@ -60,15 +60,18 @@ class TritonOps:
         out: Tensor,
         addend: Tensor | None,
         scale: float,
+        bias: Tensor | None = None,
     ) -> None:
         rows, width = x.shape
         block = power_of_two(width)
         constants = {
             "ADDS": addend is not None,
+            "CENTRES": bias is not None,
             "BLOCK": block,
             "num_warps": min(16, max(1, block // 512)),
         }
-        given = (x, x if addend is None else addend, weight, out, width, scale, eps)
+        addend, bias = x if addend is None else addend, weight if bias is None else bias
+        given = (x, addend, weight, bias, out, width, scale, eps)
         self.launch(rowwise.norm, (rows,), None, *given, **constants)
 
     def gate(self, both: Tensor, out: Tensor) -> None:
@@ -154,8 +157,15 @@ class TritonOps:
             (along, across, splits),
             tile,
             *(queries, cache, out, self._partial, batch.first_rows, batch.starts),
-            *(batch.first_blocks, batch.blocks, scale, chunks, kind.window or _NO_WINDOW, splits),
-            *(group, key_heads, queries.stride(0), out.stride(0)),
+            *(batch.first_blocks, batch.blocks, scale, chunks, kind.window or _NO_WINDOW),
+            *(
+                0 if kind.causal else rows,
+                splits,
+                group,
+                key_heads,
+                queries.stride(0),
+                out.stride(0),
+            ),
             DIM=dim,
             ROPE=rope,
             DECODING=batch.is_decoding,

@@ -39,6 +39,7 @@ def attend(
     scale: float,
     window: int | None,
     chunks: list[Chunk],
+    causal: bool = True,
 ) -> torch.Tensor:
     """`expand` makes keys and values of what `cache` holds for some tokens."""
     out: list[torch.Tensor] = []
@@ -48,7 +49,7 @@ def attend(
         keys, values = expand(
             cache.view(torch.uint8)[_slots(chunk, first)].view(cache.dtype).float()
         )
-        index = torch.arange(chunk.start, chunk.end)
+        index = torch.arange(chunk.start, chunk.end).clamp(min=0 if causal else chunk.end - 1)
         for q, at in zip(own.split(ROWS_AT_ONCE), index.split(ROWS_AT_ONCE), strict=True):
             age = at[:, None] - torch.arange(first, chunk.end)
             scores = (

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import linear, pad, rms_norm, silu
+from torch.nn.functional import gelu, layer_norm, linear, pad, rms_norm, silu
 
 from firstlight._native import Exchange
+from firstlight.backends.patches import Patches
 from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
 from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample
 from firstlight.backends.reference.weights import HeldWeight
-from firstlight.formats.rows import Rows
+from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Draw, Drawn
+from firstlight.graph.batch import Chunk, Draw, Drawn, View, given_rows
 from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Weight
@@ -77,8 +78,26 @@ class ReferenceBackend:
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights[weight].load(weight.first_row(part) + first, rows)
 
-    @torch.no_grad()
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
+        rows = self._residual[: sum(len(chunk.token_ids) for chunk in chunks)]
+        values: Values = {self._graph.residual: rows}
+        drawn = self._run(self._graph, values, chunks)
+        if not self._graph.closing:
+            rows[:] = values[self._graph.residual]
+        return drawn
+
+    def encode(self, view: View) -> Floats:
+        tower = self._graph.tower
+        assert tower
+        patches, values = Patches(tower, view), Values()
+        for buffer, first, rows in patches.inputs():
+            values.setdefault(buffer, torch.empty(patches.count, buffer.width))
+            values[buffer][first : first + len(rows)] = torch.from_numpy(rows)
+        self._run(tower.graph, values, [patches.chunk])
+        return torch.cat([values[own] for own in tower.features], dim=1).numpy()
+
+    @torch.no_grad()
+    def _run(self, graph: ops.Graph, values: Values, chunks: list[Chunk]) -> list[Drawn]:
         draws: list[Draw] = []
         drawn_rows: list[int] = []
         first_row = 0
@@ -87,28 +106,42 @@ class ReferenceBackend:
             drawn_rows += [first_row + draw.offset for draw in chunk.draws]
             first_row += len(chunk.token_ids)
 
-        residual = self._graph.residual
-        values: Values = {residual: self._residual[:first_row]}
-
         def sum_so_far(buffer: ops.Buffer) -> torch.Tensor:
-            return values.setdefault(buffer, torch.zeros_like(values[residual]))
+            return values.setdefault(buffer, torch.zeros_like(values[graph.residual]))
 
         drawn: list[Drawn] = []
         slots = torch.tensor(
             [-1 if c.adapter is None else c.adapter for c in chunks for _ in c.token_ids]
         )
-        for op in self._graph.ops:
+        for op in graph.ops:
             self._ops_run += 1
             match op:
                 case ops.Embed():
                     values[op.out] = torch.cat([self._embed(op, chunk) for chunk in chunks])
                 case ops.Angles():
                     values[op.out] = _angles(op, chunks)
+                case ops.Norm() if op.bias:
+                    x, sides = (
+                        values[op.x],
+                        (self._weights[w].widen() for w in (op.weight, op.bias)),
+                    )
+                    values[op.out] = layer_norm(x, x.shape[-1:], next(sides), next(sides), op.eps)
                 case ops.Norm():
                     values[op.out] = self._norm(values[op.x], op.weight, op.eps)
                 case ops.Linear():
                     y = self._linear(values[op.x], op.weight, op.bias, slots) * op.scale
+                    if op.activation:
+                        y = gelu(y, approximate="none" if op.activation == "gelu" else "tanh")
                     values[op.out] = sum_so_far(op.out) + y if op.add else y
+                case ops.Interpolate():
+                    entries, shares = values[op.taps].chunk(2, dim=1)
+                    table = self._weights[op.table].widen()
+                    values[op.out] += (table[entries.long()] * shares[..., None]).sum(1)
+                case ops.Fold():
+                    values[op.out] = values[op.x].reshape(-1, op.out.width).clone()
+                case ops.Inject():
+                    for first, given in given_rows(chunks, op.first_column, op.x.width):
+                        values[op.x][first : first + len(given)] += torch.from_numpy(given)
                 case ops.Attention():
                     values[op.out] = self._attention(op, values, chunks)
                 case ops.LatentAttention():
@@ -122,12 +155,12 @@ class ReferenceBackend:
                     assert self._exchange
                     self._exchange.sum(sum_so_far(op.x).numpy(), values[op.out].numpy(), op.add)
                 case ops.KeepDrawn():
-                    values = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
+                    kept = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
+                    values.clear()
+                    values |= kept
                     slots = slots[drawn_rows]
                 case ops.Logits():
                     drawn = list(map(sample, self._logits(op, values[op.x]), draws))
-        if not self._graph.closing:
-            self._residual[:first_row] = values[residual]
         return drawn
 
     def _logits(self, op: ops.Logits, x: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -146,7 +179,9 @@ class ReferenceBackend:
         rows = torch.zeros(len(own), op.out.width)
         rows[held] = self._weights[op.table].widen(own[held].tolist()) * op.scale
         for offset, given in chunk.embeddings:
-            rows[offset : offset + len(given)] = torch.from_numpy(given) * (op.first == 0)
+            rows[offset : offset + len(given)] = torch.from_numpy(given[:, : op.out.width]) * (
+                op.first == 0
+            )
         return rows
 
     def _norm(self, x: torch.Tensor, weight: Weight | None, eps: float) -> torch.Tensor:
@@ -170,7 +205,10 @@ class ReferenceBackend:
         return y
 
     def _attention(self, op: ops.Attention, values: Values, chunks: list[Chunk]) -> torch.Tensor:
-        kind, cache, angles = op.cache, self._caches[op.cache], values[op.angles]
+        kind, angles = op.cache, values[op.angles]
+        if (cache := self._caches.get(kind)) is None:  # a tower's
+            width = kind.block_elements() // BLOCK_TOKENS
+            cache = torch.empty(len(angles), width, dtype=getattr(torch, self._dtype))
         heads = values[op.qkv].unflatten(1, (-1, kind.head_dim))
         q, k, v = heads.split_with_sizes([op.heads, kind.heads, kind.heads], dim=1)
         q = rotate(self._norm(q, op.query_norm, op.eps), angles)
@@ -180,7 +218,7 @@ class ReferenceBackend:
         def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
             return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
 
-        return attend(q, cache, expand, op.scale, kind.window, chunks)
+        return attend(q, cache, expand, op.scale, kind.window, chunks, kind.causal)
 
     def _latent_attention(
         self, op: ops.LatentAttention, values: Values, chunks: list[Chunk]

@@ -32,6 +32,7 @@ from firstlight.entrypoints.openai.service import (
     too_large,
 )
 from firstlight.errors import FirstlightError, show
+from firstlight.inputs.content import pictures_in
 
 # A larger body is read on another thread, so that tokenizing it holds up nobody's stream.
 _INLINE_BYTES = 8192
@@ -59,8 +60,9 @@ class _Routes:
     def __init__(self, engine: BackgroundEngine) -> None:
         self._engine, self._service = engine, Service(engine.startup)
         self._created = int(time.time())
-        # Of their own, so that a queue of slow grammars keeps no other request waiting.
+        # Of their own, so that a queue of slow grammars or URLs keeps no other request waiting.
         self._compilers = ThreadPoolExecutor(4, "prepare")
+        self._fetchers = ThreadPoolExecutor(8, "pictures")
         self.http = HttpStats()
         self.endpoints = [
             self._posted(
@@ -95,10 +97,11 @@ class _Routes:
                 if small
                 else await asyncio.to_thread(protocol.read_body, data, kind)
             )
-            if small and not body.is_slow_to_prepare():
+            pool = self._compilers if body.is_slow_to_prepare() else None
+            pool = self._fetchers if pictures_in(getattr(body, "messages", ())) else pool
+            if small and not pool:
                 result = answer(body, self._service)
             else:
-                pool = self._compilers if body.is_slow_to_prepare() else None
                 result = await asyncio.get_running_loop().run_in_executor(
                     pool, answer, body, self._service
                 )

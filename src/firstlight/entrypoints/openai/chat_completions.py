@@ -11,16 +11,19 @@ from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
 from firstlight.engine.parsers import MessageParser
 from firstlight.engine.parsers.calls import Call
 from firstlight.engine.parsers.reasoning import ReasoningParser, is_thinking_after
+from firstlight.engine.pictures import check_count
 from firstlight.engine.request import make_request
 from firstlight.entrypoints.openai.protocol import ChatBody, TokenizeBody, functions
 from firstlight.entrypoints.openai.reply import Reply, finite, prompt_logprobs_json
 from firstlight.entrypoints.openai.service import Json, Service
 from firstlight.entrypoints.openai.tools import tool_use
 from firstlight.errors import FirstlightError, RequestError, bad_field
-from firstlight.inputs.chat import ChatTemplate, content_text
+from firstlight.inputs.chat import ChatTemplate
+from firstlight.inputs.content import content_text, pictures_in
 
 
 def render(body: ChatBody | TokenizeBody, service: Service) -> str:
+    check_count(service.startup.plan, len(pictures_in(body.messages or ())))
     template = (
         service.startup.tool_template if functions(body.tools) else service.startup.chat_template
     )
@@ -84,6 +87,8 @@ class ChatReply(Reply):
             thinking=self._thinking,
             markers=tools.markers + (THINK_OPEN, THINK_CLOSE) * (self._thinking is not False),
             keep_start=body.truncation_side == "right",
+            pictures=pictures_in(body.messages),
+            processor_kwargs=body.mm_processor_kwargs,
         )
         super().__init__(body, model, [request], service)
         last = body.messages[-1]

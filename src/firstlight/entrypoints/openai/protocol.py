@@ -198,6 +198,7 @@ class ChatBody(Body, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
     parallel_tool_calls: bool = True
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def is_slow_to_prepare(self) -> bool:
         forced = self.tool_choice not in (None, "none", "auto")
@@ -216,6 +217,7 @@ class TokenizeBody(ModelBody, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     tools: list[dict[str, Any]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     def is_slow_to_prepare(self) -> bool:
         return self.chat_template is not None

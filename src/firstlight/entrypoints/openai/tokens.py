@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from firstlight.engine.pictures import illustrate
 from firstlight.engine.request import checked_ids, readable_characters
 from firstlight.entrypoints.openai.chat_completions import render
 from firstlight.entrypoints.openai.protocol import DetokenizeBody, TokenizeBody
 from firstlight.entrypoints.openai.service import Json, Service
 from firstlight.errors import bad_field
+from firstlight.inputs.content import pictures_in
 
 # Clients count tokens to learn by how much a text is too long.
 _ALWAYS_READ_CHARACTERS = 2**20
@@ -23,6 +25,9 @@ def tokenize(body: TokenizeBody, service: Service) -> Json:
         raise bad_field("prompt", found=found, expected=expected, fix="Send it in pieces.")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, special)
+    if pictures := pictures_in(body.messages or ()):
+        plan = service.startup.plan
+        tokens, _ = illustrate(plan, tokenizer, tokens, pictures, body.mm_processor_kwargs)
     names = list(map(tokenizer.token_name, tokens)) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 

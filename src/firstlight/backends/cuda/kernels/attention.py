@@ -21,7 +21,7 @@ def _find_chunk(first_rows, chunks, tile, tokens):
     return low
 
 
-@triton.jit(do_not_specialize=["chunks", "window", "splits", "group", "key_heads"])
+@triton.jit(do_not_specialize=["chunks", "window", "ahead", "splits", "group", "key_heads"])
 def attend(
     queries,
     cache,
@@ -34,6 +34,7 @@ def attend(
     scale,
     chunks,
     window,
+    ahead,
     splits,
     group,
     key_heads,
@@ -48,7 +49,8 @@ def attend(
     BLOCK: tl.constexpr,
     ROPE_BLOCK: tl.constexpr,
 ):
-    """With ROPE, an entry is a latent that is both key and value, and then a shared key.
+    """With ROPE, an entry is a latent that is both key and value, and then a shared key. A
+    token sees `ahead` later ones of its chunk.
 
     With DECODING each chunk has one token, and its keys may be split among several blocks. Those
     leave their results in `partial`, each with the log of its total weight, for `merge`.
@@ -74,7 +76,7 @@ def attend(
     is_real = (lane < tokens * heads) & (token < count) & (member < group)
     row, head = (first_row + token).to(tl.int64), key_head * group + member
     start = tl.load(starts + chunk)
-    position = start + token
+    position = start + token + ahead
     table = blocks + tl.load(first_blocks + chunk)
 
     dtype: tl.constexpr = queries.dtype.element_ty
@@ -87,7 +89,7 @@ def attend(
         query_end = tl.load(own + DIM + turned, mask=is_real[:, None] & (turned < ROPE), other=0.0)
 
     low = tl.maximum(0, start + first_token + 1 - window)
-    end = start + tl.minimum(count, first_token + tokens)
+    end = start + tl.minimum(count, first_token + tokens + ahead)
     first_key = low // KEYS * KEYS
     if DECODING:
         share = tl.cdiv(tl.cdiv(end - first_key, splits), KEYS) * KEYS
@@ -113,7 +115,7 @@ def attend(
         else:
             values = float8.load(entry + DIM + column, wanted, dtype)
         age = position[:, None] - key[None, :]
-        is_seen = is_held[None, :] & (age >= 0) & (age < window)
+        is_seen = is_held[None, :] & (age >= 0) & (age - ahead < window)
         scores = tl.where(is_seen, scores * (scale * LOG2_E), float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, axis=1))
         weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)

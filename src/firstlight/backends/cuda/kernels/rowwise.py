@@ -7,7 +7,19 @@ from firstlight.backends.cuda.kernels import float8
 
 
 @triton.jit
-def norm(x, addend, weight, out, width, scale, eps, ADDS: tl.constexpr, BLOCK: tl.constexpr):
+def norm(
+    x,
+    addend,
+    weight,
+    bias,
+    out,
+    width,
+    scale,
+    eps,
+    ADDS: tl.constexpr,
+    CENTRES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     """With ADDS, x first gains the addend times the scale."""
     columns = tl.arange(0, BLOCK)
     inside = columns < width
@@ -16,8 +28,13 @@ def norm(x, addend, weight, out, width, scale, eps, ADDS: tl.constexpr, BLOCK: t
     if ADDS:
         values += tl.load(addend + place, mask=inside, other=0.0) * scale
         tl.store(x + place, values, mask=inside)
+    if CENTRES:
+        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    float8.store(out + place, values * tl.load(weight + columns, mask=inside), inside)
+    values *= tl.load(weight + columns, mask=inside)
+    if CENTRES:
+        values += tl.load(bias + columns, mask=inside)
+    float8.store(out + place, values, inside)
 
 
 @triton.jit

@@ -1,0 +1,50 @@
+"""A view as a tower's graph takes it: a row of pixels, and of taps, for each patch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from firstlight.formats.rows import Floats
+from firstlight.graph.batch import Chunk, View
+from firstlight.graph.cache import blocks_for
+from firstlight.graph.ops import Buffer, Tower
+
+_WINDOW_ROWS = 512
+
+
+class Patches:
+    def __init__(self, tower: Tower, view: View) -> None:
+        self._tower, self._view, merge = tower, view, tower.merge
+        self._grid = height, width = view.height // tower.patch, view.width // tower.patch
+        self.count = height * width
+        squares = np.indices(self._grid).reshape(2, height // merge, merge, width // merge, merge)
+        self._places = squares.swapaxes(2, 3).reshape(2, -1)  # each patch's row and column
+        positions = [[0] * self.count, *self._places.tolist()]
+        self.chunk = Chunk(positions[0], 0, list(range(blocks_for(self.count))), (), positions)
+
+    def inputs(self) -> Iterator[tuple[Buffer, int, Floats]]:
+        """Each buffer's rows from some first one, in pieces that take little memory."""
+        tower, view, patch = self._tower, self._view, self._tower.patch
+        yield tower.taps, 0, self._taps()
+        rgb = np.frombuffer(view.rgb, np.uint8).reshape(self._grid[0], patch, -1, patch, 3)
+        scales, shifts = np.array([view.scales, view.shifts], np.float32)[:, :, None, None]
+        for first in range(0, self.count, _WINDOW_ROWS):
+            rows, columns = self._places[:, first : first + _WINDOW_ROWS]
+            channels = rgb[rows, :, columns].reshape(len(rows), 1, -1, 3).transpose(0, 3, 1, 2)
+            # A tower that was made for video too sees a picture as several equal frames.
+            frames = np.empty((len(rows), 3, tower.pixels.width // (3 * patch**2), patch**2), "f4")
+            np.add(channels * scales, shifts, out=frames)
+            yield tower.pixels, first, frames.reshape(len(rows), -1)
+
+    def _taps(self) -> Floats:
+        """The table's corners lie on the view's, and a patch blends the four entries around it."""
+        side = self._tower.side
+        exact = self._places * (side - 1) / np.maximum(np.array(self._grid)[:, None] - 1, 1)
+        low = np.floor(exact)
+        near = np.stack([low, np.minimum(low + 1, side - 1)], axis=2)
+        shares = np.stack([1 - (exact - low), exact - low], axis=2)
+        entries = near[0, :, :, None] * side + near[1, :, None]
+        weights = shares[0, :, :, None] * shares[1, :, None]
+        return np.hstack([entries.reshape(-1, 4), weights.reshape(-1, 4)]).astype(np.float32)

@@ -1,0 +1,63 @@
+"""A prompt in any of the forms that vLLM's Python interface takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from firstlight.engine.parsers.reasoning import thinks_first
+from firstlight.engine.request import Request, make_request
+from firstlight.engine.startup import Startup
+from firstlight.errors import bad_field, show
+from firstlight.inputs.content import Picture
+from firstlight.settings import LoRARequest, SamplingParams
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
+
+
+class ReadPrompt(NamedTuple):
+    text: str | Sequence[int]
+    pictures: Sequence[Picture] = ()
+    processor_kwargs: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
+    add_special_tokens: bool = True
+
+    def request(
+        self, startup: Startup, params: SamplingParams, adapter: LoRARequest | None
+    ) -> Request:
+        if not isinstance(self.processor_kwargs, Mapping | None):
+            raise bad_field(
+                "mm_processor_kwargs", found=show(self.processor_kwargs), expected="a dict"
+            )
+        return make_request(
+            startup,
+            self.text,
+            params,
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt and str(self.cache_salt),
+            lora_request=adapter,
+            thinking=thinks_first(self.text, startup),
+            pictures=self.pictures,
+            processor_kwargs=self.processor_kwargs,
+        )
+
+
+def read_prompt(prompt: Any) -> ReadPrompt:
+    fields, value = {}, prompt
+    if isinstance(prompt, Mapping) and all(key in _KEYS for key in prompt):
+        fields, value = dict(prompt), prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, str | list | tuple):
+        expected = f"text, token ids, or a dict with no keys but {', '.join(_KEYS)}"
+        raise bad_field("prompt", found=show(prompt), expected=expected, fix="Pass one of those.")
+    media = fields.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping) or set(media) - {"image"}:
+        found = show(list(media) if isinstance(media, Mapping) else media)
+        fix = "Remove the rest: video and audio are not supported."
+        raise bad_field("multi_modal_data", found=found, expected="a dict with only image", fix=fix)
+    images = media.get("image", [])
+    pictures = list(map(Picture, images if isinstance(images, list | tuple) else [images]))
+    return ReadPrompt(value, pictures, fields.get("mm_processor_kwargs"), fields.get("cache_salt"))

@@ -1,0 +1,109 @@
+"""The vision transformer that the towers share. A family names its modules and adds the merging."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from firstlight.checkpoint import Config
+from firstlight.graph import ops
+from firstlight.graph.cache import KVCache
+from firstlight.graph.ops import Buffer, Op
+from firstlight.graph.weights import Cut, Part, Split, Use, Weight
+from firstlight.models.decoder import MAX_HEAD_DIM, MAX_HEADS
+from firstlight.models.parts import linear, matrix, vector
+
+CHANNELS = 3
+_ACTIVATIONS: dict[str, Any] = {"gelu": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh")
+
+
+@dataclass
+class Encoder:
+    config: Config
+    heads_key: str
+    merge: int
+    side: int
+    eps: float
+
+    def __post_init__(self) -> None:
+        config = self.config
+        self.hidden, self.patch = config.count("hidden_size"), config.count("patch_size", high=256)
+        self.heads = config.count(self.heads_key, high=MAX_HEADS)
+        self.head_dim = self.hidden // self.heads
+        if self.hidden % (4 * self.heads) or self.head_dim > MAX_HEAD_DIM:
+            expected = f"heads whose size is a multiple of 4, up to {MAX_HEAD_DIM}"
+            raise config.refuse(self.heads_key, expected)
+        for key in ("in_channels", "num_channels"):
+            config.count(key, CHANNELS, low=CHANNELS, high=CHANNELS)
+        if (named := config.text("hidden_act", "gelu_pytorch_tanh")) not in _ACTIVATIONS:
+            raise config.refuse("hidden_act", ", ".join(_ACTIVATIONS))
+        self.activation = _ACTIVATIONS[named]
+        self.residual = Buffer("residual", self.hidden, precise=True)
+        self.normed = Buffer("normed", self.hidden)
+        self.angles = Buffer("angles", self.head_dim, precise=True)
+
+    def folded(self, name: str, width: int | None = None, precise: bool = False) -> Buffer:
+        folds = self.merge**2
+        return Buffer(name, width or self.hidden * folds, precise=precise, folds=folds)
+
+    def norm(self, module: str, x: Buffer, out: Buffer) -> Op:
+        return ops.Norm(x, vector(module, x.width), self.eps, out, vector(module, x.width, "bias"))
+
+    def linear(self, module: str, x: Buffer, out: Buffer, bias: bool = True) -> ops.Linear:
+        return linear(x, [matrix(module, out.width, x.width)], out, bias=bias, use=Use.TOWER)
+
+    def block(
+        self, norms: Sequence[str], qkv: Sequence[str], output: str, mlp: Sequence[str]
+    ) -> tuple[Op, ...]:
+        """`qkv` is three modules, or one that holds all three."""
+        hidden, dim, width = self.hidden, self.head_dim, self.config.count("intermediate_size")
+        inputs = [matrix(module, hidden, hidden, Split("heads", 0, dim)) for module in qkv]
+        if len(inputs) == 1:
+            cuts = (Cut(0, third * hidden, (3 * hidden, hidden)) for third in range(3))
+            inputs = [replace(inputs[0], cut=cut) for cut in cuts]
+
+        def project(x: Buffer, parts: list[Part], out: Buffer) -> ops.Linear:
+            return linear(x, parts, out, bias=True, add=out == self.residual, use=Use.TOWER)
+
+        both, attended = Buffer("qkv", 3 * hidden), Buffer("attended", hidden)
+        cache, wide = KVCache(self.heads, dim, causal=False), Buffer("activated", width)
+        up = project(self.normed, [matrix(mlp[0], width, hidden, Split("mlp", 0, 1))], wide)
+        return (
+            self.norm(norms[0], self.residual, self.normed),
+            project(self.normed, inputs, both),
+            ops.Attention(both, self.angles, self.heads, cache, dim**-0.5, None, None, 0, attended),
+            project(
+                attended, [matrix(output, hidden, hidden, Split("heads", 1, dim))], self.residual
+            ),
+            self.norm(norms[1], self.residual, self.normed),
+            replace(up, activation=self.activation),
+            project(wide, [matrix(mlp[1], hidden, width, Split("mlp", 1, 1))], self.residual),
+        )
+
+    def tower(
+        self,
+        modules: tuple[str, str],
+        frames: Sequence[int],
+        theta: float | None,
+        layers: Sequence[tuple[Op, ...]],
+        features: Sequence[Buffer],
+        placeholder: int,
+    ) -> ops.Tower:
+        """`modules` embed the patches and their places. Without `theta`, rope turns nothing."""
+        shape = (self.hidden, CHANNELS, *frames, self.patch, self.patch)
+        kernel = Part(modules[:1], "weight", shape)
+        pixels, taps = Buffer("pixels", Weight((kernel,)).shape[1]), Buffer("taps", 8, precise=True)
+        table = Weight((matrix(modules[1], self.side**2, self.hidden),), use=Use.POSITIONS)
+        # Half of the pairs turn with the patch's row, and half with its column.
+        pairs = self.head_dim // 4
+        frequencies = tuple(theta ** (-i / pairs) if theta else 0.0 for i in range(pairs))
+        opening = (
+            linear(pixels, [kernel], self.residual, bias=True, use=Use.TOWER),
+            ops.Interpolate(table, taps, self.residual),
+            ops.Angles(frequencies * 2, (1,) * pairs + (2,) * pairs, 1.0, self.angles),
+        )
+        graph = ops.Graph(opening, tuple(layers), (), 1, self.residual, max_positions=0)
+        sizes = (self.patch, self.merge, self.side)
+        return ops.Tower(graph, pixels, taps, tuple(features), *sizes, placeholder, theta is None)
