@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm test-kernels gpu-check test-lm-eval test-two-nodes docs soak bench bench-plan bench-server bench-splits profile
+.PHONY: run install test test-arm test-kernels gpu-check test-lm-eval test-two-nodes docs soak bench bench-plan bench-server bench-splits bench-pictures profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -45,6 +45,9 @@ bench-server: .venv/package.stamp
 
 bench-splits: .venv/package.stamp
 	$(BIN)/python -m benchmarks.splits $(ARGS)
+
+bench-pictures: install
+	$(BIN)/python -m benchmarks.pictures $(ARGS)
 
 bench: .venv/package.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks.race $(ARGS)

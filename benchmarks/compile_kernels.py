@@ -29,7 +29,7 @@ from firstlight.backends.cuda.device import Device
 from firstlight.checkpoint.source import Source
 from firstlight.entrypoints.plan import plan
 from firstlight.footprints import tiles
-from firstlight.graph.batch import Chunk, Draw
+from firstlight.graph.batch import Chunk, Draw, View
 from firstlight.graph.cache import blocks_for
 from firstlight.hardware.gpu import matching_cards
 from firstlight.planner.assignment import Assignment
@@ -102,13 +102,13 @@ def _variant(
 
 def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tuple[Variant, bool]]:
     """Each with whether it came from a step of decoding."""
-    common = {"load_format": "dummy", "language_model_only": True, "max_model_len": 4096}
+    common = {"load_format": "dummy", "max_model_len": 4096}
     whole = plan(folder, gpu=_CARDS[arch], **common, **options).plan
     assert whole and not whole.fit.problem
     assignment = Assignment.of(whole, 0)
     assert assignment.cuda
     device, found = Device("meta"), list[Variant]()
-    device.download = lambda tensors: list  # type: ignore[method-assign]
+    device.download = lambda tensors: lambda: [torch.zeros(1)]  # type: ignore[method-assign]
     backend = CudaBackend(assignment.rank_plan(Source(folder)), assignment.cuda, device, _NoGroup())  # type: ignore[arg-type]
     backend.program.kernels.launch = lambda kernel, grid, tile, *arguments, **constants: (
         found.append(_variant(arch, kernel, tile, arguments, constants))
@@ -121,6 +121,9 @@ def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tupl
         backend.start([chunk] * sequences)
         yield from ((variant, tokens == 1) for variant in found)
         found.clear()
+    if whole.graph.tower:
+        backend.encode(View(bytes(3 * 256**2), 256, 256, (1, 1, 1), (0, 0, 0)))
+        yield from ((variant, False) for variant in found)
 
 
 def variants() -> dict[Variant, bool]:

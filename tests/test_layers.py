@@ -13,7 +13,7 @@ ROWS = [
     {"planner", "scheduler"},
     {"backends", "comm"},
     {"worker", "executor"},
-    {"engine"},
+    {"engine", "exporter"},
     {"entrypoints"},
 ]
 

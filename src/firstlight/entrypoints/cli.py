@@ -17,6 +17,7 @@ _COMMANDS = {
     "plan": "Say whether a model will start, and what to run if not",
     "serve": "Serve a model over OpenAI's HTTP API",
     "run-batch": "Answer a file of requests, resuming where it stopped",
+    "export": "Merge an adapter, quantise, or rewrite a checkpoint",
     "chat": "Talk to a running server in the terminal",
 }
 INTERRUPTED = 130

@@ -1,4 +1,4 @@
-"""A progress bar for offline generation."""
+"""A progress bar for long jobs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ _LOG_SECONDS = 10  # between lines, where a bar cannot be redrawn
 
 
 @contextmanager
-def progress_bar(total: int, shown: bool, done: int = 0) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes how many outputs a step finished, and its count of tokens."""
+def progress_bar(
+    total: int, shown: bool, done: int = 0, verb: str = "Generating", rate: str = "tokens/s"
+) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes how many more are done, and how much that adds to the rate."""
     if not shown:
         yield lambda finished, tokens: None
         return
@@ -19,10 +21,10 @@ def progress_bar(total: int, shown: bool, done: int = 0) -> Iterator[Callable[[i
     from rich.console import Console
 
     bar = progress.Progress(
-        "Generating",
+        verb,
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        "{task.fields[rate]:,.1f} tokens/s",
+        "{task.fields[rate]:,.1f} " + rate,
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=Console(stderr=True),
         refresh_per_second=2,  # drawing takes a core from the kernels
@@ -39,9 +41,7 @@ def progress_bar(total: int, shown: bool, done: int = 0) -> Iterator[Callable[[i
         bar.update(task, completed=done, rate=written / (now - started))
         if not bar.console.is_terminal and now - logged > _LOG_SECONDS:
             logged = now
-            bar.console.print(
-                f"Generating {done}/{total}, {written / (now - started):,.1f} tokens/s"
-            )
+            bar.console.print(f"{verb} {done}/{total}, {written / (now - started):,.1f} {rate}")
 
     with bar:
         yield advance

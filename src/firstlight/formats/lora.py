@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])(?:\.default)?\.weight")
-_MERGE = "Merge the adapter into its base model (PEFT's merge_and_unload), and serve that."
+_MERGE = "Merge the adapter into its base model with PEFT's merge_and_unload, and use that."
+_EXPORT = "merge it, with `firstlight export MODEL --lora ADAPTER --output DIR`, and serve that."
 # Each makes an adapter more than a product that is added to a layer's output.
 _VARIANTS = (
     "use_dora",
@@ -89,7 +90,7 @@ def adapter_identity(folder: Path) -> bytes:
     return digest.digest()
 
 
-def _check_config(config: Config) -> None:
+def check_config(config: Config) -> None:
     if config.text("peft_type", "LORA") != "LORA":
         raise config.refuse("peft_type", "LORA", _MERGE)
     for key in _VARIANTS:
@@ -99,10 +100,13 @@ def _check_config(config: Config) -> None:
         raise config.refuse("init_lora_weights", "one that leaves the base weights alone", _MERGE)
 
 
-def _scale(config: Config, module: str, rank: int) -> float:
+def scale_of(config: Config, rank: int, *names: str) -> float:
+    """`names` are those that PEFT may have known the module or parameter by."""
     alphas = config.section("alpha_pattern")
     try:
-        key = next((k for k in alphas.values if re.fullmatch(rf"(.*\.)?({k})", module)), None)
+        key = next(
+            (k for k in alphas.values for n in names if re.fullmatch(rf"(.*\.)?({k})", n)), None
+        )
     except (re.error, RecursionError, OverflowError):
         raise config.refuse("alpha_pattern", "regular expressions as keys") from None
     alpha = config.number("lora_alpha") if key is None else alphas.number(key)
@@ -118,7 +122,7 @@ def _places(graph: ops.Graph) -> Iterator[tuple[str, tuple[Weight, int]]]:
 
 def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
     identity, config = adapter_identity(folder), read_json(folder / CONFIG_FILE)
-    _check_config(config)
+    check_config(config)
     places = dict(_places(graph))
     pairs: dict[str, dict[str, StoredTensor]] = {}
     unplaced = []
@@ -137,7 +141,7 @@ def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
         rank = shapes[0][0] if shapes[0] else 0
         floats = all(tensor.dtype in FLOAT_TYPES for tensor in pair.values())
         if rank and floats and shapes == [[rank, inputs], [outputs, rank]]:
-            delta = Delta(part, pair["A"], pair["B"], _scale(config, module, rank))
+            delta = Delta(part, pair["A"], pair["B"], scale_of(config, rank, module))
             deltas.setdefault(weight.parts[0].modules[0], []).append(delta)
         else:
             found = f"{module} with A {shapes[0]} and B {shapes[1]}"
@@ -158,8 +162,8 @@ def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
             f"The adapter in {folder} has tensors that cannot be applied for one request",
             found=listing(map(show, unplaced), 2) or "no tensors",
             expected="LoRA on this model's attention and MLP projections, not on routed experts, "
-            "embeddings, the head or kv_b_proj, and no whole modules",
-            fix=f"Check that this is its base model. If so: {_MERGE[0].lower()}{_MERGE[1:]}",
+            "embeddings, the head, kv_b_proj or a tower, and no whole modules",
+            fix=f"Check that this is its base model. If so, {_EXPORT}",
         )
     problems.raise_any()
     rank = max(delta.shrink.shape[0] for own in deltas.values() for delta in own)

@@ -19,6 +19,16 @@ def widen(values: NDArray[Any], dtype: str) -> Floats:
     return values.astype("f4", copy=False)
 
 
+def narrow(values: Floats, dtype: str) -> NDArray[Any]:
+    """To the nearest, and at a tie to the even one."""
+    if dtype != "bfloat16":
+        with np.errstate(over="ignore"):
+            return values.astype(dtype)
+    bits = np.ascontiguousarray(values).view("u4")
+    rounded: NDArray[Any] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return rounded.astype("u2")
+
+
 def split_nibbles(packed: Bytes) -> Bytes:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
 
@@ -32,7 +42,7 @@ def by_input(by_group: Floats, depth: int, group: int | None) -> Floats:
     return by_group[:, np.arange(depth) // (group or depth)]
 
 
-def _float8_values() -> Floats:
+def float8_values() -> Floats:
     code = np.arange(256)
     exponent, mantissa = code >> 3 & 15, code & 7
     size = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
@@ -87,7 +97,7 @@ class Float8Rows(_Rows):
     group: int | None
 
     def as_float32(self) -> Floats:
-        values = _float8_values()[self.codes]
+        values = float8_values()[self.codes]
         values *= by_input(self.scales, values.shape[1], self.group)
         return values
 

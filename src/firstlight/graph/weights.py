@@ -41,6 +41,9 @@ class FusedExperts:
     count: int
     width: int
     hidden: int
+    # The two tensors' names, if the model's publisher stores them so.
+    published: tuple[str, ...] = ()
+    is_published_transposed: bool = False  # as [expert, inputs, outputs]
 
 
 @dataclass(frozen=True)

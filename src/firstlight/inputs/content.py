@@ -53,9 +53,10 @@ def pictures_in(messages: Sequence[Any]) -> list[Picture]:
     for message in messages if isinstance(messages, list | tuple) else ():
         content = message.get("content") if isinstance(message, Mapping) else None
         parts: list[Any] = content if isinstance(content, list) else []
-        for part in filter(_is_picture, parts):
+        for part in (part for part in parts if _is_picture(part)):
             source, detail = part.get(_PICTURE_KEYS[part["type"]]), part.get("detail")
             if isinstance(source, Mapping):
-                source, detail = source.get("url"), source.get("detail")
+                detail = source.get("detail")
+                source = source.get("url")
             found.append(Picture(source, is_coarse=detail == "low"))
     return found

@@ -33,5 +33,6 @@ def granite_moe(config: Config) -> Decoder:
         routing=Routing(normalize=True),  # the same as a softmax over the chosen logits
         blocks=("block_sparse_moe",),
         routers=("router.layer", "router"),
+        fused_as=("input_linear.weight", "output_linear.weight"),
         **_common(config),
     )

@@ -23,4 +23,5 @@ def mixtral(config: Config) -> Decoder:
         expert_width=config.count("intermediate_size"),
         routing=Routing(normalize=True),
         blocks=("block_sparse_moe", "mlp"),
+        has_older_names=True,
     )

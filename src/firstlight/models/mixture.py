@@ -37,6 +37,10 @@ class MixtureDecoder(Decoder):
     routing: Routing
     blocks: tuple[str, ...] = ("mlp",)
     routers: tuple[str, ...] = ("gate",)
+    # How its publisher stores the experts: fused under these names, or apart under Mixtral's.
+    fused_as: tuple[str, ...] = ()
+    is_transposed: bool = False
+    has_older_names: bool = False
 
     def is_sparse(self, layer: int) -> bool:
         return True
@@ -49,7 +53,9 @@ class MixtureDecoder(Decoder):
         names = tuple(
             (f"{block}.{up}", f"{block}.{down}") for block in blocks for up, down in pairs
         )
-        fused = FusedExperts(names, self.experts, self.expert_width, self.hidden)
+        published = tuple(f"{blocks[0]}.{name}" for name in self.fused_as)
+        sizes = (self.experts, self.expert_width, self.hidden)
+        fused = FusedExperts(names, *sizes, published, self.is_transposed)
         first = [f"{block}.experts.0" for block in blocks]
         experts = self.expert_weights(first, self.expert_width, fused)
         routers = tuple(f"{block}.{router}" for block in blocks for router in self.routers)
@@ -69,7 +75,8 @@ class MixtureDecoder(Decoder):
         """The gate_up and the down of `fused`'s experts, or of a lone one."""
 
         def part(name: str, shape: tuple[int, int], axis: int, first_row: int = 0) -> Part:
-            names = tuple(f"{m}.{own}" for m in modules for own in (name, _PROJECTIONS[name]))
+            spellings = (name, _PROJECTIONS[name])[:: -1 if self.has_older_names else 1]
+            names = tuple(f"{m}.{own}" for m in modules for own in spellings)
             place = FusedPart(fused, 0, axis == 1, first_row) if fused else None
             return Part(names, "weight", shape, Split(f"mlp of {width}", axis, 1), place)
 

@@ -51,7 +51,7 @@ def qwen2_moe(config: Config) -> Decoder:
     return _Qwen2Mixture(config, qkv_bias=config.switch("qkv_bias", True), **_common(config))
 
 
-def qwen3_moe(config: Config) -> Decoder:
+def qwen3_moe(config: Config) -> MixtureDecoder:
     config = config.over({**_DEFAULTS, "num_key_value_heads": 4})
     bias = config.switch("attention_bias")
     return _QwenMixture(config, qkv_bias=bias, output_bias=bias, qk_norm=True, **_common(config))

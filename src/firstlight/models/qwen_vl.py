@@ -66,10 +66,10 @@ def _tower(config: Config, width: int, placeholder: int) -> Tower:
     )
 
 
-def _qwen3_vl(config: Config, language: Callable[[Config], Decoder], **fixed: Any) -> Decoder:
+def _qwen3_vl(config: Config, language: Callable[[Config], Decoder]) -> Decoder:
     text = config.section("text_config")
     tied = config.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
-    decoder = language(text.with_values(tie_word_embeddings=tied, **fixed))
+    decoder = language(text.with_values(tie_word_embeddings=tied))
     placeholder = config.count("image_token_id", 151_655, low=0)
     tower = _tower(config.section("vision_config"), decoder.hidden, placeholder)
     return replace(decoder, root="model.language_model", tower=tower)
@@ -80,4 +80,9 @@ def qwen3_vl(config: Config) -> Decoder:
 
 
 def qwen3_vl_moe(config: Config) -> Decoder:
-    return _qwen3_vl(config, qwen3_moe, norm_topk_prob=True)
+    def language(text: Config) -> Decoder:
+        names = ("experts.gate_up_proj", "experts.down_proj")
+        decoder = qwen3_moe(text.with_values(norm_topk_prob=True))
+        return replace(decoder, fused_as=names, is_transposed=True)
+
+    return _qwen3_vl(config, language)

@@ -95,7 +95,7 @@ def _wrap(text: str, first: str = "") -> list[str]:
     return [line.replace("\0", " ") for line in lines]
 
 
-def _row(label: str, text: str) -> list[str]:
+def row(label: str, text: str) -> list[str]:
     return _wrap(text, f"  {label}".ljust(_LABEL))
 
 
@@ -149,10 +149,10 @@ class _Page:
         lines = [self.paint(word, style)]
         settings, target, plan = verdict.settings, verdict.target, verdict.plan
         if settings.model:
-            lines += _row("model", settings.model)
+            lines += row("model", settings.model)
         if plan:
             layers = counted(len(plan.graph.layers), "layer")
-            lines += _row(
+            lines += row(
                 "", f"{plan.model_type}, {layers}, {figures.parameter_count(plan):,} parameters"
             )
         if target:
@@ -164,7 +164,7 @@ class _Page:
                     f" at -tp {settings.tensor_parallel_size} -pp {settings.pipeline_parallel_size}"
                 )
             how = f": {plan.footprint.describe()}" if plan else ""
-            lines += _row("on", where + how + " a rank" * (settings.ranks > 1 and "thread" in how))
+            lines += row("on", where + how + " a rank" * (settings.ranks > 1 and "thread" in how))
         return lines
 
     def problems(self, problems: Sequence[Problem]) -> Iterator[list[str]]:
@@ -178,7 +178,7 @@ class _Page:
             left[code] -= 1
             lines = [self.paint(line, _BOLD) for line in _wrap(f"{problem.what} [{code}]")]
             for label in ("found", "expected", "fix"):
-                lines += _row(f"{label}:", getattr(problem, label))
+                lines += row(f"{label}:", getattr(problem, label))
             if code in _FILE_CODES and shown[code] == _MOST_FILES and left[code]:
                 lines.append(f"  The same holds for {counted(left[code], 'more file')}.")
             yield lines
@@ -197,7 +197,7 @@ class _Page:
             own = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
             if isinstance(plan.target, Cluster):
                 own += f", {counted(plan.fit.footprints[ranks[0]].threads, 'thread')} each"
-            lines += _row("node", f"{nodes_of(plan.target)[host]}: {own}")
+            lines += row("node", f"{nodes_of(plan.target)[host]}: {own}")
             if isinstance(plan.target, Cluster):
                 lines.append(" " * _LABEL + drawn(placement.devices[host]))
         if isinstance(plan.target, Cluster):
@@ -256,7 +256,7 @@ class _Page:
         fit, length = plan.fit, plan.memory.max_model_len
         each = " a card" if isinstance(plan.target, Gpus) else " a node"
         each *= len(set(fit.placement.of_rank)) > 1
-        least = _row(
+        least = row(
             "least",
             f"{size_text(fit.least_bytes)}{each} would do, for one request of {length:,} tokens",
         )
@@ -276,7 +276,7 @@ class _Page:
                 f"at most {rate:,.{int(rate < 10)}f} tokens/s for one request: "
                 f"{size_text(round(read))} a token at {bytes_per_second / 1e9:,.0f} GB/s"
             )
-        return [*_row("context", context), *least, *_row("decode", speed)]
+        return [*row("context", context), *least, *row("decode", speed)]
 
     def alternatives(self, verdict: Verdict) -> Iterator[list[str]]:
         for index, remedy in enumerate(verdict.alternatives):

@@ -1,0 +1,1 @@
+"""Writes a checkpoint anew: merged with an adapter, quantised, in its publisher's layout."""

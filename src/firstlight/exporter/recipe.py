@@ -1,0 +1,136 @@
+"""Decides, from headers alone, every tensor of an export and its config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from firstlight.checkpoint import Config, StoredTensor
+from firstlight.errors import counted, listing, show
+from firstlight.exporter import pieces
+from firstlight.exporter.merging import Merge, whole_shape
+from firstlight.exporter.pieces import Piece
+from firstlight.exporter.schemes import Scheme, Spec
+from firstlight.formats import match, read_format
+from firstlight.formats.layout import Source
+from firstlight.graph.kinds import Dense
+from firstlight.graph.weights import ExpertWeights, Part, Use, Weight
+from firstlight.models import build_graph
+
+
+class Recipe:
+    def __init__(
+        self,
+        config: Config,
+        quantization: Config,
+        stored: Mapping[str, StoredTensor],
+        merge: Merge | None,
+        wanted: str | None,
+    ) -> None:
+        stored = merge.applied_to(stored) if merge else stored
+        graph = build_graph(config, stored)
+        self.contents = contents = match(graph, stored, read_format(quantization))
+        self._merge, self._dtype, self.converter = (
+            merge,
+            contents.float_types[0],
+            pieces.Converter(),
+        )
+        # Codes are copied as they are, unless the weights must change.
+        self._keeps_codes = contents.format.quantized and not (merge or wanted)
+        layers = [w for w in graph.weights if w.is_matrix and w.use is Use.LAYER and not w.absorbed]
+        shapes = [part.shape for weight in layers for part in weight.parts]
+        self.scheme = Scheme.named(wanted, shapes, self._dtype) if wanted else None
+        self._quantized = {w for w in layers if self.scheme and self.scheme.takes(w.shape)}
+        self._banks = {tensor.name for tensor in stored.values() if len(tensor.shape) == 3}
+        self._read: set[str] = set()
+        self._skipped = {"lm_head": None}
+        self.notes: list[str] = []
+        if left := [w.parts[0].modules[0] for w in layers if wanted and w not in self._quantized]:
+            self.notes.append(f"Left in floats, as groups do not divide them: {listing(left, 1)}.")
+        if contents.format.quantized and not self._keeps_codes:
+            self.notes.append(
+                f"The model is {contents.format.name}, and that rounding stays in it."
+            )
+
+        self.pieces = [piece for declared in graph.declared for piece in self._pieces(declared)]
+        others = {name: tensor for name, tensor in stored.items() if tensor.name not in self._read}
+        if others and (wanted or contents.format.quantized) and not self._keeps_codes:
+            first = listing([show(next(iter(others)))], 1, len(others) - 1)
+            self.notes.append(f"Left out, as the model does not use them: {first}.")
+        else:
+            self.pieces += [pieces.copied({name: tensor}) for name, tensor in others.items()]
+        is_tied = any(len(w.parts[0].modules) > 1 for w in graph.weights if w.use is Use.TABLE)
+        self.config = self._config(config, quantization, is_tied)
+
+    def summary(self) -> str:
+        tensors = counted(sum(len(piece.specs) for piece in self.pieces), "tensor")
+        kept = f"{self.contents.format.name}, as stored" if self._keeps_codes else self._dtype
+        return f"{tensors}: {self.scheme or kept}"
+
+    def _config(self, config: Config, quantization: Config, is_tied: bool) -> dict[str, Any]:
+        def rewritten(values: Mapping[str, Any]) -> dict[str, Any]:
+            own = {key: value for key, value in values.items() if key != "quantization_config"}
+            own |= {key: self._dtype for key in ("dtype", "torch_dtype") if own.get(key)}
+            return own | ({"tie_word_embeddings": is_tied} if "tie_word_embeddings" in own else {})
+
+        values = rewritten(config.values)
+        if "text_config" in config:
+            values["text_config"] = rewritten(config.section("text_config").values)
+        if self.scheme:
+            values["quantization_config"] = self.scheme.config(list(self._skipped))
+        elif self._keeps_codes:
+            values["quantization_config"] = dict(quantization.values)
+        return values
+
+    def _source(self, part: Part) -> Source:
+        assert self.contents.source
+        source = self.contents.source(replace(part, shape=whole_shape(part), cut=None))
+        assert source
+        self._read.update(tensor.name for tensor in source.tensors.values())
+        return source
+
+    def _is_slab(self, source: Source) -> bool:
+        """Whether it is one expert of a tensor that has them all."""
+        return source.name in self._banks
+
+    def _pieces(self, declared: Weight | ExpertWeights) -> Iterator[Piece]:
+        weights = list(declared) if isinstance(declared, ExpertWeights) else [declared]
+        if piece := self._fused(weights):
+            yield piece
+            return
+        for weight in weights:
+            for part in (part for part in weight.parts if not (part.cut and part.cut.first)):
+                yield self._piece(weight, part).renamed(partial("{}.{}".format, part.modules[0]))
+
+    def _fused(self, weights: list[Weight]) -> Piece | None:
+        """Integers, and FP8 by rows, have a standard layout only with each expert apart."""
+        place = weights[0].parts[0].fused
+        if not (place and place.experts.published) or (self.scheme and not self.scheme.is_blocked):
+            return None
+        experts, first = place.experts, self._source(weights[0].parts[0])
+        if not self._keeps_codes:
+            every = [[self._piece(weight, part) for part in weight.parts] for weight in weights]
+        elif self._is_slab(first):
+            every = [[pieces.copied(self._source(w.parts[0]).tensors)] for w in weights]
+        else:
+            return None
+        # transformers goes by shape to know which order it has, so a square must be in its own.
+        is_square = experts.hidden in (experts.width, 2 * experts.width)
+        piece = pieces.fused(every, experts.is_published_transposed and not is_square)
+        name = experts.published[place.is_down]
+        return piece.renamed(lambda leaf: name + leaf.removeprefix("weight"))
+
+    def _piece(self, weight: Weight, part: Part) -> Piece:
+        source, changes = self._source(part), list(self._merge.changes(part)) if self._merge else []
+        if self.scheme and weight in self._quantized:
+            return self.converter.quantized(source, changes, self.scheme, part.modules[0])
+        if len(part.shape) == 2 and weight.use not in (Use.TABLE, Use.POSITIONS):
+            self._skipped[part.modules[0]] = None
+        is_dense = isinstance(source.layout.kind, Dense)
+        if self._keeps_codes or (is_dense and not changes):
+            is_half = weight.gated and self._is_slab(source)
+            return pieces.copied(source.tensors, (source.first > 0, 2) if is_half else (0, 1))
+        dtype = source.tensors[part.leaf].dtype if is_dense else self._dtype
+        return self.converter.floats(source, changes, part.leaf, Spec(dtype, whole_shape(part)))
