@@ -73,7 +73,7 @@ def main() -> None:
         cpu_isa=args.cpu_isa,
         quantization=args.quantization,
     )
-    worker = llm.llm_engine.runner
+    worker = llm.llm_engine.core.runner
     assert isinstance(worker, Worker) and isinstance(worker.backend, CpuBackend)
     limits = measure_limits(llm.plan)
     print(f"Machine: {limits.flops / 1e9:,.0f} GOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s")

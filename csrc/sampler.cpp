@@ -73,6 +73,14 @@ class Candidates {
     return id(chosen);
   }
 
+  void forbid_the_others(float* logits, int vocab) const {
+    int next = 0;
+    for (int i = 0; i < count_ && filtered_; next = ids_[i++] + 1) {
+      std::fill(logits + next, logits + ids_[i], kForbidden);
+    }
+    if (filtered_) std::fill(logits + next, logits + vocab, kForbidden);
+  }
+
  private:
   int id(int i) const { return filtered_ ? ids_[i] : i; }
   double mass(float floor) const { return kernels_.sum_from(weights_, count_, floor); }
@@ -140,13 +148,18 @@ void adjust(const Draw& draw, const float* logits, int vocab, float* out, int* c
   });
 }
 
-int choose(const Kernels& kernels, const Draw& draw, const float* logits, int vocab, float* work,
+int choose(const Kernels& kernels, const Draw& draw, float* logits, int vocab, float* work,
            int* ids) {
+  const Sampling& s = draw.sampling;
+  const bool keeps = s.scores_processed && draw.top_logprobs >= 0;
   if (needs_adjusting(draw)) {
     adjust(draw, logits, vocab, work, ids);
-    logits = work;
+    if (keeps) {
+      std::copy_n(work, vocab, logits);
+    } else {
+      logits = work;
+    }
   }
-  const Sampling& s = draw.sampling;
   const float peak = kernels.maximum(logits, vocab);
   if (peak == kForbidden) return -1;
   if (s.temperature == 0) return kernels.find_from(logits, vocab, peak);
@@ -157,13 +170,19 @@ int choose(const Kernels& kernels, const Draw& draw, const float* logits, int vo
   if (s.min_p > 0) candidates.keep_from(float(s.min_p));
   if (s.top_k > 0) candidates.keep_top_k(s.top_k);
   if (s.top_p < 1) candidates.keep_top_p(s.top_p);
+  if (keeps) {
+    const float scale = float(std::max(1 / s.temperature, 1e-30));
+    for (int i = 0; i < vocab && scale != 1; ++i) logits[i] = std::min(logits[i] * scale, kLargest);
+    candidates.forbid_the_others(logits, vocab);
+  }
   return candidates.pick(draw.uniform);
 }
 
-void score(const Kernels& kernels, const float* logits, int vocab, int top, float* work, int* ids,
-           Drawn& drawn) {
-  const float peak = kernels.maximum(logits, vocab);
-  const float log_sum = std::log(kernels.exponentiate(logits, vocab, peak, 1.f, work));
+void score(const Kernels& kernels, const float* logits, int vocab, int top, bool as_logits,
+           float* work, int* ids, Drawn& drawn) {
+  const float peak = as_logits ? 0 : kernels.maximum(logits, vocab);
+  const float log_sum =
+      as_logits ? 0 : std::log(kernels.exponentiate(logits, vocab, peak, 1.f, work));
   const auto logprob = [&](int id) { return logits[id] - peak - log_sum; };
   drawn.logprob = logprob(drawn.token);
   drawn.rank = 1 + kernels.count_from(logits, vocab, std::nextafter(logits[drawn.token], kLargest));
@@ -184,15 +203,15 @@ void score(const Kernels& kernels, const float* logits, int vocab, int top, floa
 
 }  // namespace
 
-Drawn sample(const Kernels& kernels, const Draw& draw, const float* logits, int vocab,
-             Scratch scratch) {
+Drawn sample(const Kernels& kernels, const Draw& draw, float* logits, int vocab, Scratch scratch) {
   Drawn drawn;
   if (!kernels.all_finite(logits, vocab)) return drawn;
   float* const work = take<float>(scratch, vocab);
   int* const ids = take<int>(scratch, vocab);
   drawn.token = draw.given >= 0 ? draw.given : choose(kernels, draw, logits, vocab, work, ids);
   if (drawn.token >= 0 && draw.top_logprobs >= 0) {
-    score(kernels, logits, vocab, std::min(draw.top_logprobs, vocab), work, ids, drawn);
+    score(kernels, logits, vocab, std::min(draw.top_logprobs, vocab), draw.sampling.scores_logits,
+          work, ids, drawn);
   }
   return drawn;
 }

@@ -5,7 +5,7 @@
 
 namespace fl {
 
-Drawn sample(const Kernels& kernels, const Draw& draw, const float* logits, int vocab,
-             Scratch scratch);
+// Where the draw asks for processed scores, `logits` are overwritten by those.
+Drawn sample(const Kernels& kernels, const Draw& draw, float* logits, int vocab, Scratch scratch);
 
 }  // namespace fl

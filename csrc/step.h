@@ -14,6 +14,7 @@ struct Sampling {
   double temperature = 0, top_p = 1, min_p = 0;
   double repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
   int top_k = 0;
+  bool scores_processed = false, scores_logits = false;
   std::vector<int> allowed, bias_ids;
   std::vector<double> bias_values;
 };

@@ -40,6 +40,8 @@ Draw read_draw(nb::handle from, int first_row) {
   read(sampling, "repetition_penalty", s.repetition_penalty);
   read(sampling, "frequency_penalty", s.frequency_penalty);
   read(sampling, "presence_penalty", s.presence_penalty);
+  read(sampling, "scores_processed", s.scores_processed);
+  read(sampling, "scores_logits", s.scores_logits);
   read(sampling, "allowed", s.allowed);
   read(sampling, "bias_ids", s.bias_ids);
   read(sampling, "bias_values", s.bias_values);

@@ -30,7 +30,7 @@ async def call(app, path, body=None, leaves=None):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_its_request(tiny, stream):
-    engine = LLM(tiny).llm_engine
+    engine = LLM(tiny).llm_engine.core
     step, steps = engine.runner.step, []
 
     async def scenario():
@@ -61,7 +61,7 @@ def test_a_disconnect_frees_its_request(tiny, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_crash_is_told_to_every_client_and_to_health(tiny, stream):
-    engine, deaths = LLM(tiny).llm_engine, []
+    engine, deaths = LLM(tiny).llm_engine.core, []
     engine.runner.step = lambda chunks: 1 / 0
 
     async def scenario():

@@ -83,7 +83,7 @@ def error_against_the_cpu(folder, vocab=320, length=40, **options):
         folder, tokens[:-1], 1, dtype="float32", quantize_activations=False, **shared
     )
     runner, planned = (
-        llm.llm_engine.runner,
+        llm.llm_engine.core.runner,
         [r.total_bytes - r.reserve_bytes for r in llm.plan.fit.ranks],
     )
     assert (
@@ -141,13 +141,13 @@ def test_running_ahead_changes_no_answer(tiny, old_card):
 
     def run(runs_ahead):
         llm, followed = LLM(tiny, **CUDA, kv_cache_memory_bytes=9 * 24576), []
-        runner, start = llm.llm_engine.runner, llm.llm_engine.runner.start
+        runner, start = llm.llm_engine.core.runner, llm.llm_engine.core.runner.start
         runner.runs_ahead = runs_ahead
         runner.start = lambda chunks: (
             followed.extend(c.follows is not None for c in chunks) or start(chunks)
         )
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        scheduler = llm.llm_engine.scheduler
+        scheduler = llm.llm_engine.core.scheduler
         assert scheduler.preemptions and scheduler.pool.free == scheduler.pool.capacity
         assert (np.mean(followed) > 0.4) if runs_ahead else not any(followed)
         again = llm.generate(
@@ -169,14 +169,14 @@ def test_padded_steps_give_what_eager_ones_do(variant):
         for llm in llms
     )
     assert padded == pytest.approx(eager, abs=0.01)
-    assert [list(llm.llm_engine.runner.backend._replays) for llm in llms] == [[(4, False)], []]
+    assert [list(llm.llm_engine.core.runner.backend._replays) for llm in llms] == [[(4, False)], []]
 
 
 def test_embeddings_and_positions(tiny):
     rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
     chunk = Chunk([5] * 6, 0, [0], [Draw(5, top_logprobs=3)], [[0, 1, 1, 1, 9, 3]] * 3, [(1, rows)])
     [ours], [theirs] = (
-        LLM(tiny, **options).llm_engine.runner.step([chunk]) for options in (CUDA, {})
+        LLM(tiny, **options).llm_engine.core.runner.step([chunk]) for options in (CUDA, {})
     )
     assert ours.top_ids == theirs.top_ids and ours.logprob == pytest.approx(
         theirs.logprob, abs=0.02
@@ -203,6 +203,8 @@ def test_the_sampler_draws_what_the_reference_does():
             some(),
             biased,
             [3.0] * len(biased),
+            pick([False, True]),
+            pick([False, True]),
         )
         mask = pick([None, rng.randbytes(44)])
         fields = {"banned": some(), "mask": mask, "prompt_ids": some(), "output_ids": some() * 2}
@@ -220,7 +222,11 @@ def test_the_sampler_draws_what_the_reference_does():
         expected = sample(logits[row], own)
         assert drawn.token == expected.token
         if own.top_logprobs is not None and drawn.token != NO_TOKEN:
-            assert (drawn.rank, drawn.top_ids) == (expected.rank, expected.top_ids)
+            finite = sum(np.isfinite(expected.top_logprobs))
+            assert (drawn.rank, drawn.top_ids[:finite]) == (
+                expected.rank,
+                expected.top_ids[:finite],
+            )
             assert drawn.logprob == pytest.approx(expected.logprob, abs=1e-5)
 
 

@@ -15,6 +15,7 @@ ROWS = [
     {"worker", "executor"},
     {"engine", "exporter"},
     {"entrypoints"},
+    {"shim"},
 ]
 
 

@@ -53,7 +53,7 @@ def test_the_end_of_the_context(llm):
 def test_a_bad_prompt_is_refused_before_any_other_runs(llm, bad):
     with pytest.raises(FirstlightError, match="Invalid prompt"):
         llm.generate(["fine", bad], use_tqdm=False)
-    assert not llm.llm_engine.busy
+    assert not llm.llm_engine.core.busy
 
 
 def test_an_interrupt_leaves_nothing_behind(tiny, llm, monkeypatch):
@@ -62,10 +62,10 @@ def test_an_interrupt_leaves_nothing_behind(tiny, llm, monkeypatch):
 
     interrupted, prompt = LLM(tiny), random_tokens(100)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(interrupted.llm_engine.runner, "step", interrupt)
+        patch.setattr(interrupted.llm_engine.core.runner, "step", interrupt)
         generate(interrupted, prompt)
     assert generate(interrupted, prompt, seed=1).outputs == generate(llm, prompt, seed=1).outputs
-    pool = interrupted.llm_engine.scheduler.pool
+    pool = interrupted.llm_engine.core.scheduler.pool
     assert pool.free == pool.capacity
 
 

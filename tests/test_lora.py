@@ -111,7 +111,7 @@ def test_on_the_gpu_backend(tiny, trained):
     plain, *ours = scores(llm, [None, *adapters])
     assert np.abs(np.array(ours) - expected).max() < 0.05 < 0.5 < np.abs(plain - expected[0]).max()
     assert (
-        llm.llm_engine.runner.backend.allocated_bytes()
+        llm.llm_engine.core.runner.backend.allocated_bytes()
         == llm.plan.memory.total_bytes - llm.plan.memory.reserve_bytes
     )
 
@@ -124,12 +124,12 @@ def test_under_a_split(variant, trained):
     llm = start(variant("llama-linear-biased"), dtype="float32", **how)
     assert np.abs(np.array(scores(llm, adapters)) - expected).max() < 1e-3
     planned = [rank.total_bytes - rank.reserve_bytes for rank in llm.plan.fit.ranks]
-    assert llm.llm_engine.runner.allocated_bytes == planned
+    assert llm.llm_engine.core.runner.allocated_bytes == planned
 
 
 def test_the_plan_counts_the_slots(tiny):
     llm = start(tiny, max_loras=3, max_lora_rank=32)
-    arenas = llm.llm_engine.runner.backend.arenas
+    arenas = llm.llm_engine.core.runner.backend.arenas
     assert arenas["weights"].taken == llm.plan.memory.weights_bytes
     assert llm.plan.memory.weights_bytes > plan(tiny).ranks[0].weights_bytes + 3 * 32 * 2 * 2000
 

@@ -40,7 +40,7 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     llm = LLM(
         folder, cpu_isa=isa, cpu_threads=1, max_logprobs=-1, quantization=quantization, **limits
     )
-    backend, planned = llm.llm_engine.runner.backend, llm.plan.memory
+    backend, planned = llm.llm_engine.core.runner.backend, llm.plan.memory
     sizes = {name: len(arena.bytes) for name, arena in backend.arenas.items()}
     assert sum(sizes.values()) == planned.total_bytes - sum(planned.reserves.values())
 

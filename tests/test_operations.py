@@ -147,7 +147,7 @@ class Held:
     """An engine whose steps wait to be let through."""
 
     def __init__(self, tiny, **options):
-        self.engine = LLM(tiny, served_model_name="m", **options).llm_engine
+        self.engine = LLM(tiny, served_model_name="m", **options).llm_engine.core
         self.waiting, self.free = threading.Event(), threading.Event()
         step = self.engine.runner.step
 

@@ -78,7 +78,7 @@ def claiming(width, height):
 @pytest.fixture(scope="module")
 def post(seeing):
     llm = LLM(seeing("qwen3_vl"), max_model_len=200, limit_mm_per_prompt={"image": 4})
-    with serving_here(llm.llm_engine) as url:
+    with serving_here(llm.llm_engine.core) as url:
 
         def send(messages, route="/v1/chat/completions", **fields):
             fields |= {"max_tokens": 1} if "chat" in route else {}

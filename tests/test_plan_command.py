@@ -159,12 +159,6 @@ def test_llm_raises_the_problems_that_plan_returns(tiny):
     assert pickle.loads(pickle.dumps(caught.value)).problems == verdict.problems
 
 
-def test_what_can_only_be_planned_says_so_and_is_not_started(tiny, refused):
-    verdict = plan(tiny, enable_sleep_mode=True)
-    assert verdict.ok and not verdict.runnable and "only plan" in str(verdict).splitlines()[0]
-    assert list(refused(tiny, enable_sleep_mode=True)) == ["not-runnable"]
-
-
 def test_a_config_alone_is_planned_but_not_served(qwen, refused):
     assert plan(qwen, gpu="H100").ok and "no-weights" in refused(qwen)
     (qwen / "pytorch_model.bin").touch()

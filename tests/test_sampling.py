@@ -15,6 +15,7 @@ from firstlight.engine.choice import uniform
 from firstlight.graph.batch import Chunk, Draw, Sampling
 from tests.support.checkpoints import EOS, VOCAB, edit_json, edit_tensors, write_checkpoint
 from tests.support.runs import generate, random_tokens
+from tests.support.training import held_model
 
 PROMPT = random_tokens(12)
 
@@ -50,7 +51,7 @@ def random_draw(rng, vocab):
 def test_kernels_draw_what_the_definition_draws(tmp_path, isa):
     vocab = 5003
     folder = write_checkpoint(tmp_path, vocab_size=vocab)
-    worker = LLM(folder, cpu_isa=isa).llm_engine.runner
+    worker = LLM(folder, cpu_isa=isa).llm_engine.core.runner
     rng = random.Random(0)
     for _ in range(400):
         draw = random_draw(rng, vocab)
@@ -231,3 +232,43 @@ def test_non_finite_logits_fail_only_their_request(scratch, backend):
 def test_a_bad_parameter_is_refused_by_name(llm, bad):
     with pytest.raises(FirstlightError, match=f"Invalid {next(iter(bad))}"):
         generate(llm, PROMPT, **bad)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("mode", ["processed_logprobs", "processed_logits", "raw_logits"])
+def test_logprobs_modes_against_the_processors_of_transformers(tiny, mode, backend):
+    llm = LLM(
+        tiny,
+        logprobs_mode=mode,
+        backend=backend,
+        dtype="float32",
+        max_model_len=64,
+        max_logprobs=-1,
+    )
+    prompt, model = torch.tensor([[5, 6, 7, 8]]), held_model(tiny).float()
+    raw = model(prompt).logits[0].detach()
+    penalty = transformers.RepetitionPenaltyLogitsProcessor(1.5)
+    warm = transformers.TemperatureLogitsWarper(0.7)
+    filters = [transformers.TopKLogitsWarper(30), transformers.TopPLogitsWarper(0.9)]
+    for params, steps in [
+        ({"temperature": 0, "top_k": 3, "repetition_penalty": 1.5}, [penalty]),
+        ({"temperature": 0.7}, [warm]),
+        ({"temperature": 0.7, "min_p": 0.2}, [warm, transformers.MinPLogitsWarper(0.2)]),
+        (
+            {"temperature": 0.7, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.5},
+            [penalty, warm, *filters],
+        ),
+    ]:
+        output = generate(
+            llm, prompt[0].tolist(), max_tokens=1, logprobs=-1, prompt_logprobs=0, **params
+        )
+        processors = transformers.LogitsProcessorList(steps if "processed" in mode else [])
+        expected = processors(prompt, raw[-1:].clone())[0]
+        expected = expected.log_softmax(0) if "logprobs" in mode else expected
+        [entries] = output.outputs[0].logprobs
+        assert [entries[token].logprob for token in range(320)] == pytest.approx(
+            expected.tolist(), abs=1e-4
+        )
+        assert output.prompt_logprobs[1][6].logprob == pytest.approx(
+            float(raw[0].log_softmax(0)[6]), abs=1e-4
+        )

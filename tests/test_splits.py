@@ -45,7 +45,7 @@ def check(folder, how, tolerance=ROUNDING, vocab=320, **options):
     )
     if options.get("backend") != "reference":
         planned = [rank.total_bytes - rank.reserve_bytes for rank in llm.plan.fit.ranks]
-        assert llm.llm_engine.runner.allocated_bytes == planned
+        assert llm.llm_engine.core.runner.allocated_bytes == planned
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), SPLITS)
@@ -145,7 +145,7 @@ def test_a_pipeline_under_pressure_gives_the_unsplit_answers(variant):
         max_num_batched_tokens=50,
         **split(1, 3),
     )
-    engine, most = llm.llm_engine, []
+    engine, most = llm.llm_engine.core, []
     start = engine.runner.start
     engine.runner.start = lambda chunks: most.append(len(engine._under_way)) or start(chunks)
     ours, theirs = (
@@ -162,7 +162,7 @@ def test_embeddings_reach_the_ranks(tiny):
     rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
     chunk = Chunk([5] * 6, 0, [0], [Draw(5, top_logprobs=4)], [[0, 1, 1, 1, 2, 3]] * 3, [(1, rows)])
     llms = [LLM(tiny, **EXACT, **how) for how in ({}, split(2, 2))]
-    [whole], [cut] = (llm.llm_engine.runner.start([chunk])() for llm in llms)
+    [whole], [cut] = (llm.llm_engine.core.runner.start([chunk])() for llm in llms)
     assert cut.top_ids == whole.top_ids and cut.logprob == pytest.approx(
         whole.logprob, abs=ROUNDING
     )

@@ -190,7 +190,7 @@ def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch):
         return build(*arguments)
 
     monkeypatch.setattr(grammar, "_build", slow)
-    with serving_here(LLM(tiny, served_model_name="m").llm_engine) as url:
+    with serving_here(LLM(tiny, served_model_name="m").llm_engine.core) as url:
         ask = client_of(url).completions.create
         request = {"model": "m", "prompt": "a", "timeout": 30}
         waiting = threading.Thread(

@@ -51,7 +51,7 @@ class Puppet:
 
     def __init__(self, folder, **options):
         self.llm, self.script = LLM(folder, served_model_name="m", **options), []
-        step = self.llm.llm_engine.runner.step
+        step = self.llm.llm_engine.core.runner.step
 
         def scripted(chunks):
             [draws] = [chunk.draws for chunk in chunks]
@@ -62,7 +62,7 @@ class Puppet:
                 return [drawn[0]._replace(token=token)]
             return drawn
 
-        self.llm.llm_engine.runner.step = scripted
+        self.llm.llm_engine.core.runner.step = scripted
 
     def tokens(self, text, rng=None):
         """With `rng`, the text is tokenised in pieces, so that its markers fall apart too."""
@@ -113,7 +113,7 @@ def test_calls_that_the_model_chooses(folder, parser):
     def says(text, rng=None):
         return lambda: puppet.script.__init__([*puppet.tokens(text, rng), EOS])
 
-    with serving_here(puppet.llm.llm_engine) as url:
+    with serving_here(puppet.llm.llm_engine.core) as url:
         client = client_of(url)
         for cutter in [None, *[rng] * 4]:
             [choice] = both_ways(client, says(text, cutter), tools=TOOLS)
@@ -133,7 +133,7 @@ def test_calls_that_the_model_chooses(folder, parser):
 def test_a_grammar_waits_for_the_reasoning(folder):
     puppet = Puppet(folder)
     named = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
-    with serving_here(puppet.llm.llm_engine) as url:
+    with serving_here(puppet.llm.llm_engine.core) as url:
         client = client_of(url)
         thought = puppet.tokens("<think>no { json</think>")
         [choice] = both_ways(client, lambda: puppet.script.extend(thought), **named)

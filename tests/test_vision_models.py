@@ -30,7 +30,7 @@ def errors(folder, pictures=PICTURES, truth=None, **options):
     tokens, ours = logprobs_of(llm, prompt_with(pictures), 4)
     if options.get("backend") != "reference":
         runner, planned = (
-            llm.llm_engine.runner,
+            llm.llm_engine.core.runner,
             [r.total_bytes - r.reserve_bytes for r in llm.plan.fit.ranks],
         )
         assert planned == (
@@ -130,12 +130,12 @@ def test_bits_survive_chunks_preemption_and_the_prefix_cache(seeing, kind):
     assert run()[1] == expected
     small = {"kv_cache_memory_bytes": 7 * llm.plan.memory.block_bytes, "max_num_batched_tokens": 13}
     tight, outputs = run(**small, limit_mm_per_prompt={"image": 2})
-    assert outputs == expected and tight.llm_engine.scheduler.preemptions
+    assert outputs == expected and tight.llm_engine.core.scheduler.preemptions
 
 
 def test_a_picture_is_known_by_its_content(seeing):
     llm, seen = LLM(seeing("qwen3_vl"), max_model_len=256), []
-    features = llm.llm_engine._features
+    features = llm.llm_engine.core.features
     encode, features._encode = features._encode, lambda view: seen.append(view) or encode(view)
     first, touched = picture(64, 64), picture(64, 64)
     touched.putpixel((63, 63), (0, 0, 0))
@@ -195,7 +195,7 @@ def test_the_encoder_is_a_line_in_the_plan(tmp_path):
 def test_each_of_the_encoders_buffers_is_used_to_its_end(seeing):
     llm = LLM(seeing("qwen3_vl"), max_model_len=256)
     generate(llm, prompt_with([picture(64, 64)]))
-    for name, memory in llm.llm_engine.runner.backend.tower_buffers.items():
+    for name, memory in llm.llm_engine.core.runner.backend.tower_buffers.items():
         assert np.flatnonzero(memory)[-1] > 0.98 * len(memory), name
 
 

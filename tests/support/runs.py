@@ -67,7 +67,7 @@ def answers_by_situation(model, **options):
             max_num_batched_tokens=50,
             enable_prefix_caching=caching,
         )
-        assert tight.llm_engine.scheduler.preemptions > 0
+        assert tight.llm_engine.core.scheduler.preemptions > 0
     return {
         name: [repr((output.prompt_logprobs, output.outputs)) for output in outputs]
         for name, outputs in situations.items()

@@ -97,3 +97,18 @@ def have_ended(processes):
     with contextlib.suppress(psutil.NoSuchProcess):
         return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
     return have_ended(processes)
+
+
+def torchrun(ranks):
+    """It listens on loopback only."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        place = ["--master-addr=127.0.0.1", f"--master-port={listener.getsockname()[1]}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place]
+
+
+def succeeds(command, timeout=600, **options):
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    return result.stdout

@@ -18,6 +18,13 @@ class Backend(Protocol):
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         """Copies in one part's rows from `first`. Returns how many values its type cannot hold."""
 
+    def release(self, part: str, keep: bool) -> None:
+        """Gives back the memory of the "weights", or of the "kv_cache" and the activations. To
+        `keep` the weights is to have them in the host's memory."""
+
+    def restore(self, part: str) -> None:
+        """Raises RuntimeError if the device has too little."""
+
     def clear_adapter(self, slot: int) -> None: ...
 
     def load_adapter(self, slot: int, weight: Weight, part: int, shrink: Rows, expand: Rows) -> int:

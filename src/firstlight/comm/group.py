@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -19,55 +18,64 @@ from firstlight.planner.dealing import Ranks
 _FOR_EVER = timedelta(days=20)
 
 
-class Group:
-    """Rank 0 keeps the rendezvous on its `listener`, which is bound to one address only."""
+def open_store(
+    address: tuple[str, int],
+    size: int,
+    listener: socket.socket | None,
+    timeout: timedelta = _FOR_EVER,
+) -> Any:
+    """Where ranks meet. One keeps it, on a `listener` that is bound to one address only."""
+    return dist.TCPStore(
+        *address,
+        world_size=size,
+        is_master=listener is not None,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach() if listener else None,
+    )
 
-    def __init__(
-        self,
-        ranks: Ranks,
-        rank: int,
-        device: str,
-        interface: str,
-        rendezvous: tuple[str, int],
-        listener: socket.socket | None,
-    ) -> None:
+
+def circle(
+    store: Any,
+    name: str,
+    rank: int,
+    size: int,
+    interface: str | None,
+    timeout: timedelta = _FOR_EVER,
+) -> Any:
+    """gloo on that interface, or NCCL. torch does not list it among a trainer's groups."""
+    own, backends = dist.PrefixStore(name, store), cast(Any, dist)
+    if interface is None:
+        return backends.ProcessGroupNCCL(own, rank, size, timeout)
+    options = backends.ProcessGroupGloo._Options()
+    options._devices = [backends.ProcessGroupGloo.create_device(interface=interface)]
+    options._timeout = timeout
+    return backends.ProcessGroupGloo(own, rank, size, options)
+
+
+class Group:
+    def __init__(self, ranks: Ranks, rank: int, device: str, interface: str, store: Any) -> None:
         self.device = torch.device(device)
-        on_cards = self.device.type == "cuda"
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        # Or NCCL takes memory beyond its reserve while a graph is captured.
-        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
-        if on_cards:
+        if on_cards := self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        store = dist.TCPStore(
-            *rendezvous,
-            world_size=ranks.count,
-            is_master=rank == 0,
-            timeout=_FOR_EVER,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach() if listener else None,
-        )
-        dist.init_process_group(
-            "nccl" if on_cards else "gloo",
-            store=store,
-            rank=rank,
-            world_size=ranks.count,
-            timeout=_FOR_EVER,
-        )
-        self._size, self._place = ranks.tensor, rank % ranks.tensor
-        self._stage, _ = dist.new_subgroups(ranks.tensor, timeout=_FOR_EVER)
+        link, self._size = None if on_cards else interface, ranks.tensor
+        stage, self._place = divmod(rank, ranks.tensor)
+        self._stage = circle(store, f"stage {stage}", self._place, ranks.tensor, link)
+        self._all = circle(store, "all", rank, ranks.count, link) if ranks.pipeline > 1 else None
 
     def send(self, rows: Any, peer: int) -> None:
-        dist.send(torch.as_tensor(rows), peer)
+        assert self._all
+        self._all.send([torch.as_tensor(rows)], peer, 0).wait()
 
     def receive(self, rows: Any, peer: int) -> None:
-        dist.recv(torch.as_tensor(rows), peer)
+        assert self._all
+        self._all.recv([torch.as_tensor(rows)], peer, 0).wait()
 
     def sum(self, rows: torch.Tensor) -> None:
-        dist.all_reduce(rows, group=self._stage)
+        self._stage.allreduce([rows]).wait()
 
     def gather(self, own: torch.Tensor, pieces: list[torch.Tensor]) -> None:
-        dist.all_gather(pieces, own, self._stage)
+        self._stage.allgather([pieces], [own]).wait()
 
     def swap(self, memory: NDArray[Any]) -> Callable[[int, int], None]:
         """For a CPU's exchange. Gathering keeps the order of its sums fixed whatever the batch."""

@@ -90,6 +90,10 @@ class Slots:
         self._load, self._free = load, list(range(count))
         self._loaded: OrderedDict[bytes, int] = OrderedDict()
 
+    def forget_all(self) -> None:
+        self._free += self._loaded.values()
+        self._loaded.clear()
+
     def place(self, adapter: Adapter, needed: Collection[bytes]) -> int:
         """`needed` are the identities of all the step's adapters, which must stay."""
         if adapter.identity not in self._loaded:

@@ -8,7 +8,9 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, InvalidStateError
 from functools import partial
+from typing import TypeVar
 
 from firstlight.engine.engine import Engine
 from firstlight.engine.outputs import Update
@@ -16,6 +18,8 @@ from firstlight.engine.request import Request
 from firstlight.errors import FirstlightError, Problem, show
 
 logger = logging.getLogger("firstlight")
+
+T = TypeVar("T")
 
 _WATCHES = 10  # within one stall timeout
 _STOP_SECONDS = 5
@@ -72,19 +76,69 @@ class BackgroundEngine:
         self.unfinished = 0  # outputs, running or waiting
         self.engine, self._on_death = engine, on_death
         self._steps = 0
+        # Reasons not to step. Requests are still taken, and wait.
+        self.holds: frozenset[str] = frozenset()
+        self._is_called = False
+        self._draining: Problem | None = None
+        self._loop: asyncio.AbstractEventLoop = None  # type: ignore[assignment]
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[Request, Job] = {}
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self.engine.runner.on_failure(self._report)
-        self._thread.start()
-        self._watcher = self._loop.create_task(self._watch())
+        """A program that runs one loop after another calls it on each."""
+        earlier, self._loop = self._loop, asyncio.get_running_loop()
+        if earlier is None:
+            self.engine.runner.on_failure(self._report)
+            self._thread.start()
+        if earlier is not self._loop:
+            self._watcher = self._loop.create_task(self._watch())
+
+    async def call(self, action: Callable[[], T]) -> T:
+        """Runs it on the engine's thread, between two steps."""
+        if self.failure:
+            raise FirstlightError(self.failure)
+        outcome = Future[T]()
+
+        def run() -> None:
+            self._is_called = True
+            outcome.set_running_or_notify_cancel()  # it is carried out even if its caller has gone
+            with contextlib.suppress(InvalidStateError):
+                try:
+                    outcome.set_result(action())
+                except Exception as error:
+                    outcome.set_exception(error)
+            self._is_called = False
+
+        self._commands.put(run)
+        return await asyncio.wrap_future(outcome)
+
+    async def hold(self, reason: str, is_on: bool) -> None:
+        self.holds = self.holds | {reason} if is_on else self.holds - {reason}
+        await self.call(lambda: None)
+
+    async def clear(self, waits: bool) -> None:
+        """Returns once no request is in flight. They fail, unless it `waits` for them."""
+        what, fix = "The engine was asked to stop its requests", "Send it again."
+        problem = Problem("paused", what, "a pause or a sleep", "none", fix)
+        self._draining = problem if waits else None
+        try:
+            while waits and self.unfinished and not (self.holds or self.failure):
+                await asyncio.sleep(0.01)
+        finally:
+            self._draining = None
+        for job in list({*self._jobs.values()}):
+            if job.choices_left:
+                job.fail(problem)
+                self.release(job)
+
+    def dismiss(self) -> None:
+        """Any thread may call it."""
+        self._commands.put(None)
 
     async def stop(self) -> None:
         self._watcher.cancel()
-        self._commands.put(None)
+        self.dismiss()
         await asyncio.to_thread(self._thread.join, _STOP_SECONDS)
 
     @property
@@ -92,8 +146,14 @@ class BackgroundEngine:
         return self._thread.is_alive()
 
     def check_room(self) -> None:
-        if self.failure:
-            raise FirstlightError(self.failure)
+        if problem := self.failure or self._draining:
+            raise FirstlightError(problem)
+        # While weights are arriving, some are missing for good reason.
+        ledger = self.engine.ledger
+        if (ledger.asleep or not (self.holds or self._is_called)) and (
+            problem := ledger.obstacle()
+        ):
+            raise FirstlightError(problem)
         limit = self.startup.plan.settings.max_queued_requests
         # Those that the next step will start are not waiting for anything.
         starting = (
@@ -131,7 +191,7 @@ class BackgroundEngine:
         while True:
             await asyncio.sleep(timeout / _WATCHES)
             now = (self._steps, self.engine.runner.progress())
-            still = still + 1 if self.engine.busy and now == last else 0
+            still = still + 1 if self._has_work and not self._is_called and now == last else 0
             last = now
             if still < _WATCHES:
                 self.stall = None
@@ -144,7 +204,7 @@ class BackgroundEngine:
         try:
             while self._obey():
                 if updates := self.engine.step():
-                    self._loop.call_soon_threadsafe(self._deliver, updates)
+                    self._tell(self._deliver, updates)
                 self._steps += 1
         except FirstlightError as error:
             self._report(error.problems[0])
@@ -153,13 +213,20 @@ class BackgroundEngine:
             fix = "Restart the server. Its log has the details, for a bug report."
             self._report(Problem("engine-dead", "The engine stopped", show(error), "no error", fix))
 
+    @property
+    def _has_work(self) -> bool:
+        return self.engine.busy and not self.holds
+
     def _report(self, problem: Problem) -> None:
+        self._tell(self._die, problem)
+
+    def _tell(self, hear: Callable[[T], None], news: T) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is left to tell
-            self._loop.call_soon_threadsafe(self._die, problem)
+            self._loop.call_soon_threadsafe(hear, news)
 
     def _obey(self) -> bool:
         """Carries out commands until there is a step to run. False means stop."""
-        while not (self.engine.busy and self._commands.empty()):
+        while not (self._has_work and self._commands.empty()):
             if (command := self._commands.get()) is None:
                 return False
             command()

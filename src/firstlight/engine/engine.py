@@ -6,17 +6,20 @@ import random
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
+from typing import Any
 
 from firstlight.engine.adapters import Slots
 from firstlight.engine.choice import Choice
+from firstlight.engine.ledger import Ledger
 from firstlight.engine.outputs import Update
 from firstlight.engine.pictures import Features
 from firstlight.engine.request import Request
 from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Stats
-from firstlight.errors import FirstlightError, Problem
+from firstlight.errors import FirstlightError, Problem, bad_field, show
 from firstlight.executor import Runner, launch
+from firstlight.formats.targets import Target
 from firstlight.graph.batch import NO_TOKEN, Chunk, Drawn
 from firstlight.scheduler import Scheduler, Sequence
 from firstlight.scheduler.scheduler import Work
@@ -44,12 +47,14 @@ class Engine:
         )
         self.stats = Stats(plan.memory.max_model_len)
         self._slots = Slots(slots, runner.load_adapter)
-        self._features = Features(runner.encode, plan.memory.kept_tokens)
+        self.features = Features(runner.encode, plan.memory.kept_tokens)
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
         self._unfinished: dict[Request, set[Choice]] = {}
         self._under_way: deque[tuple[_Started, Callable[[], list[Drawn]]]] = deque()
         self._longest: dict[Request, int] = {}
+        self.ledger = Ledger(plan, runner)
+        self._newcomers: list[tuple[Request, int]] = []
 
     @property
     def busy(self) -> bool:
@@ -67,6 +72,7 @@ class Engine:
         seed = request.params.seed
         seed = self._seeds.getrandbits(64) if seed is None else int(seed)
         self._unfinished[request], self._longest[request] = set(), 0
+        self._newcomers.append((request, seed))
         for index in range(request.params.n):
             choice = Choice(request, index, seed + index, self.startup, self.runner.runs_ahead)
             self._choices[choice.sequence] = choice
@@ -79,6 +85,14 @@ class Engine:
 
     def step(self) -> list[Update]:
         updates: list[Update] = []
+        try:
+            if newcomers := self._newcomers:
+                self._newcomers = []
+                self.runner.agree(lambda: b"".join(r.fingerprint(seed) for r, seed in newcomers))
+            self.ledger.complete()
+        except FirstlightError as error:
+            every = [next(iter(choices)) for choices in self._unfinished.values()]
+            return [self._fail(choice, error.problems[0]) for choice in every]
         try:
             while len(self._under_way) < self.runner.depth + self.runner.runs_ahead:
                 if not (started := self._start(self.scheduler.schedule(), updates)):
@@ -111,6 +125,48 @@ class Engine:
                         self._retire(choice, update.finish_reason)
         return updates
 
+    def reset_prefix_cache(self) -> None:
+        """Requests that are running are computed again, and lose nothing."""
+        while self._under_way:
+            self._under_way.popleft()[1]()
+        self.scheduler.forget_all()
+        self.features.forget_all()
+
+    def sleep(self, level: int) -> None:
+        if level not in (1, 2):
+            raise bad_field("level", found=show(level), expected="1 or 2")
+        self.reset_prefix_cache()
+        if level == 2:
+            self._slots.forget_all()
+        self.ledger.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None) -> None:
+        self.ledger.wake(tags, len(self.scheduler.pool.holders))
+
+    def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> set[str]:
+        """A collection is checked whole before anything changes, and an iterator pair by pair."""
+
+        def check(pair: Any) -> tuple[str, Any, list[Target]]:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise bad_field("weights", found=show(pair), expected="(name, tensor) pairs")
+            name, tensor = pair
+            dtype, shape = getattr(tensor, "dtype", type(tensor)), getattr(tensor, "shape", None)
+            return name, tensor, self.ledger.check(name, dtype, shape)
+
+        pairs, loaded = pairs.items() if isinstance(pairs, Mapping) else pairs, set()
+        for name, tensor, targets in (
+            list(map(check, pairs)) if isinstance(pairs, Sized) else map(check, pairs)
+        ):
+            self.reset_prefix_cache()
+            self.ledger.update(targets, tensor)
+            loaded.add(name)
+        return loaded
+
+    def reload_weights(self, path: object = None) -> None:
+        folder = self.ledger.checked_folder(path)
+        self.reset_prefix_cache()
+        self.ledger.reload(folder)
+
     def _start(self, work: list[Work], updates: list[Update]) -> _Started:
         """Leaves out, and fails, the work of an adapter that cannot be loaded."""
         now, choices = time.monotonic(), [self._choices[sequence] for sequence, _, _ in work]
@@ -134,7 +190,7 @@ class Engine:
                 self.stats.prefix_cache_hits += start
             started.append((choice, chunk := choice.chunk(start, end, slot)))
             if choice.request.illustrations:
-                self._features.fill(chunk, choice.request.illustrations)
+                self.features.fill(chunk, choice.request.illustrations)
             draws += len(chunk.draws)
             choice.last_draw = draws - 1
         return started

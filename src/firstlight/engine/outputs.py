@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from firstlight.engine.request import Request
 from firstlight.errors import Problem
-from firstlight.settings import LoRARequest
+from firstlight.settings import LoRARequest, RequestOutputKind
 
 
 @dataclass(slots=True)
@@ -78,6 +79,16 @@ class RequestOutput:
         prompt = (request.prompt, request.prompt_token_ids, None)
         return cls(request_id, *prompt, outputs, lora_request=request.lora_request)
 
+    def snapshot(self) -> RequestOutput:
+        """A copy that later tokens do not change."""
+        outputs = [
+            replace(
+                own, token_ids=list(own.token_ids), logprobs=own.logprobs and list(own.logprobs)
+            )
+            for own in self.outputs
+        ]
+        return replace(self, outputs=outputs)
+
     def add(self, update: Update) -> None:
         self.outputs[update.index].add(update)
         if update.cached_tokens is not None:
@@ -85,3 +96,28 @@ class RequestOutput:
             self.num_cached_tokens = update.cached_tokens
         if update.finish_reason:
             self.finished = all(output.finished() for output in self.outputs)
+
+
+class Gatherer:
+    """Turns one request's updates into the outputs that its `output_kind` asks for."""
+
+    def __init__(self, request_id: str, request: Request) -> None:
+        self.request, self._whole = request, RequestOutput.empty(request_id, request)
+
+    def add(self, updates: Iterable[Update]) -> RequestOutput | None:
+        whole, kind, pieces = (
+            self._whole,
+            self.request.params.output_kind,
+            dict[int, CompletionOutput](),
+        )
+        for update in updates:
+            whole.add(update)
+            if kind is RequestOutputKind.DELTA:
+                piece = pieces.setdefault(update.index, CompletionOutput(update.index))
+                piece.add(update)
+                piece.cumulative_logprob = whole.outputs[update.index].cumulative_logprob
+        if kind is RequestOutputKind.DELTA:
+            return replace(whole, outputs=list(pieces.values()))
+        if whole.finished:
+            return whole
+        return whole.snapshot() if kind is RequestOutputKind.CUMULATIVE else None

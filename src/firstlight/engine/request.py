@@ -49,6 +49,15 @@ class Request:
     illustrations: Illustrations | None
     arrived: float = field(default_factory=time.monotonic)
 
+    def fingerprint(self, seed: int) -> bytes:
+        """All that its tokens depend on, as any process would write it."""
+        pictures = [span.digest for span in self.illustrations.spans] if self.illustrations else []
+        adapter = self.lora_request and self.lora_request.path
+        # Clients make these from sets, whose order differs between processes.
+        stops = sorted(self.params.stop or ()), sorted(self.stop_token_ids)
+        params = vars(self.params) | {"stop": stops, "stop_token_ids": None}
+        return ascii((self.prompt_token_ids, params, seed, pictures, adapter, self.salt)).encode()
+
 
 def make_request(
     startup: Startup,
@@ -115,6 +124,8 @@ def make_request(
         allowed=allowed,
         bias_ids=checked_ids("logit_bias", bias, vocab),
         bias_values=[float(value) for value in bias.values()],
+        scores_processed=plan.settings.logprobs_mode.startswith("processed"),
+        scores_logits=plan.settings.logprobs_mode.endswith("logits"),
     )
     limit = plan.settings.max_logprobs
     return Request(

@@ -12,13 +12,12 @@ from firstlight.engine.adapters import AdapterLibrary
 from firstlight.engine.grammar import Grammars
 from firstlight.engine.survey import Findings, Survey
 from firstlight.errors import Problem, Problems
-from firstlight.executor.choice import find_target
+from firstlight.executor.choice import find_job_target, find_target
 from firstlight.hardware import Gpus, Target, is_here
 from firstlight.inputs.chat import ChatTemplate
 from firstlight.inputs.generation import Generation
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Outcome, Plan, StartRefused, Verdict
-from firstlight.planner.checks import only_planned
 from firstlight.planner.remedies import find_remedies
 from firstlight.settings import Settings
 
@@ -71,12 +70,9 @@ def judge(
     if plan and plan.fit.problem and problems == (plan.fit.problem,) and not remedies:
         hint = " `firstlight plan --gpu NAME` plans for cards." * (not isinstance(target, Gpus))
         every.append(f"No choice of flags makes it fit.{hint}")
-    lacking = [problem.found for problem in only_planned(settings)]
-    if lacking and not any(problem.code == "not-runnable" for problem in problems):
-        every.append(f"This release can plan, but not run: {', '.join(lacking)}.")
     if plan and isinstance(target, Gpus):
         every.append("The GPU backend has never run on a card, so its reserves are estimates.")
-    verdict = Verdict(settings, target, plan, problems, tuple(every), tuple(remedies), not lacking)
+    verdict = Verdict(settings, target, plan, problems, tuple(every), tuple(remedies))
     return verdict, found
 
 
@@ -90,7 +86,8 @@ def prepare(
 ) -> Startup:
     """Raises StartRefused, or announces the plan and only then downloads any weights."""
     problems, notes = Problems(earlier), list[str]()
-    target = target or find_target(settings, problems, notes)
+    is_launched = settings.distributed_executor_backend == "external_launcher"
+    target = target or (find_job_target if is_launched else find_target)(settings, problems, notes)
     verdict, found = judge(settings, target, Survey(True, check), problems, notes)
     if not verdict.ok:
         raise StartRefused(verdict)

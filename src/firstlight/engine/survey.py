@@ -20,7 +20,7 @@ from firstlight.inputs.chat import ChatTemplate, find_template
 from firstlight.inputs.generation import Generation, read_generation
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Outcome, Plan, Planner
-from firstlight.planner.checks import check_target, only_planned
+from firstlight.planner.checks import check_target
 from firstlight.settings import Settings
 from firstlight.settings.options import MAX_LORA_RANK
 
@@ -63,8 +63,6 @@ class Survey:
                 self._examine_model(settings, target, found.source, found)
         if found.plan is None:
             found.problems.extend(check_target(settings, target))
-        if self._to_run:
-            found.problems.extend(only_planned(settings))
         if self._check:
             with found.problems.gather():
                 self._check(settings)
@@ -105,7 +103,10 @@ class Survey:
         )
         if has_tokenizer:
             with problems.gather():
-                own = self._once(locate, settings.tokenizer, None) if settings.tokenizer else source
+                own = source
+                if settings.tokenizer or settings.tokenizer_revision:
+                    name = settings.tokenizer or settings.model
+                    own = self._once(locate, name, settings.tokenizer_revision)
                 self._examine_text(settings, own, found)
         if config_only:
             unchecked = (

@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "Serve a model over OpenAI's HTTP API",
     "run-batch": "Answer a file of requests, resuming where it stopped",
     "export": "Merge an adapter, quantise, or rewrite a checkpoint",
+    "as-vllm": "Run a program with Firstlight in the place of vLLM",
     "chat": "Talk to a running server in the terminal",
 }
 INTERRUPTED = 130
@@ -67,10 +68,12 @@ def _dispatch(words: list[str]) -> int:
             expected=", ".join(_COMMANDS),
             fix=suggestion(name, _COMMANDS) + "To serve a model, run `firstlight serve MODEL`.",
         )
-    # NumPy would start a thread for each core, which spin beside ours and are never used.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if name != "as-vllm":
+        # NumPy would start a thread for each core, which spin beside ours and are never used.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     command = importlib.import_module(f"firstlight.entrypoints.{name.replace('-', '_')}")
-    if asked := next((word for word in words if re.fullmatch("-h|--help(=.*)?", word)), None):
+    own = words[:1] if name == "as-vllm" else words
+    if asked := next((word for word in own if re.fullmatch("-h|--help(=.*)?", word)), None):
         print(_matching(command.usage(), asked.partition("=")[2]))
         return 0
     return int(command.run(words))

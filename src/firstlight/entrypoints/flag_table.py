@@ -8,7 +8,6 @@ from firstlight.entrypoints.flags import CONFIG, default_note
 from firstlight.settings import OPTIONS, Settings, flag_name
 from firstlight.settings.vllm import INERT_OPTIONS, REFUSED_OPTIONS, RENAMED_OPTIONS
 
-_ONLY_PLANNED = ("enable_sleep_mode",)
 _OURS = (
     "backend",
     "cpu_isa",
@@ -31,7 +30,6 @@ _DIFFERENCES = {
     "tool_call_parser": "vLLM parses nothing unless one is named.",
     "reasoning_parser": "vLLM parses nothing unless one is named.",
     "tensor_parallel_size": "Any size works, whether or not it divides the heads.",
-    "distributed_executor_backend": "external_launcher is only planned.",
     "max_loras": "vLLM defaults to 1.",
 }
 _OPENING = """\
@@ -49,8 +47,7 @@ the plan. A flag that is not listed is refused, with a suggestion if it looks li
 
 def _rows() -> Iterator[tuple[str, str, str]]:
     for name, option in (OPTIONS | CONFIG).items():
-        status = "only planned" if name in _ONLY_PLANNED else "works"
-        yield name, status, option.help + default_note(getattr(Settings, name, None))
+        yield name, "works", option.help + default_note(getattr(Settings, name, None))
     for name, option in RENAMED_OPTIONS.items():
         yield name, "works", f"Read as {option.help}."
     for name, option in INERT_OPTIONS.items():

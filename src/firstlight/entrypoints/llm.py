@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import itertools
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from firstlight.engine.engine import Engine
 from firstlight.engine.outputs import RequestOutput
 from firstlight.engine.pictures import check_count
 from firstlight.engine.request import Request
-from firstlight.engine.startup import prepare
+from firstlight.entrypoints.llm_engine import LLMEngine
 from firstlight.entrypoints.progress import progress_bar
 from firstlight.entrypoints.prompts import Prompt, ReadPrompt, read_prompt
-from firstlight.errors import FirstlightError, bad_field, refusal, show
+from firstlight.errors import FirstlightError, bad_field, show
 from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.content import pictures_in
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.planner.report import announce
-from firstlight.settings import LoRARequest, SamplingParams, Settings
+from firstlight.settings import LoRARequest, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -30,24 +27,25 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 class LLM:
     """Takes the options of `firstlight serve` as keywords, such as `max_model_len=4096`.
 
-    Raises StartRefused, with every problem that it found, if the model cannot start.
+    Raises StartRefused, with every problem that it found, if the model cannot start. Its methods
+    for sleep and for weights are `LLMEngine`'s.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        if listening := sorted({"host", "port", "api_key"} & options.keys()):
-            raise refusal(
-                "bad-option",
-                "LLM does not listen for requests",
-                found=" and ".join(listening),
-                expected="no host, port or api_key",
-                fix="Leave them out, or run `firstlight serve`.",
-            )
-        settings, problems = Settings.salvage({"model": model, **options})
-        self._startup = prepare(settings, earlier=problems, announce=announce)
-        self.plan = self._startup.plan
-        self.llm_engine = Engine(self._startup)
-        self._request_ids = itertools.count()
-        self._lock = threading.Lock()
+        self.llm_engine = engine = LLMEngine(model, **options)
+        self._core, self._startup = engine.core, engine.core.startup
+        self.plan, self._request_ids = self._startup.plan, itertools.count()
+        self.sleep, self.wake_up, self.is_sleeping = (
+            engine.sleep,
+            engine.wake_up,
+            engine.is_sleeping,
+        )
+        self.load_weights, self.reload_weights = engine.load_weights, engine.reload_weights
+        self.reset_prefix_cache, self.reset_mm_cache = (
+            engine.reset_prefix_cache,
+            engine.reset_mm_cache,
+        )
+        self.collective_rpc = engine.collective_rpc
 
     def get_tokenizer(self) -> Tokenizer:
         return self._startup.tokenizer
@@ -121,21 +119,24 @@ class LLM:
             strict=True,
         )
         requests = [prompt.request(self._startup, own, adapter) for prompt, own, adapter in every]
-        with self._lock:
+        with self.llm_engine.lock:
+            if self.llm_engine.has_unfinished_requests():
+                found, fix = "requests that llm_engine was given", "Step it until they are over."
+                raise bad_field("prompts", found=found, expected="an idle engine", fix=fix)
             try:
                 return self._complete(requests, show_progress)
             finally:
                 # After Ctrl-C, the next call must not inherit this one's work.
                 for request in requests:
-                    self.llm_engine.abort(request)
+                    self._core.abort(request)
 
     def _complete(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
         outputs = {r: RequestOutput.empty(str(next(self._request_ids)), r) for r in requests}
         for request in requests:
-            self.llm_engine.add(request)
+            self._core.add(request)
         with progress_bar(sum(r.params.n for r in requests), show_progress) as advance:
-            while self.llm_engine.busy:
-                updates = self.llm_engine.step()
+            while self._core.busy:
+                updates = self._core.step()
                 for update in updates:
                     if update.failure:
                         raise FirstlightError(update.failure)

@@ -27,6 +27,8 @@ class ReadPrompt(NamedTuple):
     def request(
         self, startup: Startup, params: SamplingParams, adapter: LoRARequest | None
     ) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise bad_field("sampling_params", found=show(params), expected="a SamplingParams")
         if not isinstance(self.processor_kwargs, Mapping | None):
             raise bad_field(
                 "mm_processor_kwargs", found=show(self.processor_kwargs), expected="a dict"

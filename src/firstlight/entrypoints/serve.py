@@ -14,6 +14,7 @@ from contextlib import closing
 from firstlight.engine.startup import Startup, prepare
 from firstlight.entrypoints.flags import CONFIG, describe_flags, from_environment, read_engine_flags
 from firstlight.entrypoints.port import Ports
+from firstlight.errors import FirstlightError, Problem
 from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.planner.report import announce
 from firstlight.settings import INERT_OPTIONS, OPTIONS, Settings, flag_name
@@ -31,6 +32,12 @@ def usage() -> str:
 def run(words: Sequence[str]) -> int:
     started = time.perf_counter()
     settings, problems = Settings.salvage(from_environment() | read_engine_flags(words), flag_name)
+    if settings.distributed_executor_backend == "external_launcher" and settings.ranks > 1:
+        what = "A server's ranks cannot be a launcher's, as each would hear other requests"
+        fix, changes = "Leave the executor unnamed.", {"distributed_executor_backend": None}
+        raise FirstlightError(
+            Problem("bad-option", what, "external_launcher", "mp or ray", fix, changes)
+        )
     with closing(Ports()) as ports:
         startup = prepare(settings, earlier=problems, check=ports.reserve, announce=announce)
         return _serve(startup, ports.reserve(settings), started)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from firstlight.errors import Problem
 from firstlight.hardware import nodes_of
@@ -35,6 +35,21 @@ class Runner(Protocol):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None: ...
 
+    def update(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        """Each is the whole of a `Part.name`. No step may be under way, here or below."""
+
+    def reload(self, names: Collection[str] | None, folder: Path | None) -> None:
+        """Reads those parts, or all, from the checkpoint, which `folder` replaces from now on."""
+
+    def sleep(self, parts: Collection[str], keep: bool) -> None:
+        """As `Backend.release`."""
+
+    def wake(self, parts: Collection[str], blocks: int) -> None:
+        """`blocks` of the cache were in use. If it raises, some ranks may have woken."""
+
+    def agree(self, work: Callable[[], bytes]) -> None:
+        """Raises unless every copy of the engine has been given the `work` that this one has."""
+
     def progress(self) -> int:
         """A number that keeps changing while work is being done. Any thread may ask."""
 
@@ -47,6 +62,10 @@ class Runner(Protocol):
 def launch(plan: Plan, folder: Path) -> Runner:
     """Allocates and loads every rank. `folder` is where the planner found the model."""
     settings = plan.settings
+    if settings.distributed_executor_backend == "external_launcher":
+        from firstlight.executor.launched import Launched
+
+        return Launched(plan, folder)
     on_cluster = bool(nodes_of(plan.target))
     if settings.ranks == 1 and not on_cluster and settings.distributed_executor_backend != "mp":
         from firstlight.worker import Worker

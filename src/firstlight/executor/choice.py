@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 from firstlight.errors import FirstlightError, Problems, refusal, show
-from firstlight.hardware import Cpu, Gpus, Target, nvml, probe_cpu
+from firstlight.hardware import Cluster, Cpu, Gpus, Node, Target, nvml, probe_cpu
 from firstlight.hardware.builds import check_build
+from firstlight.hardware.cluster import find_link
 from firstlight.hardware.gpu import Present
 from firstlight.settings import Settings
 
@@ -51,6 +53,33 @@ def find_target(settings: Settings, problems: Problems, notes: list[str]) -> Tar
                 changes={"backend": "cpu"},
             )
     return Gpus.of(cards) if cards else cpu
+
+
+def find_job_target(settings: Settings, problems: Problems, notes: list[str]) -> Target:
+    """Under external_launcher. The ranks tell each other what they have, so all make one plan.
+    Those of one machine each have an equal part of its cores and memory."""
+    import msgspec
+
+    from firstlight.comm.job import Job
+
+    target = find_target(settings, problems, notes)
+    with problems.gather():
+        job, cpu = Job.here(settings.ranks), probe_cpu()
+        shares = (max(1, n // job.neighbours) for n in (cpu.cores, cpu.total_bytes, cpu.free_bytes))
+        cpu = Cpu(cpu.isas, *shares)
+        cards = target.present if isinstance(target, Gpus) else ()
+        card = cards[job.local_rank % len(cards)] if cards else None
+        if job.size == 1:
+            return Gpus.of([card]) if card else cpu
+        node = Node(socket.gethostname(), *find_link(os.environ["MASTER_ADDR"]), cpu, seats=1)
+        own = msgspec.json.encode((node, card and replace(card, node=job.rank)))
+        told = [
+            msgspec.json.decode(t, type=tuple[Node, Present | None])
+            for t in job.exchange("machine", own)
+        ]
+        nodes, found = tuple(node for node, _ in told), [card for _, card in told if card]
+        return Gpus.of(found, nodes) if len(found) == job.size else Cluster(nodes)
+    return target
 
 
 def _usable_cards(settings: Settings, cpu: Cpu, notes: list[str]) -> list[Present]:

@@ -35,7 +35,7 @@ class Connect(_Message):
 
 
 class Load(_Message):
-    pass
+    crowd: int
 
 
 class Step(_Message):
@@ -49,6 +49,29 @@ class Encode(_Message):
 class LoadAdapter(_Message):
     slot: int
     folder: bytes
+
+
+class Update(_Message):
+    name: str
+    dtype: str
+    carrier: str  # NumPy's type for its bits
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+class Reload(_Message):
+    names: set[str] | None
+    folder: bytes | None
+
+
+class Sleep(_Message):
+    parts: list[str]
+    keep: bool
+
+
+class Wake(_Message):
+    parts: list[str]
+    blocks: int
 
 
 class Done(_Message):
@@ -82,7 +105,7 @@ class Exited(_Message):
     status: int
 
 
-Order = Begin | Connect | Load | Step | Encode | LoadAdapter
+Order = Begin | Connect | Load | Step | Encode | LoadAdapter | Update | Reload | Sleep | Wake
 Event = Done | Refused | Beat | Crashed | Exited
 
 

@@ -13,11 +13,14 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
+
 from firstlight.checkpoint import locate
 from firstlight.comm.links import CardLinks, CpuLinks, Descriptors, Links
 from firstlight.errors import FirstlightError
 from firstlight.executor import messages
 from firstlight.formats.lora import read_adapter
+from firstlight.formats.rows import DenseRows
 from firstlight.worker import Worker
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -80,18 +83,38 @@ class _Rank:
                 if not self._begin.assignment.is_dummy:
                     source.fetch_weights()
                 self._plan = self._begin.assignment.rank_plan(source)
-                self._worker = Worker(self._plan, self._links)
+                if reference := self._begin.assignment.reference:
+                    import torch
+
+                    torch.set_num_threads(reference.threads)
+                self._worker = Worker(self._plan, self._links, order.crowd)
                 return messages.Done(allocated_bytes=self._worker.backend.allocated_bytes())
-            case messages.LoadAdapter():
-                assert self._worker
-                adapter = read_adapter(Path(os.fsdecode(order.folder)), self._plan.whole_graph)
-                self._worker.load_adapter(order.slot, adapter)
             case messages.Step() | messages.Encode():
                 try:
                     return self._compute(order)
                 except FirstlightError as error:  # the other ranks cannot go on without this step
                     raise RuntimeError(error.problems[0].one_line()) from None
+            case _:
+                assert self._worker
+                self._change(self._worker, order)
         return messages.Done()
+
+    def _change(self, worker: Worker, order: messages.Order) -> None:
+        match order:
+            case messages.LoadAdapter():
+                adapter = read_adapter(Path(os.fsdecode(order.folder)), self._plan.whole_graph)
+                worker.load_adapter(order.slot, adapter)
+            case messages.Update():
+                values = np.frombuffer(order.data, order.carrier).reshape(order.shape)
+                worker.update([(order.name, DenseRows(values, order.dtype))])
+            case messages.Reload():
+                worker.reload(
+                    order.names, Path(os.fsdecode(order.folder)) if order.folder else None
+                )
+            case messages.Sleep():
+                worker.sleep(order.parts, order.keep)
+            case messages.Wake():
+                worker.wake(order.parts, order.blocks)
 
     def _compute(self, order: messages.Step | messages.Encode) -> messages.Done:
         assert self._worker
@@ -115,7 +138,7 @@ class _Rank:
         begin, group = self._begin, None
         ranks, rank = begin.assignment.ranks, begin.assignment.rank
         if order.rendezvous and begin.place:
-            from firstlight.comm.group import Group
+            from firstlight.comm.group import Group, open_store
 
             # gloo and NCCL would only say that it timed out, and not on whom.
             for peer, address in order.probes.items() if rank in order.probes else ():
@@ -124,9 +147,11 @@ class _Rank:
                 except OSError as error:
                     raise _Unreachable(peer, error) from None
             listener = self._listeners.pop() if rank == 0 else None
-            group = Group(
-                ranks, rank, begin.assignment.device, begin.place[0], order.rendezvous, listener
-            )
+            store = open_store(order.rendezvous, ranks.count, listener)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={begin.place[0]}")
+            # Or NCCL takes memory beyond its reserve while a graph is captured.
+            os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+            group = Group(ranks, rank, begin.assignment.device, begin.place[0], store)
         if begin.assignment.cuda:
             self._links = CardLinks(ranks, rank, group)
         else:

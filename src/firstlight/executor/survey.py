@@ -17,7 +17,7 @@ from firstlight.checkpoint.config import unreadable
 from firstlight.errors import FirstlightError, Problem, Problems, refusal
 from firstlight.hardware import Cpu, Node, nvml, probe_cpu
 from firstlight.hardware.builds import check_build
-from firstlight.hardware.cluster import address_towards, interface_addresses
+from firstlight.hardware.cluster import find_link
 from firstlight.hardware.gpu import Present
 
 _SAMPLE_BYTES = 4096
@@ -49,22 +49,6 @@ def checkpoint_view(model: str, revision: str | None) -> tuple[str, str | None, 
     return str(source.folder.absolute()), None, digest.hexdigest()
 
 
-def _link(head: str) -> tuple[str, str]:
-    addresses = interface_addresses()
-    try:
-        named = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-        towards = None if named else address_towards(head)
-        return next((n, a) for n, a in addresses.items() if n == named or a == towards)
-    except (OSError, StopIteration):
-        raise refusal(
-            "link-failed",
-            f"No interface leads to the head node, {head}",
-            found=f"GLOO_SOCKET_IFNAME={named}" if named else "no route",
-            expected=f"one of {', '.join(addresses)}, with an IPv4 address",
-            fix="Set GLOO_SOCKET_IFNAME to the right one on that node, before `ray start`.",
-        ) from None
-
-
 def _cards(count: int) -> list[Present]:
     """Ray hides the cards from a task that has reserved none. The free ones are the emptiest."""
     if count and nvml.is_interpreting():
@@ -88,7 +72,7 @@ def describe_node(head: str, model: str, revision: str | None, cards: int) -> st
         "torch": bool(importlib.util.find_spec("torch")),
     }
     with problems.gather():
-        report["cpu"], report["link"] = asdict(probe_cpu()), _link(head)
+        report["cpu"], report["link"] = asdict(probe_cpu()), find_link(head)
         report["cards"] = list(map(asdict, _cards(cards)))
     with problems.gather():
         report["digest"] = checkpoint_view(model, revision)[2] if model else None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from firstlight.executor.host import Listener
 from firstlight.executor.watch import Watch
 from firstlight.footprints.links import exchange_bytes
 from firstlight.formats.lora import Adapter
-from firstlight.formats.rows import Floats
+from firstlight.formats.rows import Floats, dense_rows
 from firstlight.graph.batch import Chunk, Drawn, View
 from firstlight.hardware import Gpus, nodes_of
 from firstlight.planner import Plan
@@ -87,6 +88,34 @@ class Team:
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         _results(self._ask_all(messages.LoadAdapter(slot, os.fsencode(adapter.folder))))
 
+    def update(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        for name, tensor in tensors:
+            rows = dense_rows(tensor)
+            values = np.ascontiguousarray(rows.values)
+            data = values.data.cast("B")
+            self._carry_out(messages.Update(name, rows.dtype, values.dtype.str, values.shape, data))
+
+    def reload(self, names: Collection[str] | None, folder: Path | None) -> None:
+        path = os.fsencode(folder) if folder else None
+        self._carry_out(messages.Reload(None if names is None else set(names), path))
+
+    def sleep(self, parts: Collection[str], keep: bool) -> None:
+        self._carry_out(messages.Sleep(list(parts), keep))
+
+    def wake(self, parts: Collection[str], blocks: int) -> None:
+        self._carry_out(messages.Wake(list(parts), blocks))
+
+    def agree(self, work: Callable[[], bytes]) -> None:
+        """There is only one engine."""
+
+    def _carry_out(self, order: messages.Order) -> None:
+        """Moving weights can take minutes, in which only the ranks' beats are watched."""
+        self._phase = "loading"
+        try:
+            _results(list(wait(self._ask_all(order)).done))
+        finally:
+            self._phase = "running"
+
     def progress(self) -> int:
         """It always moves: a rank that does not is found, and named, by the watch."""
         return self._heard
@@ -141,9 +170,10 @@ class Team:
         _results(linked)
 
         self._phase = "loading"
-        self.allocated_bytes = [
-            done.allocated_bytes for done in _results(self._ask_all(messages.Load()))
-        ]
+        crowds = Counter(self._placement.of_rank)
+        orders = (messages.Load(crowds[device]) for device in self._placement.of_rank)
+        loaded = [self._ask([rank], order)[0] for rank, order in enumerate(orders)]
+        self.allocated_bytes = [done.allocated_bytes for done in _results(loaded)]
         self._phase = "running"
 
     def _ask_all(self, order: messages.Order) -> Answers:

@@ -46,10 +46,6 @@ class Change:
         return product
 
 
-def whole_shape(part: Part) -> tuple[int, ...]:
-    return part.cut.whole if part.cut else part.shape
-
-
 class Merge:
     """Raises unless every tensor of the adapter has a place in the model."""
 
@@ -130,9 +126,9 @@ class Merge:
     def _replace(self, name: str, tensor: StoredTensor) -> None:
         module, _, leaf = name.rpartition(".")
         if part := self._parts.get((module, leaf)):
-            if tensor.shape != whole_shape(part) or tensor.dtype not in FLOAT_TYPES:
+            if tensor.shape != part.whole_shape or tensor.dtype not in FLOAT_TYPES:
                 found = f"{show(name)} {list(tensor.shape)} in {tensor.dtype}"
-                return self._wrong.append((found, f"floats in {list(whole_shape(part))}"))
+                return self._wrong.append((found, f"floats in {list(part.whole_shape)}"))
         elif module not in self._fused:
             return self._wrong.append((show(tensor.name), "only tensors that the model has"))
         self.replacements[name] = tensor._replace(name=name)
@@ -150,7 +146,7 @@ class Merge:
             elif module in self._fused:
                 banks.setdefault(module, []).append((a, b))
             elif part := self._parts.get((module, "weight")):
-                whole, made = whole_shape(part), (b.shape[0], math.prod(a.shape[1:]))
+                whole, made = part.whole_shape, (b.shape[0], math.prod(a.shape[1:]))
                 wanted = (whole[0], math.prod(whole[1:]))
                 if made != wanted[:: -1 if is_table else 1] or len(whole) < 2:
                     self._wrong.append((f"{show(module)} of {list(made)}", str(list(whole))))

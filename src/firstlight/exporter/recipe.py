@@ -10,7 +10,7 @@ from typing import Any
 from firstlight.checkpoint import Config, StoredTensor
 from firstlight.errors import counted, listing, show
 from firstlight.exporter import pieces
-from firstlight.exporter.merging import Merge, whole_shape
+from firstlight.exporter.merging import Merge
 from firstlight.exporter.pieces import Piece
 from firstlight.exporter.schemes import Scheme, Spec
 from firstlight.formats import match, read_format
@@ -86,7 +86,7 @@ class Recipe:
 
     def _source(self, part: Part) -> Source:
         assert self.contents.source
-        source = self.contents.source(replace(part, shape=whole_shape(part), cut=None))
+        source = self.contents.source(replace(part, shape=part.whole_shape, cut=None))
         assert source
         self._read.update(tensor.name for tensor in source.tensors.values())
         return source
@@ -133,4 +133,4 @@ class Recipe:
             is_half = weight.gated and self._is_slab(source)
             return pieces.copied(source.tensors, (source.first > 0, 2) if is_half else (0, 1))
         dtype = source.tensors[part.leaf].dtype if is_dense else self._dtype
-        return self.converter.floats(source, changes, part.leaf, Spec(dtype, whole_shape(part)))
+        return self.converter.floats(source, changes, part.leaf, Spec(dtype, part.whole_shape))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,12 +16,14 @@ from firstlight.graph.kinds import Dense, Float8, GroupedInt, Kind, group_count
 from firstlight.graph.weights import Weight
 
 
-def read_weight(binding: Binding, weight: Weight, threads: int) -> Iterator[tuple[int, int, Rows]]:
+def read_weight(
+    binding: Binding, weight: Weight, threads: int, parts: Iterable[int]
+) -> Iterator[tuple[int, int, Rows]]:
     """Yields (part, first row, rows), in the weight's planned kind."""
     kind = binding.kinds[weight]
     order = None
-    for index, part in enumerate(weight.parts):
-        source = binding.sources[part]
+    for index in parts:
+        source = binding.sources[weight.parts[index]]
         for first, stored in source.read(source.window_rows(weight, kind)):
             rows = convert(stored, kind, threads)
             if isinstance(rows, IntRows) and rows.order is not None:

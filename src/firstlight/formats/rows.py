@@ -19,6 +19,19 @@ def widen(values: NDArray[Any], dtype: str) -> Floats:
     return values.astype("f4", copy=False)
 
 
+def dense_rows(tensor: Any) -> DenseRows:
+    """Of a NumPy array or a torch tensor. What is on the host already is not copied."""
+    if isinstance(tensor, DenseRows):
+        return tensor
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if not isinstance(tensor, np.ndarray):
+        import torch
+
+        tensor = tensor.detach().cpu()
+        tensor = (tensor.view(torch.uint16) if dtype == "bfloat16" else tensor).numpy()
+    return DenseRows(tensor, dtype)
+
+
 def narrow(values: Floats, dtype: str) -> NDArray[Any]:
     """To the nearest, and at a tie to the even one."""
     if dtype != "bfloat16":

@@ -31,6 +31,9 @@ class Sampling:
     allowed: Sequence[int] = ()
     bias_ids: Sequence[int] = ()
     bias_values: Sequence[float] = ()
+    # What logprobs are of: the logits after all of the above, and without their softmax.
+    scores_processed: bool = False
+    scores_logits: bool = False
 
 
 GREEDY = Sampling()
@@ -102,7 +105,7 @@ class View:
 
 
 class Drawn(NamedTuple):
-    """`token` is NO_TOKEN where the logits were not finite. Logprobs are of the raw logits."""
+    """`token` is NO_TOKEN where the logits were not finite."""
 
     token: int
     logprob: float

@@ -74,6 +74,15 @@ class Part:
     fused: FusedPart | None = None
     cut: Cut | None = None
 
+    @property
+    def name(self) -> str:
+        """The same for every slice of one tensor."""
+        return f"{self.modules[0]}.{self.leaf}"
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.cut.whole if self.cut else self.shape
+
 
 @dataclass(frozen=True)
 class Absorbed:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import fcntl
+import os
 import socket
 import struct
 from dataclasses import dataclass
 
+from firstlight.errors import refusal
 from firstlight.hardware.cpu import Cpu
 
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
@@ -56,3 +58,20 @@ def address_towards(head: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((head, 9))
         return str(probe.getsockname()[0])
+
+
+def find_link(head: str) -> tuple[str, str]:
+    """This machine's interface and address."""
+    addresses = interface_addresses()
+    try:
+        named = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        towards = None if named else address_towards(head)
+        return next((n, a) for n, a in addresses.items() if n == named or a == towards)
+    except (OSError, StopIteration):
+        raise refusal(
+            "link-failed",
+            f"No interface leads to {head}",
+            found=f"GLOO_SOCKET_IFNAME={named}" if named else "no route",
+            expected=f"one of {', '.join(addresses)}, with an IPv4 address",
+            fix="Set GLOO_SOCKET_IFNAME to the right one there, before Ray or torchrun starts.",
+        ) from None

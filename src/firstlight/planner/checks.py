@@ -164,18 +164,3 @@ def check_quantization(settings: Settings, stored: Format) -> Iterator[Problem]:
             fix="Leave --quantization out: a stored format is recognised by itself.",
             changes={"quantization": None},
         )
-
-
-def only_planned(settings: Settings) -> Iterator[Problem]:
-    """What this release plans but has no means to run."""
-
-    def lacking(what: str, fix: str, **changes: object) -> Problem:
-        message = f"This release can plan {what}, but not run it"
-        expected = "a model that reads text, in processes of its own"
-        return Problem("not-runnable", message, what, expected, fix, changes or None)
-
-    if settings.distributed_executor_backend == "external_launcher":
-        what, fix = "the external_launcher executor", "Leave the executor unnamed."
-        yield lacking(what, fix, distributed_executor_backend=None)
-    if settings.enable_sleep_mode:
-        yield lacking("sleep mode", "Leave --enable-sleep-mode out.", enable_sleep_mode=None)

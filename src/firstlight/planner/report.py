@@ -27,7 +27,7 @@ _LABEL = 13  # the column where a row's text begins
 _BAR = 48
 _MOST_FILES = 3
 _FILE_CODES = ("missing-file", "unreadable-file", "truncated-file", "damaged-file", "lfs-pointer")
-_BOLD, _DIM, _RED, _GREEN, _YELLOW = "1", "2", "1;31", "1;32", "1;33"
+_BOLD, _DIM, _RED, _GREEN = "1", "2", "1;31", "1;32"
 # Each part of a device's memory: its mark in plain text, and its colour.
 _PARTS = {
     "others": ("o", "90"),
@@ -144,8 +144,6 @@ class _Page:
         word, style = "It will start.", _GREEN
         if not verdict.ok:
             word, style = f"It will not start: {counted(len(verdict.problems), 'problem')}.", _RED
-        elif not verdict.runnable:
-            word, style = "It fits, though this release can only plan it.", _YELLOW
         lines = [self.paint(word, style)]
         settings, target, plan = verdict.settings, verdict.target, verdict.plan
         if settings.model:
@@ -157,6 +155,8 @@ class _Page:
             )
         if target:
             where = "the Ray cluster" if isinstance(target, Cluster) else "this machine"
+            if settings.distributed_executor_backend == "external_launcher":
+                where = "the job's ranks"
             if isinstance(target, Gpus):
                 where = f"{target.count or settings.ranks} x {target.card.name}"
             if settings.ranks > 1:

@@ -33,8 +33,6 @@ class Verdict:
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
     alternatives: tuple[Remedy, ...] = ()
-    # False if it asks for something that this release can only plan.
-    runnable: bool = True
 
     @property
     def ok(self) -> bool:
@@ -72,7 +70,6 @@ class Verdict:
     def to_json(self) -> dict[str, Any]:
         return {
             "ok": self.ok,
-            "runnable": self.ok and self.runnable,
             "problems": [
                 {key: getattr(p, key) for key in ("code", "message", "found", "expected", "fix")}
                 for p in self.problems

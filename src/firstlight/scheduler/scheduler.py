@@ -189,6 +189,12 @@ class Scheduler:
         self.running.append(sequence)
         return True
 
+    def forget_all(self) -> None:
+        """Nothing in the cache is valid any more. Sequences will compute theirs again."""
+        while self.running:
+            self._preempt_newest()
+        self.pool.forget_all()
+
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
         self._release(sequence, len(sequence.blocks))

@@ -7,7 +7,7 @@ from firstlight.settings.constraints import (
 )
 from firstlight.settings.option import flag_name
 from firstlight.settings.options import EVERY_OPTION, OPTIONS, Settings
-from firstlight.settings.sampling import SamplingParams
+from firstlight.settings.sampling import RequestOutputKind, SamplingParams
 from firstlight.settings.vllm import INERT_OPTIONS
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "OPTIONS",
     "GuidedDecodingParams",
     "LoRARequest",
+    "RequestOutputKind",
     "SamplingParams",
     "Settings",
     "StructuredOutputsParams",

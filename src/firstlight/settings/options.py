@@ -30,6 +30,7 @@ class Settings:
     tokenizer: str | None = _option(
         None, values.text, "A folder or Hub name to take the tokenizer and chat template from."
     )
+    tokenizer_revision: str | None = _option(None, values.text, "The revision of --tokenizer.")
     hf_overrides: Mapping[str, Any] | None = _option(
         None, values.json_object, "JSON whose fields replace those of config.json."
     )
@@ -98,7 +99,6 @@ class Settings:
         True, values.boolean, "Reuse the cache of prompts that begin alike."
     )
     enforce_eager: bool = _option(False, values.boolean, "On a GPU, capture no CUDA graphs.")
-    enable_sleep_mode: bool = _option(False, values.boolean, "Plan for a trainer that shares it.")
     language_model_only: bool = _option(False, values.boolean, "Leave a vision tower out.")
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
         None, values.media_limits, 'The most media in a prompt. {"image": 0} leaves a tower out.'
@@ -133,6 +133,12 @@ class Settings:
     )
     max_logprobs: int = _option(
         20, values.integer(-1), "The most logprobs that a request may ask for; -1 for no limit."
+    )
+    logprobs_mode: str = _option(
+        "raw_logprobs",
+        values.choice("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"),
+        "raw_logprobs, or processed_logprobs for after penalties, temperature and filters; or the "
+        "same with logits.",
     )
     generation_config: str = _option(
         "auto",

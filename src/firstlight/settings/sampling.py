@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,6 +18,14 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
 _Rule = tuple[Callable[[Any], bool], str]
+
+
+class RequestOutputKind(Enum):
+    """What each of an engine's outputs holds: all so far, what is new, or all once it is over."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
 
 
 def _is_whole(value: Any) -> bool:
@@ -84,6 +93,7 @@ _RULES: dict[str, _Rule] = {
     "truncate_prompt_tokens": _optional(
         (lambda v: _is_whole(v) and (v > 0 or v == -1), "a length, or -1")
     ),
+    "output_kind": (lambda v: isinstance(v, RequestOutputKind), "a RequestOutputKind"),
     "structured_outputs": _optional(
         (lambda v: isinstance(v, StructuredOutputsParams), "a StructuredOutputsParams")
     ),
@@ -118,6 +128,8 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # its older name
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    spaces_between_special_tokens: bool = True  # it matters only to tokenizers that are not read
 
     def __post_init__(self) -> None:
         if self.guided_decoding is not None:

@@ -73,6 +73,8 @@ INERT_OPTIONS: dict[str, Option] = {
         _SWITCH, "tool calls are parsed whenever there is a parser", "enable_auto_tool_choice"
     ),
     **_inert(_SWITCH, "reasoning is parsed whenever there is a parser", "enable_reasoning"),
+    **_inert(_SWITCH, "the engine can always sleep", "enable_sleep_mode"),
+    **_inert(_ANY, "weights always travel over gloo", "weight_transfer_config"),
     **_inert(_SWITCH, "usage always has them", "enable_prompt_tokens_details"),
     **_inert(_ANY, "grammars always run on llguidance", "guided_decoding_backend"),
     **_inert(_ANY, "adapters are read from disk when they are needed", "max_cpu_loras"),
@@ -116,13 +118,12 @@ REFUSED_OPTIONS: dict[str, Refused] = {
     "cpu_offload_gb": _refused("Use --quantization, or more cards.", "0", "0.0"),
     "data_parallel_size": _refused("Start that many servers behind a load balancer.", "1"),
     "kv_transfer_config": _refused("Leave it out: a cache stays with its engine."),
-    "logprobs_mode": _refused("Leave it out: logprobs are of the raw logits.", "raw_logprobs"),
     "num_gpu_blocks_override": _refused("Size the cache with --kv-cache-memory-bytes."),
     "speculative_config": _refused(_NO_DRAFTS),
     "speculative_model": _refused(_NO_DRAFTS),
+    "skip_tokenizer_init": _refused("Leave it out, and send token ids.", "False"),
     "task": _refused(_GENERATES, "auto", "generate"),
     "runner": _refused(_GENERATES, "auto", "generate"),
     "convert": _refused(_GENERATES, "auto", "none"),
     "tokenizer_mode": _refused("Leave it out: tokenizer.json is read.", "auto", "hf"),
-    "weight_transfer_config": _refused("Leave it out: weights cannot be updated."),
 }

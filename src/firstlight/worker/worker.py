@@ -1,18 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from firstlight.backends import create_backend
-from firstlight.errors import FirstlightError, Problem, refusal
-from firstlight.formats.convert import check_zero_tensors, read_weight
-from firstlight.formats.dummy import dummy_rows
+from firstlight.errors import FirstlightError, Problem, refusal, size_text
+from firstlight.footprints import CudaFootprint
 from firstlight.formats.lora import Adapter
 from firstlight.formats.rows import Floats
-from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn, View
-from firstlight.graph.kinds import Dense, Kind
-from firstlight.graph.weights import Weight
+from firstlight.hardware import probe_cpu
+from firstlight.worker.loader import Loader
 
 if TYPE_CHECKING:
     from firstlight.comm.links import Links
@@ -21,19 +20,21 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """Without links it holds the whole model, and is the engine's runner."""
+    """Without links it holds the whole model, and is the engine's runner.
+
+    `crowd` is how many such ranks share this machine's memory.
+    """
 
     depth = 1
 
-    def __init__(self, plan: Plan | RankPlan, links: Links | None = None) -> None:
-        self._plan, self._links = plan, links
-        check_zero_tensors(plan.binding.contents)
+    def __init__(self, plan: Plan | RankPlan, links: Links | None = None, crowd: int = 1) -> None:
+        self._plan, self._links, self._crowd = plan, links, crowd
         self.backend = create_backend(plan, links)
         # Only a card works while the host goes on.
         self._start = getattr(self.backend, "start", None)
         self.runs_ahead = self._start is not None
-        for number, weight in enumerate(plan.graph.weights):
-            self._load(weight, number)
+        self._loader, self._has_weights = Loader(plan, self.backend), True
+        self._loader.read()
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         if self._links is None:
@@ -50,6 +51,9 @@ class Worker:
     def encode(self, view: View) -> Floats:
         return self.backend.encode(view)
 
+    def agree(self, work: Callable[[], bytes]) -> None:
+        """It has only one engine to hear from."""
+
     def progress(self) -> int:
         return self.backend.progress()
 
@@ -60,33 +64,42 @@ class Worker:
         """Its memory and threads go when it does."""
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
-        slots = self._plan.adapter_slots
-        assert slots
-        self.backend.clear_adapter(slot)
-        for weight in (op.weight for op in self._plan.graph.ops if isinstance(op, ops.Linear)):
-            for delta in adapter.deltas.get(weight.parts[0].modules[0], ()):
-                rows = delta.rows(weight, slots.rank)
-                if unfit := self.backend.load_adapter(slot, weight, delta.part, *rows):
-                    raise _overflow(delta.expand.name, Dense(self._plan.binding.dtype), unfit)
+        self._loader.load_adapter(slot, adapter)
 
-    def _load(self, weight: Weight, number: int) -> None:
-        binding = self._plan.binding
-        if binding.contents.source is None:
-            windows = dummy_rows(weight, binding.kinds[weight], number)
-        else:
-            windows = read_weight(binding, weight, self._plan.footprint.threads)
-        for part, first, rows in windows:
-            if unfit := self.backend.load(weight, part, first, rows):
-                name = binding.sources[weight.parts[part]].name
-                raise _overflow(name, binding.kinds[weight], unfit)
+    def update(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        for name, values in tensors:
+            self._loader.update(name, values)
+
+    def reload(self, names: Collection[str] | None, folder: Path | None) -> None:
+        if folder:
+            self._loader.use_folder(folder)
+        self._loader.read(names)
+
+    def sleep(self, parts: Collection[str], keep: bool) -> None:
+        for part in parts:
+            self.backend.release(part, keep and part == "weights")
+        self._has_weights &= keep or "weights" not in parts
+
+    def wake(self, parts: Collection[str], blocks: int) -> None:
+        memory, on_card = self._plan.memory, isinstance(self._plan.footprint, CudaFootprint)
+        sizes = {
+            "weights": memory.weights_bytes * (on_card or not self._has_weights),
+            # On a CPU, the blocks that were never used had no memory to give back.
+            "kv_cache": memory.activation_bytes
+            + (memory.blocks if on_card else blocks) * memory.block_bytes,
+        }
+        needed = sum(sizes[part] for part in parts)
+        if not on_card and needed * self._crowd > (free := probe_cpu().free_bytes):
+            raise _cannot_wake(f"{size_text(free)} free", needed * self._crowd)
+        try:
+            for part in parts:
+                self.backend.restore(part)
+        except RuntimeError as error:  # torch's own words say how much is free
+            raise _cannot_wake(str(error).partition(" If reserved")[0][:400], needed) from None
+        self._has_weights |= "weights" in parts
 
 
-def _overflow(name: str, kind: Kind, count: int) -> FirstlightError:
-    is_half = kind == Dense("float16")
-    return refusal(
-        "weight-overflow",
-        f"{name} does not fit in {kind}",
-        found=f"{count:,} values that are too large or not numbers",
-        expected="values within its range",
-        fix="Use --dtype bfloat16." if is_half else "Download or export the model again.",
-    )
+def _cannot_wake(found: str, needed: int) -> FirstlightError:
+    what = "There is too little memory to wake, so the engine still sleeps"
+    fix = "Free some, and call wake_up again."
+    return refusal("cannot-wake", what, found=found, expected=size_text(needed), fix=fix)

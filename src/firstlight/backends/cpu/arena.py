@@ -28,7 +28,11 @@ class Arena:
         with contextlib.suppress(OSError):  # some kernels are built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = np.frombuffer(memory, np.uint8)[:size]
-        self.taken = 0
+        self.taken, self._memory = 0, memory
+
+    def release(self) -> None:
+        """The system takes its pages back. Its addresses stay, and read as zeros again."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
 
     def take(self, size: int) -> NDArray[np.uint8]:
         if self.taken + size > len(self.bytes):

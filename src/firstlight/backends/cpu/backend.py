@@ -79,6 +79,13 @@ class CpuBackend:
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights.load(weight, part, first, rows)
 
+    def release(self, part: str, keep: bool) -> None:
+        for name in ("cache", "activations") if part == "kv_cache" else () if keep else [part]:
+            self.arenas[name].release()
+
+    def restore(self, part: str) -> None:
+        """Pages come back as they are written."""
+
     def clear_adapter(self, slot: int) -> None:
         assert self._adapters
         self._adapters.clear(slot)

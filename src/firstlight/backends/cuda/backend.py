@@ -14,6 +14,7 @@ from firstlight.backends.cuda.device import Device
 from firstlight.backends.cuda.program import Pass, Program, failure
 from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.patches import Patches
+from firstlight.backends.storage import Releasable
 from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
@@ -98,6 +99,22 @@ class CudaBackend:
             sampler.Sampler(device),
         )
         self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._memory = {
+            "weights": [Releasable([self._weights.memory])],
+            "kv_cache": [Releasable([self._cache]), Releasable([working])],
+        }
+
+    def release(self, part: str, keep: bool) -> None:
+        self._device.use()
+        self._replays.clear()  # they hold addresses
+        self._device.forget_graphs()
+        for memory in self._memory[part]:
+            memory.release(keep)
+
+    def restore(self, part: str) -> None:
+        self._device.use()
+        for index, memory in enumerate(self._memory[part]):
+            memory.restore(zeroed=index > 0)
 
     def _kernels(self) -> TritonOps | TorchOps:
         if self._footprint.uses_triton:
@@ -121,12 +138,20 @@ class CudaBackend:
         }
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        return self._weights.load(*self._place(weight), weight.first_row(part) + first, rows)
+
+    def load_tensor(self, weight: Weight, part: int, values: torch.Tensor) -> int:
+        """As `load`, for floats that need not leave the card."""
+        return self._weights.copy(*self._place(weight), weight.first_row(part), values.detach())
+
+    def _place(self, weight: Weight) -> tuple[Stack, int]:
+        self._device.use()
         if not self._places:
             for declared, stacks in self._stacks.items():
                 weights = declared if isinstance(declared, ExpertWeights) else [declared]
                 places = ((stack, index) for stack in stacks for index in range(len(stack)))
                 self._places.update(zip(weights, places, strict=True))
-        return self._weights.load(*self._places[weight], weight.first_row(part) + first, rows)
+        return self._places[weight]
 
     def clear_adapter(self, slot: int) -> None:
         self._device.use()

@@ -88,6 +88,10 @@ class Device:
             work()
         return graph.replay
 
+    def forget_graphs(self) -> None:
+        """A pool goes with its last graph, and cannot be named again."""
+        self._pool = None
+
     def multiply(self, x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
         """By cuBLAS, which can give a float32 result of 16-bit operands."""
         if self.torch.type == "cpu":

@@ -52,9 +52,11 @@ class Sampler:
         scored = []
         for rows in _blocks(len(draws)):
             if not all(map(_is_plain, own := draws[rows])):
-                tokens[rows] = self._choose(logits[rows], own)
-            if (top := _most_logprobs(own)) is not None:
-                scored += _score(logits[rows], tokens[rows].long().clamp(min=0)[:, None], top)
+                tokens[rows], shown = self._choose(logits[rows], own)
+                if (top := _most_logprobs(own)) is not None:
+                    scored += self._score(
+                        shown, tokens[rows].long().clamp(min=0)[:, None], own, top
+                    )
         tokens.masked_fill_(~(lowest.isfinite() & highest.isfinite()), NO_TOKEN)
         return scored
 
@@ -108,37 +110,51 @@ class Sampler:
             x.view(-1).index_fill_(0, self._places(draws, vocab, lambda d: d.banned), -torch.inf)
         return x
 
-    def _choose(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def _choose(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        """With the logits that are to be scored."""
         x = self._adjust(logits, draws) if any(map(_is_adjusted, draws)) else logits
         peak, tokens = x.max(dim=1, keepdim=True)
+        keeps = [d.sampling.scores_processed and d.top_logprobs is not None for d in draws]
         if any(draw.sampling.temperature for draw in draws):
             is_random = self._column((bool(d.sampling.temperature) for d in draws), np.bool_)
-            tokens = torch.where(is_random, self._pick(x - peak, draws), tokens)
+            # A scale of zero would turn forbidden tokens into NaN.
+            scales = self._column(max(1 / (d.sampling.temperature or 1), 1e-30) for d in draws)
+            weights = (x - peak).mul_(scales).exp_()
+            is_out = weights < self._floors(weights, draws)
+            mass = weights.masked_fill_(is_out, 0).cumsum(1, dtype=torch.float64)
+            point = mass[:, -1:] * self._column((draw.uniform for draw in draws), np.float64)
+            picked = torch.searchsorted(mass, point, right=True).clamp_(max=x.shape[1] - 1)
+            tokens = torch.where(is_random, picked, tokens)
+            if any(keeps):
+                x = (x * scales).clamp_(max=_LARGEST).masked_fill_(is_out & is_random, -torch.inf)
         if any(draw.given is not None for draw in draws):
             given = self._column((-1 if d.given is None else d.given for d in draws), np.int64)
             tokens = torch.where(given >= 0, given, tokens)
-        return tokens[:, 0]
+        shown = torch.where(self._column(keeps, np.bool_), x, logits) if any(keeps) else logits
+        return tokens[:, 0], shown
 
-    def _pick(self, below_peak: Tensor, draws: Sequence[Draw]) -> Tensor:
-        samplings, vocab = [draw.sampling for draw in draws], below_peak.shape[1]
-        # A scale of zero would turn forbidden tokens into NaN.
-        weights = below_peak.mul_(
-            self._column(max(1 / (s.temperature or 1), 1e-30) for s in samplings)
-        ).exp_()
-        if any(s.min_p for s in samplings):
-            weights.masked_fill_(weights < self._column(s.min_p for s in samplings), 0)
-        if any(s.top_k or s.top_p < 1 for s in samplings):
-            falling = weights.sort(dim=1, descending=True).values
-            floor = falling.gather(
-                1, self._column(((s.top_k or vocab) - 1 for s in samplings), np.int64)
-            )
-            mass = falling.masked_fill_(falling < floor, 0).cumsum(1, dtype=torch.float64)
-            enough = mass[:, -1:] * self._column((s.top_p for s in samplings), np.float64)
-            last = torch.searchsorted(mass, enough).clamp_(max=vocab - 1)
-            weights.masked_fill_(weights < torch.maximum(floor, falling.gather(1, last)), 0)
-        mass = weights.cumsum(1, dtype=torch.float64)
-        point = mass[:, -1:] * self._column((draw.uniform for draw in draws), np.float64)
-        return torch.searchsorted(mass, point, right=True).clamp_(max=vocab - 1)
+    def _floors(self, weights: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """The least weight that each row's filters let through."""
+        samplings, vocab = [draw.sampling for draw in draws], weights.shape[1]
+        floor = self._column(s.min_p for s in samplings)
+        if not any(s.top_k or s.top_p < 1 for s in samplings):
+            return floor
+        falling = weights.sort(dim=1, descending=True).values
+        kth = falling.gather(1, self._column(((s.top_k or vocab) - 1 for s in samplings), np.int64))
+        floor = torch.maximum(floor, kth)
+        mass = falling.masked_fill_(falling < floor, 0).cumsum(1, dtype=torch.float64)
+        shares = self._column((s.top_p for s in samplings), np.float64)
+        last = torch.searchsorted(mass, mass[:, -1:] * shares).clamp_(max=vocab - 1)
+        return torch.maximum(floor, falling.gather(1, last) * (shares < 1))
+
+    def _score(
+        self, logits: Tensor, tokens: Tensor, draws: Sequence[Draw], top: int
+    ) -> list[Tensor]:
+        scores = logits.log_softmax(dim=1)
+        if any(as_logits := [draw.sampling.scores_logits for draw in draws]):
+            scores = torch.where(self._column(as_logits, np.bool_), logits, scores)
+        ranks = 1 + (logits > logits.gather(1, tokens)).sum(dim=1)
+        return [scores.gather(1, tokens)[:, 0], ranks, *scores.topk(min(top, logits.shape[1]))]
 
 
 def _blocks(count: int) -> list[slice]:
@@ -147,12 +163,6 @@ def _blocks(count: int) -> list[slice]:
 
 def _most_logprobs(draws: Sequence[Draw]) -> int | None:
     return max((d.top_logprobs for d in draws if d.top_logprobs is not None), default=None)
-
-
-def _score(logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
-    logprobs = logits.log_softmax(dim=1)
-    ranks = 1 + (logits > logits.gather(1, tokens)).sum(dim=1)
-    return [logprobs.gather(1, tokens)[:, 0], ranks, *logprobs.topk(min(top, logits.shape[1]))]
 
 
 def read(draws: Sequence[Draw], tokens: Tensor, scored: list[Tensor]) -> list[Drawn]:

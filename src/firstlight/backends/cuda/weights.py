@@ -81,14 +81,18 @@ class CudaWeights:
             kind, first, weight.shape, values, words, shaped(2, torch.int32, depth * ordered)
         )
 
+    def copy(self, stack: Stack, matrix: int, first: int, values: torch.Tensor) -> int:
+        target = stack.values[matrix, first : first + len(values)].copy_(values)
+        if target.dtype != torch.float16 or values.dtype == torch.float16:
+            return 0
+        return int((target.isinf() & values.isfinite().to(target.device)).sum())
+
     def load(self, stack: Stack, matrix: int, first: int, rows: Rows) -> int:
         """Returns how many values the held type cannot represent."""
         send = self._device.stream_in
         if isinstance(rows, DenseRows):
             values = send(rows.values).view(getattr(torch, rows.dtype)).view(rows.values.shape)
-            target = stack.values[matrix, first : first + len(values)].copy_(values)
-            narrows = target.dtype == torch.float16 != values.dtype
-            return int((target.isinf() & values.isfinite()).sum()) if narrows else 0
+            return self.copy(stack, matrix, first, values)
         own = slice(first, first + len(rows.codes))
         target = stack.values[matrix, own].view(torch.uint8)
         codes = rows.codes[:, : target.shape[1]]

@@ -15,6 +15,7 @@ from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, rememb
 from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample
 from firstlight.backends.reference.weights import HeldWeight
+from firstlight.backends.storage import Releasable
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Draw, Drawn, View, given_rows
@@ -38,8 +39,6 @@ class ReferenceBackend:
     def __init__(self, plan: Plan | RankPlan, exchange: Exchange | None = None) -> None:
         self._graph, self._exchange = plan.graph, exchange
         self._residual = torch.empty(plan.memory.step_tokens, plan.graph.hidden_size)
-        if exchange or not (plan.graph.closing and isinstance(plan.graph.ops[0], ops.Embed)):
-            torch.set_num_threads(plan.footprint.threads)  # the process is a rank's own
         self._weights = {w: HeldWeight(w, kind) for w, kind in plan.binding.kinds.items()}
         name = plan.footprint.cache_dtype
         dtype = torch.float8_e4m3fn if name == FLOAT8 else getattr(torch, name)
@@ -51,6 +50,15 @@ class ReferenceBackend:
         self._slots, self._dtype = plan.adapter_slots, plan.binding.dtype
         self._adapters: dict[int, dict[Weight, tuple[HeldWeight, HeldWeight]]] = {}
         self._ops_run = 0
+        held = [v for w in self._weights.values() for v in vars(w).values() if torch.is_tensor(v)]
+        self._memory = {"weights": Releasable(held), "kv_cache": Releasable(self._caches.values())}
+
+    def release(self, part: str, keep: bool) -> None:
+        if not keep:
+            self._memory[part].release()
+
+    def restore(self, part: str) -> None:
+        self._memory[part].restore()
 
     def clear_adapter(self, slot: int) -> None:
         self._adapters[slot] = {}
@@ -66,8 +74,7 @@ class ReferenceBackend:
 
     def allocated_bytes(self) -> int:
         """PyTorch allocates the activations as it goes."""
-        held = [v for w in self._weights.values() for v in vars(w).values() if torch.is_tensor(v)]
-        return sum(tensor.nbytes for tensor in (*held, *self._caches.values()))
+        return sum(part.size for part in self._memory.values())
 
     def residual(self, rows: int) -> NDArray[np.float32]:
         return self._residual[:rows].numpy()

@@ -11,10 +11,12 @@ def sample(logits: torch.Tensor, draw: Draw) -> Drawn:
     if not logits.isfinite().all():
         return Drawn(NO_TOKEN, 0.0, 0, [], [])
     logits = logits.double()
-    token = _choose(_adjust(logits, draw), draw) if draw.given is None else draw.given
+    if (token := draw.given) is None:
+        token, processed = _choose(_adjust(logits, draw), draw)
+        logits = processed if draw.sampling.scores_processed else logits
     if draw.top_logprobs is None:
         return Drawn(token, 0.0, 0, [], [])
-    logprobs = logits.log_softmax(0)
+    logprobs = logits if draw.sampling.scores_logits else logits.log_softmax(0)
     top = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
     rank = 1 + int((logits > logits[token]).sum())
     return Drawn(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
@@ -42,17 +44,19 @@ def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     return x
 
 
-def _choose(logits: torch.Tensor, draw: Draw) -> int:
+def _choose(logits: torch.Tensor, draw: Draw) -> tuple[int, torch.Tensor]:
+    """With the logits that it was chosen by."""
     sampling = draw.sampling
     if sampling.temperature == 0:
-        return int(logits.argmax())
+        return int(logits.argmax()), logits
     weights = ((logits - logits.max()) / sampling.temperature).exp()
-    weights[weights < sampling.min_p] = 0
+    is_out = weights < sampling.min_p
     if 0 < sampling.top_k < len(weights):
-        weights[weights < weights.topk(sampling.top_k).values[-1]] = 0
+        is_out |= weights < weights.topk(sampling.top_k).values[-1]
     if sampling.top_p < 1:
-        falling = weights.sort(descending=True).values
+        falling = weights.masked_fill(is_out, 0).sort(descending=True).values
         mass = falling.cumsum(0)
-        weights[weights < falling[torch.searchsorted(mass, sampling.top_p * mass[-1])]] = 0
-    mass = weights.cumsum(0)
-    return int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))
+        is_out |= weights < falling[torch.searchsorted(mass, sampling.top_p * mass[-1])]
+    mass = weights.masked_fill(is_out, 0).cumsum(0)
+    token = int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))
+    return token, (logits / sampling.temperature).masked_fill(is_out, -torch.inf)

@@ -17,7 +17,8 @@ class HeldWeight:
             return
         rows, halved = weight.shape[0], isinstance(kind, GroupedInt) and kind.bits == 4
         self._values = torch.empty(rows, -(-self._depth // (1 + halved)), dtype=torch.uint8)
-        self._scales, self._zeros = torch.zeros(2, rows, group_count(self._depth, kind.group))
+        self._scales = torch.empty(rows, group_count(self._depth, kind.group))
+        self._zeros = torch.empty_like(self._scales)
         self._order = torch.arange(self._depth)
 
     def load(self, first: int, rows: Rows) -> int:
@@ -29,7 +30,9 @@ class HeldWeight:
         own = slice(first, first + len(rows.codes))
         self._values[own] = torch.tensor(rows.codes[:, : self._values.shape[1]])
         self._scales[own] = torch.tensor(rows.scales)
+        self._order[:] = torch.arange(self._depth)
         if not isinstance(rows, IntRows):
+            self._zeros[own] = 0
             return int((self._values[own] & 127 == 127).sum())
         self._zeros[own] = torch.tensor(rows.zeros)
         if rows.order is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,10 @@ class _Routes:
             Endpoint("/version", "Firstlight's version", self.version),
             Endpoint("/openapi.json", "This description", self.schema),
         ]
+        if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
+            from firstlight.entrypoints.openai.dev import DevRoutes
+
+            self.endpoints += DevRoutes(engine, _read).endpoints
 
     def _posted(
         self, path: str, summary: str, kind: Any, answer: Callable[[Any, Service], Any]

@@ -31,11 +31,12 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "bad_words": ([],),
     "priority": (0,),
-    "spaces_between_special_tokens": (True,),
+    "spaces_between_special_tokens": (True, False),
     **dict.fromkeys(("mm_processor_kwargs", "thinking_token_budget", "logprob_token_ids"), ()),
 }
-# Each route sets these itself, since the two spell them differently.
-_OWN_PARAMS = ("logprobs", "detokenize", "structured_outputs", "guided_decoding")
+# Each route sets these itself, since the two spell them differently, or has no such field.
+_OWN_PARAMS: tuple[str, ...] = ("logprobs", "detokenize", "structured_outputs", "guided_decoding")
+_OWN_PARAMS += ("output_kind", "spaces_between_special_tokens")
 _SHARED_PARAMS = [f.name for f in fields(SamplingParams) if f.name not in _OWN_PARAMS]
 _GUIDED = ("json", "regex", "choice", "grammar")
 

@@ -1,0 +1,133 @@
+"""What the ranks hold: which memory is asleep, and which tensors are trained or absent.
+
+Whatever the order of calls, a step runs only on weights that are all there and all the latest.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from firstlight.checkpoint import locate, read_json
+from firstlight.errors import FirstlightError, Problem, bad_field, counted, listing, refusal, show
+from firstlight.executor import Runner
+from firstlight.formats import bind, match, read_format, read_quantization
+from firstlight.formats.targets import Target, Targets, bad_update
+from firstlight.graph.kinds import FLOAT_TYPES
+from firstlight.planner import Plan
+
+logger = logging.getLogger("firstlight")
+
+TAGS = ("weights", "kv_cache")
+
+
+class Ledger:
+    def __init__(self, plan: Plan, runner: Runner) -> None:
+        self._plan, self._runner = plan, runner
+        self.asleep: frozenset[str] = frozenset()
+        self._is_kept = True
+        self._trained: set[str] = set()  # since the checkpoint
+        self._absent: set[str] = set()
+        # A folder may have been saved over since, so it is matched anew. A Hub's commit cannot be.
+        folder = os.path.expanduser(plan.settings.model)
+        self._folder = Path(folder).absolute() if os.path.isdir(folder) else None
+
+    @cached_property
+    def _targets(self) -> Targets:
+        return Targets(self._plan.graph)
+
+    def obstacle(self) -> Problem | None:
+        """Why nothing can be generated. Any thread may ask."""
+        if self.asleep:
+            found = f"no memory for its {' or '.join(sorted(self.asleep))}"
+            return Problem("asleep", "The engine is asleep", found, "both awake", "Call wake_up.")
+        if lost := self._absent & self._trained:
+            return Problem(
+                "weights-lost",
+                "Tensors that had been updated were not sent again",
+                found=f"no {listing(sorted(lost), 2)}",
+                expected="all of them, as the checkpoint's would undo the training",
+                fix="Send them with load_weights, or go back to a checkpoint by reload_weights.",
+            )
+        return None
+
+    def complete(self) -> None:
+        """Raises the obstacle, or reads from the checkpoint what is absent."""
+        if problem := self.obstacle():
+            raise FirstlightError(problem)
+        if self._absent:
+            self._runner.reload(self._absent, None)
+            count, first = counted(len(self._absent), "tensor"), min(self._absent)
+            logger.warning(
+                "Read again from the checkpoint, as not sent after sleep: %s, such as %s.",
+                count,
+                first,
+            )
+            self._absent = set()
+
+    def sleep(self, level: int) -> None:
+        self.asleep, self._is_kept = frozenset(TAGS), level == 1 and self._is_kept
+        if level == 2:
+            self._absent = set(self._targets.names)
+        self._runner.sleep(TAGS, self._is_kept)
+
+    def wake(self, tags: Collection[str] | None, blocks: int) -> None:
+        tags = TAGS if tags is None else tags
+        if not isinstance(tags, list | tuple | set) or any(tag not in TAGS for tag in tags):
+            raise bad_field("tags", found=show(tags), expected=f"a list of {' and '.join(TAGS)}")
+        if parts := [tag for tag in TAGS if tag in tags and tag in self.asleep]:
+            try:
+                self._runner.wake(parts, blocks)
+            except BaseException:
+                self._runner.sleep(parts, self._is_kept)
+                raise
+            self.asleep -= set(parts)
+            self._is_kept |= "weights" in parts
+
+    def check(self, name: object, dtype: object, shape: Sequence[int] | None) -> list[Target]:
+        self._require_weights()
+        if shape is None or str(dtype).removeprefix("torch.") not in FLOAT_TYPES:
+            fix = "Send it in floats. The engine quantises it as planned."
+            raise bad_update(name, show(dtype), f"a tensor of {', '.join(FLOAT_TYPES)}", fix)
+        return self._targets.find(name, tuple(shape))
+
+    def distrust(self, names: Iterable[str]) -> None:
+        """Until they are loaded, nothing runs."""
+        self._trained.update(names := set(names))
+        self._absent.update(names)
+
+    def update(self, targets: list[Target], tensor: Any) -> None:
+        names = [target.name for target in targets]
+        self.distrust([*names, *self._targets.misread()])  # in case it fails halfway
+        self._runner.update((target.name, target.within(tensor)) for target in targets)
+        self._absent.difference_update(names)
+
+    def checked_folder(self, path: object) -> Path | None:
+        """Raises unless the checkpoint there would be held just as the present one is."""
+        self._require_weights()
+        if (path := self._folder if path is None else path) is None:
+            return None
+        if not (isinstance(path, str | os.PathLike) and os.path.isdir(os.path.expanduser(path))):
+            raise bad_update(path, "no such folder", "a checkpoint's folder", "Check the path.")
+        source, binding = locate(os.fspath(path), None), self._plan.binding
+        config = read_json(source.folder / "config.json")
+        stored_format = read_format(read_quantization(source.folder, config))
+        contents = match(self._plan.graph, source.read_headers(), stored_format)
+        if bind(contents, binding.dtype, self._plan.settings.quantization).kinds != binding.kinds:
+            fix = "Start a new engine for it, or send its tensors with load_weights."
+            raise bad_update(path, stored_format.name, "the quantisation that was planned", fix)
+        return source.folder.absolute()
+
+    def reload(self, folder: Path | None) -> None:
+        self.distrust(self._targets.names)
+        self._runner.reload(None, folder)
+        self._trained, self._absent, self._folder = set(), set(), folder
+
+    def _require_weights(self) -> None:
+        if "weights" in self.asleep:
+            what, fix = "The weights are asleep", 'Call wake_up(tags=["weights"]) first.'
+            raise refusal("asleep", what, found="an update", expected="none", fix=fix)

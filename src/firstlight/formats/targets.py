@@ -1,0 +1,88 @@
+"""Which of a model's matrices and vectors a trainer means by a name."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from firstlight.errors import FirstlightError, refusal, show, suggestion
+from firstlight.graph.ops import Graph
+from firstlight.graph.weights import Part
+
+
+class Target(NamedTuple):
+    """The `Part.name` that a tensor supplies, and where within it if it is one of fused experts."""
+
+    name: str
+    expert: int | None = None
+    rows: slice | None = None
+    is_transposed: bool = False
+
+    def within(self, tensor: Any) -> Any:
+        if self.expert is None:
+            return tensor
+        return (tensor[self.expert].T if self.is_transposed else tensor[self.expert])[self.rows]
+
+
+def bad_update(name: object, found: str, expected: str, fix: str) -> FirstlightError:
+    what = f"{show(name)} cannot be loaded"
+    return refusal("bad-update", what, found=found, expected=expected, fix=fix)
+
+
+class Targets:
+    def __init__(self, graph: Graph) -> None:
+        parts = [part for weight in graph.weights for part in weight.parts]
+        self.names = frozenset(part.name for part in parts)
+        self._unused = [re.compile(pattern) for pattern, _ in graph.unused]
+        self._plain = {f"{module}.{part.leaf}": part for part in parts for module in part.modules}
+        self._fused: dict[str, list[Part]] = {}
+        for part in parts:
+            for pair in part.fused.experts.names if part.fused else ():
+                self._fused.setdefault(pair[bool(part.fused and part.fused.is_down)], []).append(
+                    part
+                )
+        # A square does not show its order of axes. It is taken to have that of the last fused
+        # tensor that did, and until there is one, that which transformers 5 holds in memory.
+        self._is_transposed: bool | None = None
+        self._guessed: set[str] = set()
+
+    def misread(self) -> set[str]:
+        """Those that have turned out to be transposed after they were loaded. Each is told once."""
+        wrong, self._guessed = (
+            (self._guessed, set()) if self._is_transposed else (set(), self._guessed)
+        )
+        return wrong
+
+    def find(self, name: object, shape: tuple[int, ...]) -> list[Target]:
+        fix = "Send the tensors of the model that the engine started with."
+        if (part := self._plain.get(str(name))) is not None:
+            if shape != part.whole_shape:
+                raise bad_update(name, str(list(shape)), str(list(part.whole_shape)), fix)
+            return [Target(part.name)]
+        if (parts := self._fused.get(str(name).removesuffix(".weight"))) is None:
+            if any(pattern.fullmatch(str(name)) for pattern in self._unused):
+                return []
+            hint = suggestion(str(name), list(self._plain)[:2000]) or fix
+            raise bad_update(
+                name, "no such tensor", "a name in the model's state dict", hint.strip()
+            )
+        places = [part.fused for part in parts if part.fused]
+        count, (rows, depth) = places[0].experts.count, parts[0].shape
+        stacked = rows * len(parts) // count
+        if shape not in ((count, stacked, depth), (count, depth, stacked)):
+            raise bad_update(
+                name, str(list(shape)), f"{[count, stacked, depth]}, or transposed", fix
+            )
+        if stacked != depth:
+            self._is_transposed = shape[1] == depth
+        elif self._is_transposed is None:
+            self._guessed.update(part.name for part in parts)
+        return [
+            Target(
+                part.name,
+                at.expert,
+                slice(at.first_row, at.first_row + rows),
+                bool(self._is_transposed),
+            )
+            for part, at in zip(parts, places, strict=True)
+        ]

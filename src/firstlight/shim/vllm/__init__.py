@@ -1,0 +1,93 @@
+"""Firstlight under vLLM's names. Only `firstlight as-vllm` puts this folder on the path."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+try:
+    import firstlight
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(f"Firstlight is not installed for {sys.executable}") from None
+
+[_INSTALLED] = importlib.metadata.distributions(name="vllm", path=[str(Path(__file__).parents[1])])
+__version__ = _INSTALLED.version
+
+# Each name comes from `_adapters`, or else from `firstlight`. One with a ! can be imported, as
+# clients do that before they know whether they need it, but not used.
+_MODULES = {
+    "": "LLM LLMEngine AsyncLLMEngine EngineArgs AsyncEngineArgs SamplingParams RequestOutput "
+    "CompletionOutput TextPrompt TokensPrompt !PoolingParams",
+    "distributed": "get_tp_group",
+    "distributed.device_communicators.pynccl": "!PyNcclCommunicator",
+    "distributed.parallel_state": "get_tp_group !get_world_group",
+    "distributed.utils": "!StatelessProcessGroup",
+    "distributed.weight_transfer.nccl_engine": "NCCLWeightTransferEngine "
+    "NCCLTrainerSendWeightsArgs",
+    "engine.arg_utils": "EngineArgs AsyncEngineArgs",
+    "engine.async_llm_engine": "AsyncLLMEngine",
+    "engine.llm_engine": "LLMEngine",
+    "inputs": "TextPrompt TokensPrompt",
+    "logprobs": "Logprob",
+    "lora.request": "LoRARequest",
+    "model_executor.model_loader.utils": "",
+    "outputs": "RequestOutput CompletionOutput",
+    "pooling_params": "!PoolingParams",
+    "renderers.hf": "resolve_chat_template",
+    "sampling_params": "SamplingParams StructuredOutputsParams GuidedDecodingParams "
+    "RequestOutputKind",
+    "tokenizers": "get_tokenizer",
+    "utils.network_utils": "get_ip get_open_port",
+}
+
+
+def _lacking(name: str) -> str:
+    return f"Firstlight, which stands in for vLLM here, does not support {name}"
+
+
+def _unusable(name: str) -> type:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(_lacking(name))
+
+    return type(name, (), {"__init__": refuse, "create": staticmethod(refuse)})
+
+
+def _find(module: str, name: str) -> Any:
+    names = _MODULES.get(module, "").split()
+    if f"!{name}" in names:
+        return _unusable(name)
+    if name not in names:
+        raise AttributeError(_lacking(".".join(filter(None, ["vllm", module, name]))))
+    adapters = importlib.import_module("vllm._adapters")
+    return getattr(adapters if hasattr(adapters, name) else firstlight, name)
+
+
+def _fill(module: ModuleType) -> None:
+    def find(name: str) -> Any:
+        return vars(module).setdefault(name, _find(module.__name__[len("vllm.") :], name))
+
+    vars(module)["__getattr__"] = find
+
+
+class _Importer:
+    """It comes after the finders of real files."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("vllm."):
+            return None
+        if not any(f"vllm.{known}.".startswith(f"{name}.") for known in _MODULES):
+            raise ModuleNotFoundError(_lacking(name), name=name)
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    exec_module = staticmethod(_fill)
+
+
+sys.meta_path.append(_Importer())
+_fill(sys.modules[__name__])

@@ -1,0 +1,90 @@
+"""What vLLM has and Firstlight does not, or not in that form."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import firstlight
+from firstlight.hardware.cluster import interface_addresses
+
+TextPrompt = TokensPrompt = dict
+_latest = SimpleNamespace(tensor_parallel_size=1)
+
+
+def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", **options: Any) -> Any:
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(name, **options)
+
+
+def resolve_chat_template(tokenizer: Any, chat_template: str | None = None, **_: Any) -> str | None:
+    """None leaves the choice to the tokenizer."""
+    return chat_template
+
+
+class LLM(firstlight.LLM):
+    def get_tokenizer(self) -> Any:
+        """Callers expect that of transformers."""
+        settings = self.plan.settings
+        revision = settings.tokenizer_revision or (
+            None if settings.tokenizer else settings.revision
+        )
+        return get_tokenizer(settings.tokenizer or settings.model, revision=revision)
+
+
+class LLMEngine(firstlight.LLMEngine):
+    def __init__(self, model: Any, **options: Any) -> None:
+        super().__init__(model, **options)
+        _latest.tensor_parallel_size = options.get("tensor_parallel_size") or 1
+
+
+def get_tp_group() -> SimpleNamespace:
+    """A group for the caller's own use, of the ranks that share the latest engine's layers. Every
+    rank of the job must ask, the first time."""
+    return _group_of(_latest.tensor_parallel_size)
+
+
+@cache
+def _group_of(size: int) -> SimpleNamespace:
+    import torch.distributed as dist
+
+    group, _ = dist.new_subgroups(size)
+    return SimpleNamespace(device_group=group, world_size=size, rank_in_group=dist.get_rank(group))
+
+
+def get_ip() -> str:
+    """It contacts nothing to find out."""
+    outward = (own for own in interface_addresses().values() if not own.startswith("127."))
+    return os.environ.get("VLLM_HOST_IP") or next(outward, "127.0.0.1")
+
+
+def get_open_port() -> int:
+    with socket.create_server((get_ip(), 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@dataclass
+class NCCLTrainerSendWeightsArgs:
+    group: Any
+    packed: bool = False  # both ends are Firstlight's, and need no packing
+
+
+class NCCLWeightTransferEngine:
+    @staticmethod
+    def trainer_init(info: Mapping[str, Any]) -> SimpleNamespace:
+        from firstlight.comm.transfer import Transfer
+
+        transfer = Transfer(info["master_address"], info["master_port"], 0, info["world_size"])
+        return SimpleNamespace(group=transfer)
+
+    @staticmethod
+    def trainer_send_weights(
+        iterator: Iterable[tuple[str, Any]], trainer_args: NCCLTrainerSendWeightsArgs
+    ) -> None:
+        trainer_args.group.group.send(iterator)

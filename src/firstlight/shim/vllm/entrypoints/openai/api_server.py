@@ -1,0 +1,9 @@
+"""`python -m vllm.entrypoints.openai.api_server`"""
+
+import sys
+
+from firstlight.entrypoints.cli import script
+
+if __name__ == "__main__":
+    sys.argv.insert(1, "serve")
+    script()

@@ -1,0 +1,148 @@
+"""Every way that weights get into a backend: from a checkpoint, an adapter or a trainer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from firstlight.backends import Backend
+from firstlight.checkpoint import read_json
+from firstlight.checkpoint.config import unreadable
+from firstlight.checkpoint.headers import read_headers
+from firstlight.errors import FirstlightError, listing, refusal
+from firstlight.formats import match, read_format, read_quantization
+from firstlight.formats.convert import check_zero_tensors, convert, read_weight
+from firstlight.formats.dummy import dummy_rows
+from firstlight.formats.lora import Adapter
+from firstlight.formats.rows import DenseRows, IntRows, Rows, dense_rows
+from firstlight.graph import ops
+from firstlight.graph.kinds import Dense, Kind
+from firstlight.graph.weights import Weight
+
+if TYPE_CHECKING:
+    from firstlight.planner import Plan
+    from firstlight.planner.assignment import RankPlan
+
+
+class Loader:
+    def __init__(self, plan: Plan | RankPlan, backend: Backend) -> None:
+        self._plan, self._backend, self._binding = plan, backend, plan.binding
+        self._orders: dict[Weight, Any] = {}
+        self._stamps = self._stamp_files()
+
+    def read(self, names: Collection[str] | None = None) -> None:
+        """From the checkpoint: everything, or the parts of these names."""
+        binding = self._binding
+        if changed := [
+            str(p) for p, stamp in self._stamp_files().items() if stamp != self._stamps[p]
+        ]:
+            raise refusal(
+                "weights-lost",
+                "The checkpoint has changed since it was loaded",
+                found=listing(changed, 1),
+                expected="the same files",
+                fix="Send every tensor, or call reload_weights with the folder to take them from.",
+            )
+        check_zero_tensors(binding.contents)
+        for number, weight in enumerate(self._plan.graph.weights):
+            parts = [
+                n for n, part in enumerate(weight.parts) if names is None or part.name in names
+            ]
+            if parts and binding.contents.source is None:
+                every = dummy_rows(weight, binding.kinds[weight], number)
+                self._put(weight, (window for window in every if window[0] in parts))
+            elif parts:
+                self._put(weight, read_weight(binding, weight, self._plan.footprint.threads, parts))
+
+    def use_folder(self, folder: Path) -> None:
+        """It becomes the checkpoint."""
+        graph = getattr(self._plan, "whole_graph", self._plan.graph)
+        stored_format = read_format(read_quantization(folder, read_json(folder / "config.json")))
+        contents = match(graph, read_headers(folder), stored_format)
+        self._binding = replace(self._binding, contents=contents)
+        self._stamps = self._stamp_files()
+
+    def update(self, name: str, whole: Any) -> None:
+        """Takes this rank's share of a trainer's tensor: torch's, NumPy's, or `DenseRows`."""
+        for weight, index in self._places.get(name, ()):
+            part, kind = weight.parts[index], self._binding.kinds[weight]
+            values = whole.values if isinstance(whole, DenseRows) else whole
+            if cut := part.cut:
+                own = slice(cut.first, cut.first + part.shape[cut.axis])
+                values = values[:, own] if cut.axis else values[own]
+            if not all(part.shape):
+                continue
+            values = values.reshape(len(values), -1) if values.ndim > 2 else values
+            direct = getattr(self._backend, "load_tensor", None)
+            if direct and isinstance(kind, Dense) and hasattr(values, "detach"):
+                if unfit := direct(weight, index, values):
+                    raise _overflow(name, kind, unfit)
+            else:
+                rows = replace(whole, values=values) if isinstance(whole, DenseRows) else values
+                self._put(weight, self._converted(weight, index, dense_rows(rows)))
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        slots = self._plan.adapter_slots
+        assert slots
+        self._backend.clear_adapter(slot)
+        for weight in (op.weight for op in self._plan.graph.ops if isinstance(op, ops.Linear)):
+            for delta in adapter.deltas.get(weight.parts[0].modules[0], ()):
+                rows = delta.rows(weight, slots.rank)
+                if unfit := self._backend.load_adapter(slot, weight, delta.part, *rows):
+                    raise _overflow(delta.expand.name, Dense(self._binding.dtype), unfit)
+
+    @cached_property
+    def _places(self) -> dict[str, list[tuple[Weight, int]]]:
+        places: dict[str, list[tuple[Weight, int]]] = {}
+        for weight in self._plan.graph.weights:
+            for index, part in enumerate(weight.parts):
+                places.setdefault(part.name, []).append((weight, index))
+        return places
+
+    def _converted(
+        self, weight: Weight, index: int, rows: DenseRows
+    ) -> Iterator[tuple[int, int, Rows]]:
+        kind, order = self._binding.kinds[weight], self._orders.get(weight)
+        step = len(rows.values) if isinstance(kind, Dense) else max(8, 2**21 // weight.shape[1])
+        for first in range(0, len(rows.values), step):
+            # The parts of an act-order weight share their order, so a new one takes it on.
+            window = rows.values[first : first + step]
+            own = replace(rows, values=window if order is None else window[:, order])
+            made = convert(own, kind, self._plan.footprint.threads)
+            yield index, first, replace(made, order=order) if isinstance(made, IntRows) else made
+
+    def _put(self, weight: Weight, windows: Iterable[tuple[int, int, Rows]]) -> None:
+        for part, first, rows in windows:
+            if isinstance(rows, IntRows) and rows.order is not None:
+                self._orders[weight] = rows.order
+            if unfit := self._backend.load(weight, part, first, rows):
+                raise _overflow(weight.parts[part].name, self._binding.kinds[weight], unfit)
+
+    def _stamp_files(self) -> dict[Path, tuple[int, ...]]:
+        if self._binding.contents.source is None:
+            return {}
+        stamps: dict[Path, tuple[int, ...]] = {}
+        for path in {
+            t.path for own in self._binding.sources.values() for t in own.tensors.values()
+        }:
+            try:
+                status = os.stat(path)
+            except OSError as error:
+                raise unreadable(path, error) from None
+            stamps[path] = (status.st_ino, status.st_size, status.st_mtime_ns)
+        return stamps
+
+
+def _overflow(name: str, kind: Kind, count: int) -> FirstlightError:
+    is_half = kind == Dense("float16")
+    return refusal(
+        "weight-overflow",
+        f"{name} does not fit in {kind}",
+        found=f"{count:,} values that are too large or not numbers",
+        expected="values within its range",
+        fix="Use --dtype bfloat16." if is_half else "Download or export the model again.",
+    )
