@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm test-kernels gpu-check test-lm-eval test-two-nodes docs soak bench bench-plan bench-server bench-splits bench-pictures profile
+.PHONY: run install test test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-plan bench-server bench-splits bench-pictures bench-updates profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -49,6 +49,9 @@ bench-splits: .venv/package.stamp
 bench-pictures: install
 	$(BIN)/python -m benchmarks.pictures $(ARGS)
 
+bench-updates: install
+	$(BIN)/python -m benchmarks.updates $(ARGS)
+
 bench: .venv/package.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
@@ -82,10 +85,17 @@ $(BIN)/pip:
 	$(PIP) --no-binary llama-cpp-python llama-cpp-python gguf
 	@touch $@
 
-# In an environment of its own, as it has many dependencies.
-build/lm-eval/bin/lm_eval:
-	$(PYTHON) -m venv build/lm-eval
-	build/lm-eval/bin/pip install --quiet --constraint requirements-dev.txt torch transformers accelerate 'lm-eval[api]'
+# Each in an environment of its own, as their dependencies are many or conflict.
+clients: install build/lm-eval/stamp build/swift/stamp
+	$(BIN)/pytest tests/test_clients.py -m "" $(ARGS)
 
-test-lm-eval: .venv/package.stamp build/lm-eval/bin/lm_eval
-	$(BIN)/python -m tools.compare_lm_eval build/lm-eval/bin/lm_eval
+build/lm-eval/stamp: .venv/package.stamp
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint requirements-dev.txt torch transformers accelerate 'lm-eval[api]==0.4.13' --editable .
+	@touch $@
+
+# Qwen3-VL's processor needs torchvision, and that needs this build of torch, of about 6 GB.
+build/swift/stamp: .venv/package.stamp
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 ms-swift==4.6.0 qwen_vl_utils --editable .
+	@touch $@

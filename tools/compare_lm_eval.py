@@ -1,4 +1,4 @@
-"""Scores one small task with lm-eval twice: over Firstlight's server, and on transformers.
+"""Scores one small task with lm-eval on transformers, on Firstlight's server, and as vLLM.
 
 Run it with the Python that has Firstlight. Its argument is an `lm_eval` executable.
 """
@@ -53,6 +53,7 @@ def evaluate(lm_eval, folder, backend, arguments):
     output = folder / backend
     command = [lm_eval, "--model", backend, "--model_args", arguments, "--tasks", ",".join(TASKS)]
     command += ["--include_path", folder, "--output_path", output, "--log_samples"]
+    command = [sys.executable, "-m", "firstlight", "as-vllm"] * (backend == "vllm") + command
     subprocess.run([*command, "--device", "cpu", "--batch_size", "4"], check=True)
     return {
         name: [
@@ -73,8 +74,14 @@ def main(lm_eval):
             url = f"http://127.0.0.1:{server.port}/v1/completions"
             ours = evaluate(lm_eval, folder, "local-completions", f"model={MODEL},base_url={url}")
             theirs = evaluate(lm_eval, folder, "hf", f"pretrained={MODEL},dtype=float32")
+            offline = evaluate(lm_eval, folder, "vllm", f"pretrained={MODEL},dtype=float32")
     finally:
         server.close()
+    compare(ours, theirs)
+    compare(offline, theirs)
+
+
+def compare(ours, theirs):
     pairs = [
         pair
         for rows in zip(ours["choose"], theirs["choose"], strict=True)

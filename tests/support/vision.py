@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from tokenizers import models
 
 from tests.support.checkpoints import add_tokenizer, byte_level_tokenizer, edit_json, randomize
 
@@ -122,3 +123,30 @@ def true_logprobs(folder, tokens, pictures, model=None):
 def prompt_with(pictures):
     text = "the fox " + " and then ".join(["<|vision_start|><image><|vision_end|>"] * len(pictures))
     return {"prompt": f"{text} naps in the sun", "multi_modal_data": {"image": pictures}}
+
+
+def write_qwen3_vl_for_trainers(folder):
+    """ms-swift assumes the published patches, and the names and numbers of the special tokens."""
+    names = (
+        "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start "
+    )
+    names += "quad_end vision_start vision_end vision_pad image_pad video_pad"
+    vocab = byte_level_tokenizer().get_vocab()
+    vocab |= {f"w{number}": number for number in range(len(vocab), 151_643)}
+    tokenizer = byte_level_tokenizer()
+    tokenizer.model = models.BPE(vocab, [])
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in names.split()])
+    text = {"vocab_size": 151_657, "eos_token_id": 151_645}
+    write_vision_model(folder, "qwen3_vl_moe", text=text, tower={"patch_size": 16})
+    edit_json(folder / "config.json", image_token_id=151_655)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    edit_json(
+        folder / "tokenizer_config.json", **special, tokenizer_class="PreTrainedTokenizerFast"
+    )
+    edit_json(
+        folder / "preprocessor_config.json",
+        patch_size=16,
+        size={"shortest_edge": 1024, "longest_edge": 65536},
+    )
+    return folder

@@ -23,13 +23,17 @@ from firstlight.planner import Plan
 logger = logging.getLogger("firstlight")
 
 TAGS = ("weights", "kv_cache")
+_ROUNDED = (
+    "Weights that come in float32 are held in 16 bits, which can round small updates away. "
+    "Unless the trainer computes in 16 bits too, start with dtype float32."
+)
 
 
 class Ledger:
     def __init__(self, plan: Plan, runner: Runner) -> None:
         self._plan, self._runner = plan, runner
         self.asleep: frozenset[str] = frozenset()
-        self._is_kept = True
+        self._is_kept, self._is_to_warn = True, plan.binding.dtype != "float32"
         self._trained: set[str] = set()  # since the checkpoint
         self._absent: set[str] = set()
         # A folder may have been saved over since, so it is matched anew. A Hub's commit cannot be.
@@ -101,7 +105,10 @@ class Ledger:
         self._absent.update(names)
 
     def update(self, targets: list[Target], tensor: Any) -> None:
-        names = [target.name for target in targets]
+        names, is_wide = [target.name for target in targets], str(tensor.dtype).endswith("float32")
+        if is_wide and self._is_to_warn and len(tensor.shape) > 1:
+            logger.warning(_ROUNDED)
+            self._is_to_warn = False
         self.distrust([*names, *self._targets.misread()])  # in case it fails halfway
         self._runner.update((target.name, target.within(tensor)) for target in targets)
         self._absent.difference_update(names)

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from firstlight.entrypoints.flags import OPTIONS_VARIABLE, read_engine_flags
 from firstlight.errors import refusal, show
+from firstlight.settings import Settings, flag_name
 
 SHIM = Path(__file__).parent.parent / "shim"
 
 
 def usage() -> str:
     return (
-        "usage: firstlight as-vllm COMMAND...\n\n"
+        "usage: firstlight as-vllm [serve's options --] COMMAND...\n\n"
         "Runs a program for which `import vllm` and the `vllm` command are Firstlight.\n"
-        "Firstlight must be installed for that program's Python."
+        "Firstlight must be installed for that program's Python. The options are defaults for\n"
+        "its engines, where it gives no value or auto."
     )
 
 
 def run(words: Sequence[str]) -> int:
-    command = list(words[words[:1] == ["--"] :])
-    env = os.environ | {"FIRSTLIGHT_PYTHON": sys.executable}
+    command, env = list(words), os.environ | {"FIRSTLIGHT_PYTHON": sys.executable}
+    if command and command[0].startswith("-") and "--" in command:
+        given = read_engine_flags(command[: command.index("--")])
+        Settings.read({"model": "any"} | given, flag_name)
+        env[OPTIONS_VARIABLE] = json.dumps(given, default=str)
+        command = command[command.index("--") + 1 :]
     for name, first in (("PYTHONPATH", SHIM), ("PATH", SHIM / "bin")):
         env[name] = os.pathsep.join(filter(None, [str(first), env.get(name)]))
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and the program would inherit it
@@ -37,5 +45,5 @@ def run(words: Sequence[str]) -> int:
             "as-vllm has no program to run",
             found=f"{show(command[0])}: {reason.lower()}" if reason else "none",
             expected="a command",
-            fix="Run it as `firstlight as-vllm python train.py`.",
+            fix="Run it as `firstlight as-vllm python train.py`. Any options end with --.",
         ) from None

@@ -9,6 +9,7 @@ from typing import Any
 
 from firstlight.engine.engine import Engine
 from firstlight.engine.startup import prepare
+from firstlight.entrypoints.flags import inherited_options
 from firstlight.errors import refusal
 from firstlight.planner import Verdict
 from firstlight.planner.report import announce
@@ -48,7 +49,8 @@ def start_engine(options: Mapping[str, Any]) -> Engine:
             expected="no host, port or api_key",
             fix="Leave them out, or run `firstlight serve`.",
         )
-    settings, problems = Settings.salvage(options)
+    defaults = {n: v for n, v in inherited_options().items() if options.get(n) in (None, "auto")}
+    settings, problems = Settings.salvage({**options, **defaults})
 
     def tell(verdict: Verdict) -> None:
         is_launched = settings.distributed_executor_backend == "external_launcher"

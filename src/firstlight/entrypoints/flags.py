@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from firstlight.checkpoint.config import parse_object
 from firstlight.errors import refusal, show
 from firstlight.settings import EVERY_OPTION, flag_name, values
 from firstlight.settings.option import Option
@@ -29,6 +30,7 @@ _SHORT = {
 }
 _SEVERAL = (values.texts, values.api_keys, values.named_paths)
 _MAX_DOTS = 32
+OPTIONS_VARIABLE = "FIRSTLIGHT_OPTIONS"
 
 
 def is_flag(word: str) -> bool:
@@ -144,9 +146,14 @@ def read_engine_flags(
     return in_file | given
 
 
+def inherited_options() -> dict[str, Any]:
+    """Those of a `firstlight as-vllm` that this process runs under."""
+    return parse_object(Path(OPTIONS_VARIABLE), os.environ.get(OPTIONS_VARIABLE) or "{}")
+
+
 def from_environment() -> dict[str, Any]:
     """The options that vLLM's variables stand for. Flags win over them."""
-    given: dict[str, Any] = {}
+    given = inherited_options()
     if key := os.environ.get("VLLM_API_KEY"):
         given["api_key"] = key
     if (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")) not in ("", "0"):
