@@ -9,7 +9,7 @@
 namespace fl {
 namespace {
 
-constexpr int kTaskRows = 16;
+constexpr int kTaskRows = 16, kWidestVector = 16;
 
 void read_row(const Source& source, int row, float* to) {
   with_type(source.dtype, [&](auto value) {
@@ -45,17 +45,19 @@ void quantize(const Source& source, int bits, int group, int threads, Quantized 
   const size_t row_bytes = bits == 4 ? ceil_div(depth, 2) : depth;
   const int tasks = ceil_div(source.rows, kTaskRows);
   Pool(std::min(threads, tasks)).run(tasks, [&](int task, int) {
-    // The last group is filled up with zeros, which any group's range includes anyway.
-    std::vector<float> x(size_t(groups) * group);
-    std::vector<uint8_t> codes(x.size());
+    // Groups are filled up to whole vectors with zeros, which any group's range includes anyway.
+    const int padded = ceil_div(group, kWidestVector) * kWidestVector;
+    std::vector<float> x(size_t(groups) * group), spare(padded);
+    std::vector<uint8_t> codes(x.size() + kWidestVector);
     const Range rows = even_piece(source.rows, tasks, task);
     for (int row = rows.begin; row < rows.end; ++row) {
       read_row(source, row, x.data());
       for (int g = 0; g < groups; ++g) {
         const size_t at = size_t(row) * groups + g;
         if (bits) {
-          kernels.fit_group(&x[g * group], group, bits, &codes[g * group], out.scales + at,
-                            out.zeros + at);
+          const float* from = &x[g * group];
+          if (padded > group) from = std::copy_n(from, group, spare.data()) - group;
+          kernels.fit_group(from, padded, bits, &codes[g * group], out.scales + at, out.zeros + at);
         } else {
           fit_float8(&x[g * group], group, &codes[g * group], out.scales + at);
         }

@@ -167,7 +167,7 @@ SWIFT_GRPO = """
 --gradient_accumulation_steps=1 --max_completion_length=12 --learning_rate=2e-3 --beta=0
 --torch_dtype=float32 --bf16=false --fp16=false --use_cpu=true --logging_steps=1
 --log_rollout_offpolicy_metrics=true --report_to=none --save_strategy=no --add_version=false
---dataloader_num_workers=0 --warmup_ratio=0
+--dataloader_num_workers=0 --warmup_ratio=0 --lora_dropout=0
 """
 SMOLLM2_IN_SWIFT = ["--model_type=llama", "--template=chatml", "--vllm_max_model_len=256"]
 
@@ -259,6 +259,10 @@ def test_swift_grpo(smollm2, tmp_path, kind):
         "    def __call__(self, completions, **_):\n"
         "        return [float(len(set(text))) for text in completions]\n"
         "orms['letters'] = Letters\n"
+        # Around a sleep, swift asks its device for figures that torch has only for cards.
+        "import torch\n"
+        "for name in ('memory_reserved', 'memory_allocated', 'empty_cache'):\n"
+        "    setattr(torch.cpu, name, lambda: 0)\n"
     )
     files = [
         f"--dataset={write_rows(tmp_path / 'in.jsonl', [row] * 8)}",

@@ -28,7 +28,8 @@ def imports():
             if isinstance(node, ast.ImportFrom | ast.Import):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 names += [(prefix + alias.name).split(".") for alias in node.names]
-        used = {parts[1] for parts in names if parts[0] == "firstlight"}
+        # The package's own names are those of the entry points.
+        used = {[*parts, "entrypoints"][1] for parts in names if parts[0] == "firstlight"}
         found.setdefault(package, set()).update(used - {package, "__version__"})
     return found
 

@@ -20,12 +20,13 @@ def round_trip(values, kind):
     return convert(DenseRows(values.astype("f4"), "float32"), kind, 2).as_float32()
 
 
+@pytest.mark.parametrize("group", [64, None])
 @pytest.mark.parametrize("depth", [1, 63, 64, 333])
-def test_eight_bits_are_within_half_a_step_of_every_weight(depth):
+def test_eight_bits_are_within_half_a_step_of_every_weight(depth, group):
     values = np.random.default_rng(0).standard_t(3, (40, depth)).astype("f4")
     values[:4] = [[0], [1e-38], [-3], [1e30]]
     step = (values.max(1, initial=0) - values.min(1, initial=0))[:, None] / 254
-    assert (np.abs(round_trip(values, GroupedInt(8, 64)) - values) <= 0.501 * step + 1e-30).all()
+    assert (np.abs(round_trip(values, GroupedInt(8, group)) - values) <= 0.501 * step + 1e-30).all()
 
 
 def test_four_bits_beat_a_symmetric_grid_and_keep_zero_and_the_extreme():
