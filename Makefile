@@ -18,7 +18,7 @@ test: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	tools/foreign_builds.sh emulated
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-arm: install
 	tools/foreign_builds.sh arm
