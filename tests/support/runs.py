@@ -53,7 +53,7 @@ def answers_by_situation(model, **options):
             ]
         return llm, outputs
 
-    llm, alone = run(together=False)
+    llm, alone = run(together=False, speculation=False)
     situations = {"alone": alone, "in a crowd": run()[1]}
     situations["on three threads"] = run(cpu_threads=3)[1]
     situations["chunked"] = run(max_num_batched_tokens=7, cpu_threads=1)[1]

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence as Listing
+from itertools import islice, takewhile
+
+from firstlight.engine.drafts import Drafter
 from firstlight.engine.grammar import Constraint
 from firstlight.engine.outputs import Logprob, Logprobs, Update
 from firstlight.engine.request import Request
@@ -11,6 +15,8 @@ from firstlight.engine.text import Detokenizer, StopStrings
 from firstlight.errors import FirstlightError, Problem
 from firstlight.graph.batch import Chunk, Draw, Drawn
 from firstlight.scheduler import Sequence
+
+Tokens = Listing[int]
 
 _MASK = 2**64 - 1
 
@@ -37,7 +43,9 @@ class Choice:
         self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt, adapter=adapter)
         if request.illustrations:
             self.sequence.marks = request.illustrations.marks()
-        self._may_run_ahead = may_run_ahead
+        lookup = startup.plan.lookup
+        self._drafter = lookup and Drafter(self.sequence.tokens, lookup)
+        self._may_run_ahead = may_run_ahead and not lookup
         self.last_draw = 0  # its place among the draws of its latest step
         self.times = Times(request.arrived)
         # Set where its grammar gave out. The step still runs, as others may share its blocks.
@@ -47,9 +55,8 @@ class Choice:
             tokenizer,
             startup.plan.graph.vocab_size,
         )
-        self._constraint = request.grammar and Constraint(
-            request.grammar, tokenizer, request.thinking
-        )
+        grammar = request.grammar
+        self._constraint = Constraint(grammar, tokenizer, request.thinking) if grammar else None
         self.prompt_length = len(request.prompt_token_ids)
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if request.prompt_logprobs is not None and index == 0:
@@ -72,7 +79,7 @@ class Choice:
                 [0],
                 start,
                 blocks,
-                [self._next_draw(0, ahead=1)],
+                [self._next_draw(0, ahead=[0])],
                 adapter=adapter,
                 follows=self.last_draw,
             )
@@ -86,31 +93,67 @@ class Choice:
             draws.append(self._next_draw(end - 1 - start))
         return Chunk(tokens[start:end], start, blocks, draws, adapter=adapter)
 
-    def _next_draw(self, offset: int, ahead: int = 0) -> Draw:
+    def draft(self, price: float) -> list[int]:
+        """Guesses at the tokens after the next one's row, up to any that would end the output."""
+        if not self._drafter or self.failure:
+            return []
+        request = self.request
+        tokens = islice(self._drafter.draft(price), request.max_tokens - self.written - 1)
+        return list(
+            takewhile(lambda t: not (self._is_eos(t) or t in request.stop_token_ids), tokens)
+        )
+
+    def extend(self, chunk: Chunk, draft: list[int]) -> None:
+        """Adds a row for each guess, with the draw that would be made if all so far were right."""
+        constraint, draws = self._constraint and self._constraint.fork(), list(chunk.draws)
+        for count, token in enumerate(draft, 1):
+            if (mask := draws[-1].mask) and not mask[token >> 3] >> (token & 7) & 1:
+                break
+            try:
+                if constraint:
+                    constraint.advance(token)
+                draws.append(self._draw(count, draft[:count], constraint))
+            except FirstlightError:
+                break
+        chunk.token_ids, chunk.draws = [*chunk.token_ids, *draft[: len(draws) - 1]], draws
+
+    def stop_drafting(self) -> None:
+        self._drafter = None
+
+    def _next_draw(self, offset: int, ahead: Tokens = ()) -> Draw:
+        try:
+            draw = self._draw(offset, ahead, self._constraint)
+        except FirstlightError as error:
+            self.failure, draw = error.problems[0], Draw(offset)
+        # The next draw can be described without this one's token, unless it depends on the text.
+        sampling = self.request.sampling
+        penalised = sampling.frequency_penalty or sampling.presence_penalty or draw.prompt_ids
+        is_last = self.written + len(ahead) + 1 >= self.request.max_tokens
+        is_tied = penalised or self._constraint or is_last
+        self.sequence.runs_ahead = self._may_run_ahead and not is_tied
+        return draw
+
+    def _draw(self, offset: int, ahead: Tokens, constraint: Constraint | None) -> Draw:
+        """For the token after the sequence's own and those `ahead` of them."""
         request, tokens = self.request, self.sequence.tokens
         sampling = request.sampling
         draw = Draw(offset, sampling, top_logprobs=request.logprobs)
         if sampling.temperature:
-            draw.uniform = uniform(self._seed, len(tokens) + ahead)
-        constraint = self._constraint
-        if self.written + ahead < request.params.min_tokens or (
-            constraint and constraint.is_thinking
-        ):
+            draw.uniform = uniform(self._seed, len(tokens) + len(ahead))
+        is_early = self.written + len(ahead) < request.params.min_tokens
+        if is_early or (constraint and constraint.is_thinking):
             draw.banned = list(request.eos_token_ids | request.stop_token_ids)
         if constraint:
-            try:
-                draw.mask, draw.banned = constraint.mask(self._vocab_size, list(draw.banned)), ()
-            except FirstlightError as error:
-                self.failure = error.problems[0]
+            draw.mask, draw.banned = constraint.mask(self._vocab_size, list(draw.banned)), ()
         if sampling.repetition_penalty != 1:
             draw.prompt_ids = request.prompt_token_ids
         if draw.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
-            draw.output_ids = tokens[self.prompt_length :]
-        # The next draw can be described without this one's token, unless it depends on the text.
-        penalised = sampling.frequency_penalty or sampling.presence_penalty or draw.prompt_ids
-        is_last = self.written + ahead + 1 >= request.max_tokens
-        self.sequence.runs_ahead = self._may_run_ahead and not (penalised or constraint or is_last)
+            draw.output_ids = [*tokens[self.prompt_length :], *ahead]
         return draw
+
+    def _is_eos(self, token: int) -> bool:
+        is_heeded = bool(self._constraint) or not self.request.params.ignore_eos
+        return is_heeded and token in self.request.eos_token_ids
 
     def has_drawn(self, row: int) -> bool:
         """In a pipeline, a sequence can be preempted and redone before its first answer arrives."""
@@ -140,7 +183,7 @@ class Choice:
     def _write(self, update: Update) -> None:
         """Fills in the token's text, and whether it ends the output."""
         request, params, token = self.request, self.request.params, update.token
-        if token in request.eos_token_ids and (self._constraint or not params.ignore_eos):
+        if self._is_eos(token):
             update.finish_reason = "stop"
         elif token in request.stop_token_ids:
             update.finish_reason, update.stop_reason = "stop", token

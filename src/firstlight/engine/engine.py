@@ -7,7 +7,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 from firstlight.engine.adapters import Slots
 from firstlight.engine.choice import Choice
@@ -15,6 +15,7 @@ from firstlight.engine.ledger import Ledger
 from firstlight.engine.outputs import Update
 from firstlight.engine.pictures import Features
 from firstlight.engine.request import Request
+from firstlight.engine.speculator import Speculator
 from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Stats
 from firstlight.errors import FirstlightError, Problem, bad_field, show
@@ -25,6 +26,13 @@ from firstlight.scheduler import Scheduler, Sequence
 from firstlight.scheduler.scheduler import Work
 
 _Started = list[tuple[Choice, Chunk]]
+
+
+class _Step(NamedTuple):
+    started: _Started
+    drafted: int | None  # rows; None if the step could have none
+    began: float
+    wait: Callable[[], list[Drawn]]
 
 
 class Engine:
@@ -51,9 +59,10 @@ class Engine:
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
         self._unfinished: dict[Request, set[Choice]] = {}
-        self._under_way: deque[tuple[_Started, Callable[[], list[Drawn]]]] = deque()
+        self._under_way: deque[_Step] = deque()
         self._longest: dict[Request, int] = {}
         self.ledger = Ledger(plan, runner)
+        self._speculator = Speculator(plan, self.scheduler, self.stats)
         self._newcomers: list[tuple[Request, int]] = []
 
     @property
@@ -97,10 +106,15 @@ class Engine:
             while len(self._under_way) < self.runner.depth + self.runner.runs_ahead:
                 if not (started := self._start(self.scheduler.schedule(), updates)):
                     break
-                self._under_way.append((started, self.runner.start([c for _, c in started])))
+                drafted = self._speculator.draft(started)
+                for choice, chunk in started:
+                    if choice.request.illustrations:
+                        self.features.fill(chunk, choice.request.illustrations)
+                began, wait = time.monotonic(), self.runner.start([c for _, c in started])
+                self._under_way.append(_Step(started, drafted, began, wait))
             if not self._under_way:
                 return updates
-            started, wait = self._under_way.popleft()
+            started, drafted, began, wait = self._under_way.popleft()
             answers = iter(wait())
         except BaseException:
             # The prefix cache now lists blocks that may never have been written.
@@ -108,8 +122,12 @@ class Engine:
             self._under_way.clear()
             raise
         now = time.monotonic()
+        self._speculator.observe(len(started), drafted, now - began)
         for choice, chunk in started:
-            for draw, drawn in zip(chunk.draws, answers, strict=False):
+            own = list(zip(chunk.draws, answers, strict=False))
+            if drafted and len(own) > 1:
+                own = self._speculator.verify(choice, chunk, own)
+            for draw, drawn in own:
                 if choice.sequence not in self._choices or choice.has_drawn(
                     chunk.start + draw.offset
                 ):
@@ -128,7 +146,7 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Requests that are running are computed again, and lose nothing."""
         while self._under_way:
-            self._under_way.popleft()[1]()
+            self._under_way.popleft().wait()
         self.scheduler.forget_all()
         self.features.forget_all()
 
@@ -189,8 +207,6 @@ class Engine:
                 )
                 self.stats.prefix_cache_hits += start
             started.append((choice, chunk := choice.chunk(start, end, slot)))
-            if choice.request.illustrations:
-                self.features.fill(chunk, choice.request.illustrations)
             draws += len(chunk.draws)
             choice.last_draw = draws - 1
         return started

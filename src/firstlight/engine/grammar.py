@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 import threading
@@ -240,6 +241,11 @@ class Constraint:
         """Copied at its first use, so that a waiting request holds none."""
         self._own = self._own or self._compiled.deep_copy()
         return self._own
+
+    def fork(self) -> Constraint:
+        other = copy.copy(self)
+        other._own = self._matcher.deep_copy()
+        return other
 
     def mask(self, vocab_size: int, endings: list[int]) -> bytes:
         """One bit for each token. It leaves out the `endings` unless nothing else is allowed."""

@@ -39,6 +39,7 @@ class Stats:
     def __init__(self, max_model_len: int) -> None:
         self.prompt_tokens = self.generation_tokens = 0
         self.prefix_cache_queries = self.prefix_cache_hits = 0
+        self.drafts = self.draft_tokens = self.accepted_tokens = 0
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         sizes = [m * 10**e for e in range(10) for m in (1, 2, 5) if m * 10**e <= max_model_len]
         self.first_token, self.between_tokens = Histogram(_FIRST_TOKEN), Histogram(_TOKEN)

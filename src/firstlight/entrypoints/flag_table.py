@@ -13,6 +13,7 @@ _OURS = (
     "cpu_isa",
     "cpu_threads",
     "quantize_activations",
+    "speculation",
     "disable_any_whitespace",
     "max_queued_requests",
     "stall_timeout",
@@ -30,6 +31,7 @@ _DIFFERENCES = {
     "tool_call_parser": "vLLM parses nothing unless one is named.",
     "reasoning_parser": "vLLM parses nothing unless one is named.",
     "tensor_parallel_size": "Any size works, whether or not it divides the heads.",
+    "speculative_config": "Only ngram, and no field is required.",
     "max_loras": "vLLM defaults to 1.",
 }
 _OPENING = """\

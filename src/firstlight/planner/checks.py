@@ -37,6 +37,10 @@ def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
     if clashes := [name for name, _ in settings.lora_modules if name in settings.model_names]:
         what, fix = "An adapter has the name of the model", "Give the adapter another."
         yield Problem("bad-option", what, show(clashes[0]), "a name of its own", fix)
+    if settings.speculative_config and settings.speculation is False:
+        what, found = "Speculation is both tuned and turned off", "--no-speculation"
+        fix, changes = "Leave one of them out.", {"speculative_config": None}
+        yield Problem("bad-option", what, found, "no --speculative-config with it", fix, changes)
     if settings.distributed_executor_backend == "uni" and settings.ranks > 1:
         yield Problem(
             "bad-option",

@@ -27,6 +27,7 @@ from firstlight.planner.placement import Placement, placements
 from firstlight.planner.sharding import Dealer, with_adapters
 from firstlight.settings import INERT_OPTIONS, Settings, flag_name
 from firstlight.settings.options import MAX_RANKS
+from firstlight.settings.speculation import Lookup
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Plan:
     @property
     def ranks(self) -> Ranks:
         return _ranks(self.settings)
+
+    @property
+    def lookup(self) -> Lookup | None:
+        """How to speculate. Unasked, that is done only where it cannot change a bit."""
+        wanted, config = self.settings.speculation, self.settings.speculative_config
+        if wanted is None:
+            wanted = bool(config) or isinstance(self.footprint, CpuFootprint)
+        return Lookup.of(config) if wanted else None
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,15 @@ class Scheduler:
         self.is_blocked = bool(self.waiting)
         return step
 
+    def make_room(self, sequence: Sequence, count: int) -> int:
+        """For up to `count` guessed tokens after its own, at nobody's cost. They count as computed
+        only once the owner has found them right, and has said so."""
+        capacity = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
+        count = min(count, capacity - sequence.computed)
+        while len(sequence.blocks) < blocks_for(sequence.computed + count):
+            sequence.blocks.append(self.pool.allocate())
+        return count
+
     def _portions(self) -> tuple[int, int]:
         """A step's tokens and sequences. A pipeline's work is cut so that every stage has some."""
         if self._depth == 1:

@@ -9,6 +9,7 @@ from typing import Any
 from firstlight.errors import Problem, Problems, show
 from firstlight.settings import values
 from firstlight.settings.option import Option, Spell, salvage_options
+from firstlight.settings.speculation import read_config
 from firstlight.settings.vllm import INERT_OPTIONS, REFUSED_OPTIONS, RENAMED_OPTIONS
 
 MAX_RANKS = 1024
@@ -97,6 +98,15 @@ class Settings:
     )
     enable_prefix_caching: bool = _option(
         True, values.boolean, "Reuse the cache of prompts that begin alike."
+    )
+    speculation: bool | None = _option(
+        None,
+        values.boolean,
+        "Check several tokens a step where the output repeats the request's text. Default: on "
+        "with the cpu backend, where it changes no bit.",
+    )
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, read_config, 'Tunes that, as {"method": "ngram", "num_speculative_tokens": 5}.'
     )
     enforce_eager: bool = _option(False, values.boolean, "On a GPU, capture no CUDA graphs.")
     language_model_only: bool = _option(False, values.boolean, "Leave a vision tower out.")

@@ -108,7 +108,6 @@ def _refused(instead: str, *harmless: str) -> Refused:
 
 
 _GENERATES = "Leave it out: Firstlight only generates text."
-_NO_DRAFTS = "Leave it out. Answers are the same without speculation."
 REFUSED_OPTIONS: dict[str, Refused] = {
     "chat_template_content_format": _refused(
         "Leave it out: content goes as parts wherever the template or a picture needs that.",
@@ -119,8 +118,7 @@ REFUSED_OPTIONS: dict[str, Refused] = {
     "data_parallel_size": _refused("Start that many servers behind a load balancer.", "1"),
     "kv_transfer_config": _refused("Leave it out: a cache stays with its engine."),
     "num_gpu_blocks_override": _refused("Size the cache with --kv-cache-memory-bytes."),
-    "speculative_config": _refused(_NO_DRAFTS),
-    "speculative_model": _refused(_NO_DRAFTS),
+    "speculative_model": _refused("Leave it out: drafts come from a request's own text."),
     "skip_tokenizer_init": _refused("Leave it out, and send token ids.", "False"),
     "task": _refused(_GENERATES, "auto", "generate"),
     "runner": _refused(_GENERATES, "auto", "generate"),

@@ -64,6 +64,9 @@ class _Figures(Collector):
             (counter, "num_preemptions", "Preemptions.", scheduler.preemptions),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
+            (counter, "spec_decode_num_drafts", "Drafts.", stats.drafts),
+            (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Those right.", stats.accepted_tokens),
         ):
             for own in _names(name):
                 family = kind(own, text, labels=_LABELS)

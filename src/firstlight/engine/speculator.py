@@ -1,0 +1,60 @@
+"""Adds guessed rows to a step, and afterwards keeps those that were right."""
+
+from __future__ import annotations
+
+from firstlight.engine.choice import Choice
+from firstlight.engine.drafts import Prices
+from firstlight.engine.stats import Stats
+from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Drawn
+from firstlight.planner import Plan
+from firstlight.scheduler import Scheduler
+
+
+class Speculator:
+    def __init__(self, plan: Plan, scheduler: Scheduler, stats: Stats) -> None:
+        self._lookup, self._step_tokens = plan.lookup, plan.memory.step_tokens
+        self._scheduler, self._stats, self._prices = scheduler, stats, Prices()
+        # A launcher's ranks each schedule for themselves, and must all do so alike. In a pipeline,
+        # a step's time is not its own.
+        is_launched = plan.settings.distributed_executor_backend == "external_launcher"
+        self._is_timed = (plan.ranks.count if is_launched else plan.ranks.pipeline) == 1
+
+    def observe(self, sequences: int, drafted: int | None, seconds: float) -> None:
+        if drafted is not None and self._is_timed:
+            self._prices.observe(sequences, drafted, seconds)
+
+    def draft(self, started: list[tuple[Choice, Chunk]]) -> int | None:
+        """Adds guessed rows to a step that only decodes, and gives their number."""
+        if not self._lookup or len(started) > self._lookup.sequences:
+            return None
+        if not all(len(c.token_ids) == len(c.draws) == 1 and own.written for own, c in started):
+            return None
+        price, rows = self._prices.of(len(started)), 0
+        spare = self._step_tokens - len(started)
+        for choice, chunk in started:
+            draft = choice.draft(price)[: spare - rows]
+            if draft and (count := self._scheduler.make_room(choice.sequence, len(draft))):
+                choice.extend(chunk, draft[:count])
+                rows += len(chunk.token_ids) - 1
+        return rows
+
+    def verify(
+        self, choice: Choice, chunk: Chunk, answers: list[tuple[Draw, Drawn]]
+    ) -> list[tuple[Draw, Drawn]]:
+        """The answers of the rows that were guessed rightly, and of the one before them."""
+        if choice.has_drawn(chunk.start):
+            return []
+        if any(drawn.token == NO_TOKEN for _, drawn in answers):
+            # A wrong guess may have caused it, so the step is done again without any.
+            choice.stop_drafting()
+            answers = []
+        right = 0
+        while right + 1 < len(answers) and answers[right][1].token == chunk.token_ids[right + 1]:
+            right += 1
+        answers = answers[: right + 1]
+        if chunk.blocks is choice.sequence.blocks:  # and not preempted and restarted since
+            choice.sequence.computed = chunk.start + len(answers)
+        self._stats.drafts += 1
+        self._stats.draft_tokens += len(chunk.token_ids) - 1
+        self._stats.accepted_tokens += right
+        return answers

@@ -1,0 +1,149 @@
+"""Drafts save steps, and change nothing else."""
+
+import random
+
+import pytest
+
+from firstlight import LLM, SamplingParams, StructuredOutputsParams
+from firstlight.engine.drafts import Drafter, Prices
+from firstlight.graph.batch import NO_TOKEN
+from firstlight.settings.speculation import Lookup
+from tests.support.runs import generate, random_tokens
+
+FEW = {"allowed_token_ids": [7, 8, 9], "logit_bias": {7: 2.0}}
+KINDS = [
+    {"temperature": 0},
+    {"seed": 1, **FEW},
+    {"seed": 2, "n": 2, "frequency_penalty": 0.05, "repetition_penalty": 1.1, **FEW},
+    {"seed": 3, "min_tokens": 30, "stop_token_ids": [9], **FEW},
+    {"seed": 4, "prompt_logprobs": 1, "top_p": 0.7, **FEW},
+    {"seed": 5, "structured_outputs": StructuredOutputsParams(regex="(ab?c){9}[ab]{12}")},
+    {"seed": 6, "structured_outputs": StructuredOutputsParams(regex="[ab]+"), "stop": "aabab"},
+]
+
+
+@pytest.fixture
+def free_rows(monkeypatch):
+    monkeypatch.setattr(Prices, "of", lambda *_: 0.001)
+
+
+def stats_of(llm):
+    return llm.llm_engine.core.stats
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama2", {}),
+        ("mistral", {"max_num_batched_tokens": 13}),
+        ("granite-moe", {"quantization": "int4"}),
+        ("deepseek-v2", {"pipeline_parallel_size": 2}),
+        ("llama3", {"tensor_parallel_size": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("blocks", [100, 7])
+def test_same_bits(variant, free_rows, name, options, blocks):
+    prompts = [random_tokens(20 + 9 * n, seed=n) for n in range(len(KINDS))]
+    params = [SamplingParams(max_tokens=75, logprobs=2, **own) for own in KINDS]
+    options = {"max_model_len": 160, **options}
+    plain = LLM(variant(name), speculation=False, **options)
+    size = blocks * max(rank.block_bytes for rank in plain.plan.fit.ranks)
+    llm = LLM(variant(name), kv_cache_memory_bytes=size, **options)
+
+    def answers(engine, prompts):
+        outputs = engine.generate(prompts, params, use_tqdm=False)
+        return [(o.prompt_logprobs, o.outputs) for o in outputs]
+
+    first = answers(llm, prompts)
+    assert first == answers(plain, prompts)
+    # These begin with blocks that were cached while drafts were being checked.
+    longer = [(p + own[0].token_ids)[:120] for p, (_, own) in zip(prompts, first, strict=True)]
+    assert answers(llm, longer) == answers(plain, longer)
+    stats, scheduler = stats_of(llm), llm.llm_engine.core.scheduler
+    assert stats_of(plain).drafts == 0 and 50 < stats.accepted_tokens < stats.draft_tokens
+    assert (scheduler.preemptions > 0) == (blocks < 100)
+    assert scheduler.pool.free == scheduler.pool.capacity
+
+
+def test_a_guess_that_breaks_the_step_is_not_an_error(tiny, free_rows):
+    llm, params = LLM(tiny, max_model_len=128), {"seed": 1, "max_tokens": 40, **FEW}
+    expected, worker = generate(llm, [5, 6], **params).outputs, llm.llm_engine.core.runner
+    step, spoiled = worker.step, []
+
+    def spoil(chunks):
+        drawn = step(chunks)
+        spoiled.append(len(drawn) > 1)
+        return [own._replace(token=NO_TOKEN) for own in drawn] if spoiled[-1] else drawn
+
+    worker.step = spoil
+    assert generate(llm, [5, 6], **params).outputs == expected and sum(spoiled) == 1
+
+
+def test_quoting_takes_few_steps(smollm2, free_rows):
+    text = "The keeper climbed the ninety steps at dusk, trimmed the wick, and wrote in the log.\n"
+    llm = LLM(smollm2, max_model_len=256)
+    [output] = generate(llm, text * 3, temperature=0, max_tokens=60).outputs
+    assert output.text.startswith(text * 2) and stats_of(llm).accepted_tokens > 45
+
+
+def test_the_draft_follows_the_longest_and_then_latest_match():
+    rng = random.Random(0)
+    for _ in range(300):
+        # These ids also match each other's bytes out of line.
+        tokens = rng.choices([0, 1, 256, 65536], k=rng.randrange(1, 40))
+        lookup = Lookup(6, rng.randint(1, 3), rng.randint(3, 8))
+        matches = [
+            (n, end)
+            for n in range(lookup.shortest, lookup.longest + 1)
+            for end in range(n, len(tokens))
+            if tokens[end - n : end] == tokens[-n:]
+        ]
+        expected = (tokens[max(matches)[1] :] * 6)[:6] if matches else []
+        assert list(Drafter(tokens, lookup).draft(0)) == expected
+
+
+def test_it_backs_off_when_guesses_miss_and_returns_when_they_hit():
+    rng, tokens = random.Random(0), [0, 0]
+    drafter = Drafter(tokens, Lookup())
+
+    def drafted(more):
+        total = 0
+        for token in more:
+            tokens.append(token)
+            total += len(list(drafter.draft(0.3)))
+        return total / len(more)
+
+    drafted(rng.choices(range(12), k=500))
+    assert drafted(rng.choices(range(12), k=500)) < 0.05
+    assert drafted(tokens[100:300]) > 3
+
+
+def test_it_backs_off_when_rows_are_dear():
+    for row_seconds, expected in ((0.01, range(8, 12)), (1.0, range(1))):
+        prices = Prices()
+        prices.observe(1, 0, 1.0)
+        for _ in range(40):
+            prices.observe(1, 4, 1 + 4 * row_seconds)
+        assert len(list(Drafter(list(range(50)) * 2, Lookup()).draft(prices.of(1)))) in expected
+
+
+def test_options(tiny, refused, free_rows):
+    config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+    llm = LLM(tiny, speculative_config=config, max_model_len=64)
+    generate(llm, [7] * 9, allowed_token_ids=[7], max_tokens=31)
+    assert (stats_of(llm).drafts, stats_of(llm).accepted_tokens) == (10, 20)
+    crowded = LLM(tiny, speculative_config={"model": "[ngram]", "disable_by_batch_size": 1})
+    generate(crowded, [7] * 9, allowed_token_ids=[7], n=2)
+    assert stats_of(crowded).drafts == 0
+    assert LLM(tiny, backend="reference", max_model_len=64).plan.lookup is None
+    for change, words in [
+        ({"method": "eagle"}, "no draft model"),
+        ({"model": "small/model"}, "no draft model"),
+        ({"num_speculative_tokens": 0}, "as num_speculative_tokens"),
+        ({"prompt_lookup_min": 2}, "no greater"),
+        ({"tree": 1}, "only method"),
+    ]:
+        text = refused(tiny, speculative_config=config | change)["bad-option"]
+        assert words in " ".join(text.split())
+    assert "turned off" in refused(tiny, speculative_config=config, speculation=False)["bad-option"]
