@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-plan bench-server bench-splits bench-pictures bench-updates profile
+.PHONY: run install test test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-pictures bench-updates profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -54,6 +54,12 @@ bench-updates: install
 
 bench: .venv/package.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-speculation: .venv/package.stamp
+	$(BIN)/python -m benchmarks.speculation $(ARGS)
+
+bench-overheads: .venv/package.stamp
+	$(BIN)/python -m benchmarks.overheads
 
 bench-plan: .venv/package.stamp
 	$(BIN)/python -m benchmarks.planning

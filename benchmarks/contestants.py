@@ -42,6 +42,10 @@ class Contestant(ABC):
     def peak_bytes(self) -> int:
         return read_table(Path(f"/proc/{self.process.pid}/status"))["VmHWM"] * 1024
 
+    def main_thread_seconds(self) -> float:
+        pid = self.process.pid
+        return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
     def close(self) -> str:
         """Gives the rest of its log."""
         self.process.terminate()
@@ -92,6 +96,7 @@ class Firstlight(Contestant):
 
 class LlamaCpp(Contestant):
     flash_attention = True
+    cached = 0  # how many of the prompt's tokens it computes beforehand, untimed
     bits = 0.0
 
     def __init__(self, gguf: Path, threads: int) -> None:
@@ -113,7 +118,7 @@ class LlamaCpp(Contestant):
 
     def _ask(self, **job: Any) -> Timing:
         assert self.process.stdout is not None
-        job["flash_attention"] = self.flash_attention
+        job |= {"flash_attention": self.flash_attention, "cached": self.cached}
         print(json.dumps(job), file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
             self._log.seek(0)

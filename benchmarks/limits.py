@@ -27,15 +27,21 @@ class Limits:
     flops: float
     bytes_per_second: float
 
+    def seconds(self, operations: float, read: float) -> float:
+        return max(operations / self.flops, read / self.bytes_per_second)
+
     def least_seconds(self, plan: Plan, sequences: int, start: int, end: int) -> float:
         """For one step that takes each sequence from `start` tokens to `end`, and draws once."""
         costs = [cost for _, cost in step_costs(plan, sequences * (end - start), sequences)]
-        operations, read = map(math.fsum, zip(*costs, strict=True))
         for op in plan.graph.ops:
             if isinstance(op, ops.Attention):
-                operations += 4 * sequences * (end - start) * op.out.width * (start + 1 + end) / 2
-                read += sequences * plan.footprint.block_bytes(op.cache) * (start // BLOCK_TOKENS)
-        return max(operations / self.flops, read / self.bytes_per_second)
+                costs += [attention_cost(plan, op, start, end)] * sequences
+        return self.seconds(*map(math.fsum, zip(*costs, strict=True)))
+
+
+def attention_cost(plan: Plan, op: ops.Attention, start: int, end: int) -> tuple[float, float]:
+    operations = 4 * (end - start) * op.out.width * (start + 1 + end) / 2
+    return operations, plan.footprint.block_bytes(op.cache) * (start // BLOCK_TOKENS)
 
 
 def step_costs(plan: Plan, rows: int, draws: int) -> Iterator[tuple[ops.Op, tuple[float, float]]]:
@@ -66,11 +72,16 @@ def _best_rate(work: Callable[[], float]) -> float:
     return max(rate() for _ in range(_ROUNDS))
 
 
-def measure_limits(plan: Plan) -> Limits:
-    """Arithmetic is measured on the instruction that the plan's narrowest weights use."""
+def measure_limits(plan: Plan, floats: bool = False) -> Limits:
+    """Arithmetic is measured on the instruction that the plan's narrowest weights use, or else
+    on `floats`."""
     footprint = plan.footprint
     assert isinstance(footprint, CpuFootprint)
-    kinds = [kind for kind in set(plan.binding.kinds.values()) if footprint.input_bits(kind)]
+    kinds = [
+        kind
+        for kind in set(plan.binding.kinds.values())
+        if footprint.input_bits(kind) and not floats
+    ]
     bits = min((kind.bits for kind in kinds if isinstance(kind, GroupedInt)), default=0)
     threads = footprint.threads
     device = _native.Device(footprint.isa, np.zeros((threads, 64), np.uint8))

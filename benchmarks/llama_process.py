@@ -13,6 +13,10 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
+_BATCH = 2048  # llama.cpp's default limit for one call
+# Contexts that hold a long prefix, which later jobs use again.
+_kept: dict[tuple[Any, ...], Any] = {}
+
 
 def _context(model: Any, threads: int, job: dict[str, Any]) -> Any:
     """A context of just the job's size, which is llama.cpp's best case."""
@@ -20,6 +24,7 @@ def _context(model: Any, threads: int, job: dict[str, Any]) -> Any:
     params = llama.llama_context_default_params()
     params.n_seq_max = len(prompts)
     params.n_ctx = len(prompts) * (len(prompts[0]) + job["new_tokens"])
+    params.n_ctx = max(params.n_ctx, job["cached"] and job["cached"] + 512)
     params.n_threads = params.n_threads_batch = threads
     params.flash_attn_type = int(job["flash_attention"])
     return llama.llama_init_from_model(model, params)
@@ -27,7 +32,9 @@ def _context(model: Any, threads: int, job: dict[str, Any]) -> Any:
 
 def _run(model: Any, threads: int, job: dict[str, Any]) -> dict[str, Any]:
     prompts: list[list[int]] = job["prompts"]
-    context = _context(model, threads, job)
+    cached = job["cached"]
+    key = (job["flash_attention"], *prompts[0][:cached])
+    context = _kept.get(key) or _context(model, threads, job)
     vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
     batch = llama.llama_batch_init(sum(map(len, prompts)), 0, 1)
 
@@ -46,8 +53,13 @@ def _run(model: Any, threads: int, job: dict[str, Any]) -> dict[str, Any]:
         rows = (llama.llama_get_logits_ith(context, last) for last in last_rows)
         return [int(np.ctypeslib.as_array(logits, (vocab,)).argmax()) for logits in rows]
 
+    if cached and key not in _kept:
+        _kept[key] = context
+        for at in range(0, cached, _BATCH):
+            step([prompts[0][at : min(cached, at + _BATCH)]], at)
+    llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, cached, -1)
     started = time.perf_counter()
-    steps = [step(prompts, 0)]
+    steps = [step([prompt[cached:] for prompt in prompts], cached)]
     first = time.perf_counter() - started
     for position in range(len(prompts[0]), len(prompts[0]) + job["new_tokens"] - 1):
         steps.append(step([[token] for token in steps[-1]], position))
@@ -56,7 +68,8 @@ def _run(model: Any, threads: int, job: dict[str, Any]) -> dict[str, Any]:
         shape = (len(prompts[0]), vocab)
         np.save(job["logits_to"], np.ctypeslib.as_array(llama.llama_get_logits(context), shape))
     llama.llama_batch_free(batch)
-    llama.llama_free(context)
+    if not cached:
+        llama.llama_free(context)
     return {"first": first, "last": last, "tokens": list(zip(*steps, strict=True))}
 
 

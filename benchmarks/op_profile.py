@@ -1,4 +1,4 @@
-"""Where a step's time goes, op by op, beside the rate that each matrix product reached."""
+"""Where a workload's time goes, op by op, each beside the least that the machine would allow."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import argparse
 import random
 import time
 from collections import defaultdict
+from contextlib import closing
 
-from benchmarks.limits import measure_limits, step_costs
+from benchmarks.contestants import Firstlight
+from benchmarks.limits import Limits, attention_cost, measure_limits, step_costs
 from benchmarks.race import SMALL, WORKLOADS
 from firstlight import LLM, SamplingParams
 from firstlight.backends.cpu.backend import CpuBackend
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Drawn
-from firstlight.planner import Plan
+from firstlight.settings import flag_name
 from firstlight.worker import Worker
 
 
@@ -24,40 +26,45 @@ def _label(op: ops.Op) -> str:
 
 
 class Recorder:
-    """Stands between the engine and its backend. Prompt steps and later ones are kept apart."""
+    """Stands between an engine and its backend. Prompt steps and later ones are kept apart."""
 
-    def __init__(self, backend: CpuBackend, plan: Plan) -> None:
-        self._backend, self._plan = backend, plan
-        self.steps: list[tuple[int, int, list[float]]] = []
-        self._start = backend.op_seconds()
+    def __init__(self, llm: LLM) -> None:
+        worker = llm.llm_engine.core.runner
+        assert isinstance(worker, Worker) and isinstance(worker.backend, CpuBackend)
+        self._backend, self._plan = worker.backend, llm.plan
+        self._steps: list[tuple[list[Chunk], list[float]]] = []
+        self._start = self._backend.op_seconds()
+        worker.step = self._step  # type: ignore[method-assign]
 
-    def step(self, chunks: list[Chunk]) -> list[Drawn]:
+    def _step(self, chunks: list[Chunk]) -> list[Drawn]:
         drawn = self._backend.step(chunks)
-        rows = sum(len(chunk.token_ids) for chunk in chunks)
-        self.steps.append((rows, len(drawn), self._backend.op_seconds()))
+        self._steps.append((chunks, self._backend.op_seconds()))
         return drawn
 
-    def report(self, wall: float) -> None:
-        seconds, flops, read = (defaultdict[str, float](float) for _ in range(3))
+    def sampling_seconds(self) -> float:
+        return self._backend.op_seconds()[-1] - self._start[-1]
+
+    def report(self, wall: float, http: float, limits: Limits, float_limits: Limits) -> None:
+        seconds, least = defaultdict[str, float](float), defaultdict[str, float](float)
         before = self._start
-        for rows, draws, after in self.steps:
-            phase = "prompt" if rows > draws else "output"
+        for chunks, after in self._steps:
+            rows, draws = sum(len(c.token_ids) for c in chunks), sum(len(c.draws) for c in chunks)
             costs = step_costs(self._plan, rows, draws)
-            for (op, cost), start, end in zip(costs, before, after, strict=True):
-                key = f"{phase} {_label(op)}"
+            for (op, cost), start, end in zip(costs, before[:-1], after[:-1], strict=True):
+                key = f"{'prompt' if rows > draws else 'output'} {_label(op)}"
                 seconds[key] += end - start
-                flops[key] += cost[0]
-                read[key] += cost[1]
+                least[key] += limits.seconds(*cost)
+                if isinstance(op, ops.Attention):
+                    own = (attention_cost(self._plan, op, c.start, c.end) for c in chunks)
+                    least[key] += sum(float_limits.seconds(*each) for each in own)
             before = after
+        seconds["Sampling"] = self.sampling_seconds()
         seconds["Python"] = wall - sum(seconds.values())
+        seconds["HTTP, on its own thread"] = http
         for key, spent in sorted(seconds.items(), key=lambda item: -item[1]):
-            line = f"  {key:<28}{spent * 1e3:>10.1f} ms{spent / wall:>7.1%}"
-            if flops[key]:
-                line += (
-                    f"{flops[key] / spent / 1e9:>8.1f} GOP/s{read[key] / spent / 1e9:>7.1f} GB/s"
-                )
-            if spent > wall / 1000:
-                print(line)
+            share = f"{least[key] / spent:>7.0%} of its limit" if least[key] else ""
+            if spent > wall / 200 or not key.startswith(("prompt", "output")):
+                print(f"  {key:<30}{spent * 1e3:>10.1f} ms{spent / wall:>7.1%}{share}")
 
 
 def main() -> None:
@@ -67,28 +74,27 @@ def main() -> None:
     parser.add_argument("--cpu-isa", default="auto")
     parser.add_argument("--quantization")
     args = parser.parse_args()
-    llm = LLM(
-        args.model,
-        enable_prefix_caching=False,
-        cpu_isa=args.cpu_isa,
-        quantization=args.quantization,
-    )
-    worker = llm.llm_engine.core.runner
-    assert isinstance(worker, Worker) and isinstance(worker.backend, CpuBackend)
-    limits = measure_limits(llm.plan)
+    options = {"enable_prefix_caching": False, "speculation": False, "cpu_isa": args.cpu_isa}
+    options |= {"quantization": args.quantization} if args.quantization else {}
+    llm = LLM(args.model, **options)
+    limits, float_limits = measure_limits(llm.plan), measure_limits(llm.plan, floats=True)
     print(f"Machine: {limits.flops / 1e9:,.0f} GOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s")
 
     ids = range(llm.plan.graph.vocab_size)
-    for work in (work for work in WORKLOADS if not args.only or work.name in args.only):
-        prompts = [random.Random(i).choices(ids, k=work.prompt) for i in range(work.clients)]
-        params = SamplingParams(temperature=0, max_tokens=work.new_tokens, ignore_eos=True)
-        recorder = Recorder(worker.backend, llm.plan)
-        worker.step = recorder.step  # type: ignore[method-assign]
-        started = time.perf_counter()
-        llm.generate(prompts, params, use_tqdm=False)
-        wall = time.perf_counter() - started
-        print(f"\n{work.name}: {wall:.3f} s")
-        recorder.report(wall)
+    flags = [f"{flag_name(name)}={value}" for name, value in options.items()]
+    with closing(Firstlight(args.model, flags)) as server:
+        server.launch()
+        for work in (work for work in WORKLOADS if not args.only or work.name in args.only):
+            prompts = [random.Random(i).choices(ids, k=work.prompt) for i in range(work.clients)]
+            idle = server.main_thread_seconds()
+            server.generate(prompts, work.new_tokens)
+            http = server.main_thread_seconds() - idle
+            params = SamplingParams(temperature=0, max_tokens=work.new_tokens, ignore_eos=True)
+            recorder, started = Recorder(llm), time.perf_counter()
+            llm.generate(prompts, params, use_tqdm=False)
+            wall = time.perf_counter() - started
+            print(f"\n{work.name}: {wall:.3f} s")
+            recorder.report(wall, http, limits, float_limits)
 
 
 if __name__ == "__main__":

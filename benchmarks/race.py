@@ -36,17 +36,19 @@ class Workload:
     clients: int
     prompt: int
     new_tokens: int
+    cached: int = 0  # tokens before the prompt, which both engines have computed already
 
     def tokens_per_second(self, timing: Timing) -> float:
-        if self.name == "prefill":
+        if self.new_tokens == 1:
             return self.prompt / timing.first
-        if self.name == "decode":
+        if self.clients == 1:
             return (self.new_tokens - 1) / (timing.last - timing.first)
         return self.clients * self.new_tokens / timing.last
 
     def ceiling(self, plan: Plan, limits: Limits) -> float:
-        first = limits.least_seconds(plan, self.clients, 0, self.prompt)
-        later = range(self.prompt, self.prompt + self.new_tokens - 1)
+        end = self.cached + self.prompt
+        first = limits.least_seconds(plan, self.clients, self.cached, end)
+        later = range(end, end + self.new_tokens - 1)
         rest = sum(limits.least_seconds(plan, self.clients, at, at + 1) for at in later)
         return self.tokens_per_second(Timing(first, first + rest, []))
 
@@ -56,6 +58,7 @@ WORKLOADS = [
     Workload("decode", 1, 16, 65),
     Workload("batch", 16, 128, 64),
 ]
+_LONG = [Workload("long prefill", 1, 512, 1, 4096), Workload("long decode", 1, 16, 65, 4096)]
 
 
 class Race:
@@ -86,20 +89,23 @@ class Race:
             raise SystemExit(f"The engines disagree on an easy prompt: {ours} and {theirs}.")
 
     def workload(self, work: Workload) -> None:
-        def prompts() -> list[list[int]]:
-            ids = range(self.startup.plan.graph.vocab_size)
-            return [self._random.choices(ids, k=work.prompt) for _ in range(work.clients)]
+        ids = range(self.startup.plan.graph.vocab_size)
+        prefix = random.Random(-1).choices(ids, k=work.cached)
+
+        def prompts(length: int) -> list[list[int]]:
+            return [prefix + self._random.choices(ids, k=length) for _ in range(work.clients)]
 
         def peer_rate(flash: bool) -> float:
             self.peer.flash_attention = flash
-            return work.tokens_per_second(self.peer.generate(trial, 1 + work.new_tokens // 4))
+            return work.tokens_per_second(self.peer.generate(trial, trial_tokens))
 
         # This warms both up, and gives llama.cpp whichever attention suits the workload better.
-        trial = [prompt[: 512 // work.clients] for prompt in prompts()]
+        trial = prompts(min(work.prompt, 512 // work.clients))
+        trial_tokens, self.peer.cached = 1 + work.new_tokens // 4, work.cached
         self.peer.flash_attention = max((True, False), key=peer_rate)
         self.ours.generate(trial[:1], 1)
         for round_ in range(self.rounds):
-            same = prompts()
+            same = prompts(work.prompt)
             for engine in self.order(round_):
                 rate = work.tokens_per_second(engine.generate(same, work.new_tokens))
                 self.results[work.name, engine].append(rate)
@@ -130,7 +136,8 @@ def race(model: str, weights: str, rounds: int, workloads: list[Workload], isa: 
     startup = prepare(Settings.read({"model": model, **options}))
     plan = startup.plan
     flags = [f"{flag_name(name)}={value}" for name, value in options.items()]
-    ours = Firstlight(model, ["--no-enable-prefix-caching", *flags])
+    is_long = any(work.cached for work in workloads)
+    ours = Firstlight(model, [f"--enable-prefix-caching={is_long}", "--no-speculation", *flags])
     peer = LlamaCpp(gguf_for(locate(model, None).folder, _KINDS[weights]), plan.footprint.threads)
     before = measure_limits(plan)
     contest = Race(startup, ours, peer, rounds)
@@ -148,6 +155,8 @@ def race(model: str, weights: str, rounds: int, workloads: list[Workload], isa: 
     for work in workloads:
         share = median(contest.results[work.name, ours]) / work.ceiling(plan, limits)
         print(f"{contest.row(work.name, f'{work.name}, tokens/s', 1)}  {share:.0%}")
+    if is_long:
+        return
     print(contest.row("memory", "peak memory, MiB", 0))
     print(f"{'bits a weight':<24}{bits_per_weight(plan):>12.2f}{peer.bits:>12.2f}", flush=True)
     if weights != "bf16":
@@ -161,9 +170,14 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", choices=list(_KINDS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=[work.name for work in WORKLOADS])
+    parser.add_argument("--long", action="store_true", help="after 4,096 cached tokens")
     parser.add_argument("--cpu-isa", default="auto")
     args = parser.parse_args()
-    workloads = [work for work in WORKLOADS if not args.only or work.name in args.only]
+    workloads = [
+        work
+        for work in (_LONG if args.long else WORKLOADS)
+        if not args.only or work.name.split()[-1] in args.only
+    ]
     for model in args.models:
         for weights in args.weights or _CASES.get(model, ["bf16"]):
             race(model, weights, args.rounds, workloads, args.cpu_isa)

@@ -18,8 +18,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     [work] = [work for work in WORKLOADS if work.name == "batch"]
-    llm = LLM(args.model, enable_prefix_caching=False)
-    server = Firstlight(args.model, ["--no-enable-prefix-caching"])
+    llm = LLM(args.model, enable_prefix_caching=False, speculation=False)
+    server = Firstlight(args.model, ["--no-enable-prefix-caching", "--no-speculation"])
     params = SamplingParams(temperature=0, max_tokens=work.new_tokens, ignore_eos=True)
 
     def offline(prompts: list[list[int]]) -> float:

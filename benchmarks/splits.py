@@ -9,7 +9,12 @@ from statistics import median
 from benchmarks.contestants import Firstlight
 from benchmarks.race import WORKLOADS
 
-_FLAGS = ["--no-enable-prefix-caching", "--max-model-len=1024", "--max-num-seqs=16"]
+_FLAGS = [
+    "--no-enable-prefix-caching",
+    "--no-speculation",
+    "--max-model-len=1024",
+    "--max-num-seqs=16",
+]
 
 
 def main() -> None:

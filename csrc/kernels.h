@@ -60,6 +60,16 @@ struct Chunk {
   const int* blocks;
 };
 
+// Lets several tasks share some rows of attention, a segment of keys each. They merge into `totals`
+// in turn and in order, which gives the bits that one task would.
+struct Relay {
+  int segment;
+  float* totals;  // zeros at first; each row has its padded dimensions and two floats more
+  int* turn;      // the segment to merge next
+};
+
+void await_turn(const Relay& relay);
+
 struct Kernels {
   int lanes, panel, tile_rows;
   bool integer_dot_4, integer_dot_8;  // whether it can use integer inputs with such weights
@@ -70,8 +80,8 @@ struct Kernels {
                      float* out);
   // Norms and rotates a KV head and its queries, then caches it. `tokens` stay within one page.
   void (*write_cache)(const Attention&, const Chunk&, int kv_head, Range tokens);
-  // `rows` counts (token, query head) pairs of that KV head.
-  void (*attend)(const Attention&, const Chunk&, int kv_head, Range rows, Scratch);
+  // `rows` counts (token, query head) pairs of that KV head. With no relay it takes every key.
+  void (*attend)(const Attention&, const Chunk&, int kv_head, Range rows, const Relay*, Scratch);
 
   // Passes over a row of logits, for the sampler.
   bool (*all_finite)(const float* x, int n);

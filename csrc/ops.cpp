@@ -1,6 +1,7 @@
 #include "ops.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 
 #include "sampler.h"
@@ -174,10 +175,13 @@ Op logits_op(Matmul head, Exchange* exchange, std::vector<int> ends) {
       part.x.data = row_of(head.x, first);
       run_matmuls(device, {{part, {0, rows}}});
       if (exchange) exchange->gather(device, logits, rows, ends);
+      const auto began = std::chrono::steady_clock::now();
       device.run(rank ? 0 : rows, [&](int row, Scratch scratch) {
         step.drawn[first + row] = sample(device.kernels, step.draws[first + row],
                                          row_of(logits, row), logits.width, scratch);
       });
+      step.sampling_seconds +=
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
     }
   };
 }

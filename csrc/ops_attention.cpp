@@ -1,10 +1,13 @@
 #include <algorithm>
 
 #include "ops.h"
+#include "spin.h"
 #include "tasks.h"
 
 namespace fl {
 namespace {
+
+constexpr size_t kMostRelayedFloats = 1 << 19;  // they are not in the plan
 
 struct Piece {
   const Chunk* chunk;
@@ -40,10 +43,29 @@ void attend(Device& device, const Step& step, const Attention& op) {
       blocks.push_back({&chunk, {std::max(0, end - size), end}});
     }
   }
-  const int count = int(blocks.size());
-  device.run(count * kv_heads, [&](int task, Scratch scratch) {
-    const Piece& block = blocks[task % count];
-    device.kernels.attend(op, *block.chunk, task / count, block.range, scratch);
+  const int count = int(blocks.size()), units = count * kv_heads;
+  const auto run = [&](int unit, const Relay* relay, Scratch scratch) {
+    const Piece& block = blocks[unit % count];
+    device.kernels.attend(op, *block.chunk, unit / count, block.range, relay, scratch);
+  };
+  int keys = 0;
+  for (const Chunk& chunk : step.chunks) keys = std::max(keys, chunk.start + chunk.count);
+  // A window, and the rows that share a task, need not begin at a segment's start.
+  const int segments = std::min(ceil_div(keys, kSegmentKeys), op.window / kSegmentKeys + 3);
+  const bool is_even = units % device.threads() == 0 || units > 4 * device.threads();
+  const size_t rows = std::min(size, step.rows * group);
+  const size_t floats = rows * (round_up(op.cache.head_dim, kValueAlign) + 2);
+  if (is_even || segments == 1 || units * floats > kMostRelayedFloats) {
+    return device.run(units, [&](int unit, Scratch scratch) { run(unit, nullptr, scratch); });
+  }
+  // Threads would stand idle, so they share the keys. Tasks are claimed in order, so one never
+  // waits for another that has not begun.
+  std::vector<float> totals(units * floats);
+  std::vector<int> turns(units);
+  device.run(units * segments, [&](int task, Scratch scratch) {
+    const int unit = task % units;
+    const Relay relay{task / units, &totals[unit * floats], &turns[unit]};
+    run(unit, &relay, scratch);
   });
 }
 
@@ -89,6 +111,14 @@ void write_latent(Device& device, const LatentAttention& op, const Chunk& chunk,
 }
 
 }  // namespace
+
+void await_turn(const Relay& relay) {
+  const auto is_due = [&] {
+    return __atomic_load_n(relay.turn, __ATOMIC_ACQUIRE) == relay.segment;
+  };
+  while (!spin_until(is_due)) {
+  }
+}
 
 Op attention_op(Attention op) {
   return [=](Device& device, Step& step) {

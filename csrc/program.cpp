@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace fl {
 namespace {
@@ -49,7 +50,8 @@ void Program::run(Step& step) {
   for (size_t i = 0; i < ops_.size() && step.rows > 0; ++i) {
     ops_[i](device_, step);
     const auto after = std::chrono::steady_clock::now();
-    seconds_[i] += std::chrono::duration<double>(after - before).count();
+    seconds_[i] += std::chrono::duration<double>(after - before).count() - step.sampling_seconds;
+    seconds_.back() += std::exchange(step.sampling_seconds, 0);
     before = after;
   }
 }

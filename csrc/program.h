@@ -16,7 +16,7 @@ class Program {
 
   void add(Op op);
   void run(Step& step);
-  // Seconds spent in each op so far.
+  // Seconds spent in each op so far, and last in sampling, which is not counted in its op.
   const std::vector<double>& seconds() const { return seconds_; }
 
   const Limits limits;
@@ -26,7 +26,7 @@ class Program {
 
   Device& device_;
   std::vector<Op> ops_;
-  std::vector<double> seconds_;
+  std::vector<double> seconds_{0.0};
 };
 
 }  // namespace fl

@@ -50,6 +50,7 @@ struct Step {
   std::vector<Drawn> drawn;
   // The rows that ops work on: every token, and later only those that are drawn from.
   int rows = 0;
+  double sampling_seconds = 0;
 };
 
 }  // namespace fl

@@ -48,7 +48,7 @@ def test_the_end_of_the_context(llm):
 
 
 @pytest.mark.parametrize(
-    "bad", ["", [1.5], [True], None, {"prompt": "a", "multi_modal_data": {}}, "\ud800"], ids=ascii
+    "bad", ["", [1.5], [True], None, {"prompt": "a", "prompt_embeds": [1]}, "\ud800"], ids=ascii
 )
 def test_a_bad_prompt_is_refused_before_any_other_runs(llm, bad):
     with pytest.raises(FirstlightError, match="Invalid prompt"):

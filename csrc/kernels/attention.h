@@ -124,7 +124,7 @@ class LatentScorer {
 
 template <class T>
 void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range rows,
-                 Scratch scratch) {
+                 const Relay* relay, Scratch scratch) {
   const int dim = op.cache.head_dim, width = round_up(dim, kValueAlign);
   const int group = op.heads / op.cache.heads, count = rows.end - rows.begin;
   const int page_bytes = kPageTokens * dim * int(sizeof(T));
@@ -144,11 +144,19 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
     return value_page<T>(op.cache, chunk.blocks[key / kPageTokens], kv_head);
   };
 
+  const auto multiply_page = [&](Product<T>& p, int vectors, const T* next) {
+    p.ahead = reinterpret_cast<const char*>(next);
+    // A single tile is over too soon to fetch a whole page as it goes. All at once is slower.
+    const int early = count <= kTileRows ? page_bytes / 2 : 0;
+    for (int i = 0; i < early; i += 64, p.ahead += 64) __builtin_prefetch(p.ahead);
+    multiply(p, count, vectors, page_bytes - early);
+  };
+
   const bool latent = op.cache.latent;
   const float scale = op.scale * kUnit<T>;
   float* const scores = take<float>(scratch, count * kSegmentKeys);
   float* const segment_values = take<float>(scratch, count * width);
-  float* const total_values = take<float>(scratch, count * width);
+  float* const total_values = relay ? relay->totals : take<float>(scratch, count * width);
   Input<T>* weights;
   if constexpr (kUsesPairDot<T>) {
     weights = take<BFloat16>(scratch, count * kSegmentKeys);
@@ -164,10 +172,14 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       convert(head_in(op.qkv, r), dim, queries + r * width);
     }
   }
-  Partial segment[kAttentionRows], total[kAttentionRows] = {};
+  Partial segment[kAttentionRows], own_total[kAttentionRows] = {};
+  Partial* const total =
+      relay ? reinterpret_cast<Partial*>(total_values + count * width) : own_total;
 
   const int first = visible(0).begin / kPageTokens * kPageTokens, end = visible(count - 1).end;
-  for (int base = first / kSegmentKeys * kSegmentKeys; base < end; base += kSegmentKeys) {
+  const int first_base = (first / kSegmentKeys + (relay ? relay->segment : 0)) * kSegmentKeys;
+  const int last = relay ? lesser(end, first_base + kSegmentKeys) : end;
+  for (int base = first_base; base < last; base += kSegmentKeys) {
     const Range span{greater(first, base), lesser(end, base + kSegmentKeys)};
     const Range computed{span.begin - base, round_up(span.end, kPageTokens) - base};
 
@@ -182,8 +194,7 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       }
       p.w = keys(key), p.out = scores + key - base;
       const int next = key + kPageTokens;
-      p.ahead = reinterpret_cast<const char*>(next < span.end ? keys(next) : values(span.begin));
-      multiply(p, count, kPageTokens / kLanes, page_bytes);
+      multiply_page(p, kPageTokens / kLanes, next < span.end ? keys(next) : values(span.begin));
     }
 
     for (int r = 0; r < count; ++r) {
@@ -203,17 +214,19 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       p.x = weights + key - base, p.w = values(key);
       p.depth = lesser(kPageTokens, span.end - key), p.resume = key > span.begin;
       const int next = key + kPageTokens;
-      p.ahead = reinterpret_cast<const char*>(next < span.end ? values(next)
-                                                              : keys(next < end ? next : key));
-      multiply(p, count, ceil_div(op.out_dim, kLanes), page_bytes);
+      multiply_page(p, ceil_div(op.out_dim, kLanes),
+                    next < span.end ? values(next) : keys(next < last ? next : key));
     }
 
+    if (relay) await_turn(*relay);
     for (int r = 0; r < count; ++r) {
       merge(total[r], total_values + r * width, segment[r], segment_values + r * width, op.out_dim,
             scale);
     }
   }
 
+  if (first_base >= end) return;  // other rows of the step have more segments
+  if (last < end) return __atomic_store_n(relay->turn, relay->segment + 1, __ATOMIC_RELEASE);
   for (int r = 0; r < count; ++r) {
     float* const out = head_in(op.out, r);
     const float share = kUnit<T> / total[r].sum;
@@ -225,9 +238,10 @@ void write_cache(const Attention& op, const Chunk& chunk, int kv_head, Range tok
   with_type(op.cache.dtype, [&](auto t) { write_page<decltype(t)>(op, chunk, kv_head, tokens); });
 }
 
-void attend(const Attention& op, const Chunk& chunk, int kv_head, Range rows, Scratch scratch) {
+void attend(const Attention& op, const Chunk& chunk, int kv_head, Range rows, const Relay* relay,
+            Scratch scratch) {
   with_type(op.cache.dtype,
-            [&](auto t) { attend_rows<decltype(t)>(op, chunk, kv_head, rows, scratch); });
+            [&](auto t) { attend_rows<decltype(t)>(op, chunk, kv_head, rows, relay, scratch); });
 }
 
 }  // namespace

@@ -26,14 +26,15 @@ constexpr int span_for(int group) {
 template <class X>
 constexpr int kCodeOffset = std::is_same_v<X, int8_t> && !kHasWideByteDot ? 8 : 0;
 
-// A span of inputs is `scale` times what is stored, and adds up to `sum`.
+// A span of inputs is `scale` times what is stored, and what is stored adds up to `sum`.
 struct SpanTerms {
   float scale, sum;
   uint32_t start;
 };
 
+// A sum that begins from `start` counts each code less `offset`.
 template <class X>
-FL_INLINE SpanTerms prepare_span(const float* x, int span, X* to) {
+FL_INLINE SpanTerms prepare_span(const float* x, int span, int offset, X* to) {
   Floats sum{};
   if constexpr (std::is_same_v<X, float>) {
     for (int i = 0; i < span; i += kLanes) store(to + i, load(x + i)), sum += load(x + i);
@@ -42,27 +43,29 @@ FL_INLINE SpanTerms prepare_span(const float* x, int span, X* to) {
     constexpr float kTop = sizeof(X) == 1 ? 127 : 32767;
     Floats sizes = splat(1e-30f);
     for (int i = 0; i < span; i += kLanes) sizes = larger(magnitude(load(x + i)), sizes);
-    const float largest = max_lanes(sizes), scale = largest * (1 / kTop);
+    const float largest = max_lanes(sizes);
     const Floats inverse = splat(kTop / largest);
     for (int i = 0; i < span; i += kLanes) {
       const Floats shifted = multiply_add(load(x + i), inverse, splat(kRounder));
       store_narrowed(to + i, (Ints)((Words)shifted - (Words)splat(kRounder)));
-      sum += shifted - kRounder;  // a NaN reaches the output through this
+      sum += shifted - kRounder;
     }
-    if constexpr (kCodeOffset<X> == 0) return {scale, sum_lanes(sum) * scale, 0};
     // A lane's low half takes the first two of every four inputs, and its high half the others.
     const Floats fours = fold_lanes<4>(sum, [](Floats a, Floats b) { return a + b; });
-    const float low = fours[0] + fours[1], high = fours[2] + fours[3];
-    const auto start = [](float part) {
-      return bit_cast<uint32_t>(kRounder - kCodeOffset<X> * part);
+    const float low = fours[0] + fours[1], high = fours[2] + fours[3], all = low + high;
+    const auto start = [&](float part) {
+      return bit_cast<uint32_t>(kRounder - float(offset) * part) - bit_cast<uint32_t>(kRounder);
     };
-    return {scale, (low + high) * scale, (start(low) & 0xffff) | start(high) << 16};
+    // A NaN among the inputs reaches the output through the scale.
+    return {largest * (1 / kTop) + 0 * all, all,
+            kHasWideByteDot ? start(all) : (start(low) & 0xffff) | start(high) << 16};
   }
 }
 
 // Inputs [first, first + depth) of one row, in the matrix's order, with zeros past its end.
 template <class X>
-void prepare_row(const Matrix& m, const float* x, int first, int depth, X* to, SpanTerms* terms) {
+void prepare_row(const Matrix& m, const float* x, int first, int depth, int offset, X* to,
+                 SpanTerms* terms) {
   const int span = span_for<X>(m.group);
   for (int k = first; k < first + depth; k += span, to += span) {
     float gathered[128];
@@ -72,7 +75,7 @@ void prepare_row(const Matrix& m, const float* x, int first, int depth, X* to, S
         gathered[i] = k + i >= m.depth ? 0.f : x[m.order ? m.order[k + i] : k + i];
       }
     }
-    *terms++ = prepare_span(direct ? x + k : gathered, span, to);
+    *terms++ = prepare_span(direct ? x + k : gathered, span, offset, to);
   }
 }
 
@@ -182,8 +185,8 @@ __attribute__((noinline)) void tile(const GroupedProduct<kBits, X>& p, int row, 
       FL_UNROLL for (int r = 0; r < kRows; ++r) {
         const SpanTerms& t = terms[r * P::kTermsStride];
         float* const to = out + r * P::kOutStride + v * kLanes;
-        const Floats sum = multiply_add(minus_zero, splat(t.sum), total<X>(sums[r][v]) * t.scale);
-        store(to, multiply_add(sum, scale, load(to)));
+        const Floats sum = multiply_add(minus_zero, splat(t.sum), total<X>(sums[r][v]));
+        store(to, multiply_add(sum, scale * t.scale, load(to)));
       }
     }
   }

@@ -3,6 +3,7 @@
 
 #include "grouped.h"
 #include "product.h"
+#include "unpacked.h"
 
 namespace fl {
 namespace {
@@ -98,6 +99,11 @@ void multiply_integers(const Block& block, Scratch scratch) {
   const Matrix& m = block.op.weight;
   auto* const staged = reinterpret_cast<X*>(block.staged);
   auto* const terms = take<SpanTerms>(scratch, block.rows * P::kTermsStride);
+  constexpr bool kMayUnpack = std::is_same_v<X, int8_t>;
+  const bool unpacks = kMayUnpack && block.rows >= kUnpackedRows && can_unpack(m.group);
+  using Largest = UnpackedProduct<kShortestSpan>;
+  auto* const piece =
+      take<uint32_t>(scratch, Largest::kPiece / kShortestSpan * Largest::kSpanWords);
   P p{};
   p.x = staged, p.terms = terms, p.group = m.group;
   p.panel_stride = panel_bytes(m) / sizeof(uint32_t);
@@ -107,8 +113,8 @@ void multiply_integers(const Block& block, Scratch scratch) {
 
   const auto stage = [&](int k, int length) {
     for (int r = 0; r < block.rows; ++r) {
-      prepare_row(m, block.x(r), k, length, staged + r * P::kInputStride,
-                  terms + r * P::kTermsStride);
+      prepare_row(m, block.x(r), k, length, unpacks ? kUnpackedOffset : kCodeOffset<X>,
+                  staged + r * P::kInputStride, terms + r * P::kTermsStride);
     }
   };
   const auto weights = [&](int column, int k) {
@@ -117,7 +123,11 @@ void multiply_integers(const Block& block, Scratch scratch) {
   };
   const auto work = [&](int column, int k, int length, int vectors, int ahead_bytes) {
     p.w = weights(column, k), p.depth = length;
-    multiply(p, block.rows, vectors, ahead_bytes);
+    if (!unpacks) return multiply(p, block.rows, vectors, ahead_bytes);
+    if constexpr (kMayUnpack) {
+      if (m.group == 32) return multiply_unpacked<32>(p, block.rows, ahead_bytes, piece);
+      if constexpr (can_unpack(64)) multiply_unpacked<64>(p, block.rows, ahead_bytes, piece);
+    }
   };
   sweep(block, p, round_up(m.depth, m.group), P::kSlice, stage, weights, work);
 }

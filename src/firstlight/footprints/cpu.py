@@ -30,6 +30,7 @@ _ISAS = {
 }
 _WIDEST_VECTOR = 16
 _BLOCK_ROWS, _GROUPED_BLOCK_COLUMNS, _BLOCK_DEPTH = 96, 512, 512
+_UNPACKED_BYTES = 9 * 1024
 _ATTENTION_ROWS, _SEGMENT_KEYS = 48, 256
 
 
@@ -115,6 +116,7 @@ def _scratch_bytes(holding: Holding) -> int:
     """One thread's scratch: the most that any one kernel takes."""
     staged, span_terms = 4 * _BLOCK_DEPTH + LINE_BYTES, 12 * (4 * _BLOCK_DEPTH // GROUP_UNIT)
     matmul = _BLOCK_ROWS * (4 * _GROUPED_BLOCK_COLUMNS + LINE_BYTES + staged + span_terms)
+    matmul += _UNPACKED_BYTES
     head = round_up(max((cache.head_dim for cache, _ in holding.caches), default=0), _WIDEST_VECTOR)
     attention = _ATTENTION_ROWS * (3 * 4 * head + (4 + 2) * _SEGMENT_KEYS)
     if any(isinstance(cache, LatentCache) for cache, _ in holding.caches):

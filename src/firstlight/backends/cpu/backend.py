@@ -118,7 +118,7 @@ class CpuBackend:
         return np.hstack([rows(own)[: own.rows(patches.count)] for own in tower.features])
 
     def op_seconds(self) -> list[float]:
-        """The time spent in each of the graph's ops so far."""
+        """The time spent in each of the graph's ops so far, and last in sampling."""
         return self._program.native.seconds()
 
     def _start_threads(self) -> _native.Device:
