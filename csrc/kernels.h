@@ -90,6 +90,8 @@ struct Kernels {
   float (*exponentiate)(const float* x, int n, float shift, float scale, float* out);
   int (*count_from)(const float* x, int n, float floor);
   float (*sum_from)(const float* x, int n, float floor);
+  // Returns how many values it copied. Both bounds are included, and are not negative.
+  int (*copy_between)(const float* x, int n, float low, float high, float* out);
   // The index of the first value that is at least `floor`, or n.
   int (*find_from)(const float* x, int n, float floor);
 

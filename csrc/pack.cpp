@@ -39,6 +39,20 @@ size_t copy_run(const char* from, ptrdiff_t stride, Range depth, To* column, int
   return overflows;
 }
 
+using Quad = uint32_t __attribute__((vector_size(16), aligned(1), may_alias));
+
+// Copies four rows of 32-bit words into four neighbouring columns, `count` words of each.
+void transpose_words(const char* from, ptrdiff_t stride, int count, char* to, int panel) {
+  for (int k = 0; k < count; k += 4) {
+    Quad rows[4];
+    for (int r = 0; r < 4; ++r) rows[r] = *reinterpret_cast<const Quad*>(from + r * stride + 4 * k);
+    for (int i = 0; i < 4; ++i) {
+      const Quad column{rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+      *reinterpret_cast<Quad*>(to + size_t(k + i) * panel * 4) = column;
+    }
+  }
+}
+
 // Calls body(first row, count, their columns in the matrix) for blocks of rows, in parallel.
 template <class Body>
 void each_block(Device& device, int rows, const Matrix& matrix, Placement placement, Body body) {
@@ -87,10 +101,21 @@ size_t pack_floats(Device& device, const Source& source, const Matrix& matrix,
         size_t count = 0;
         for (int k = 0; k < matrix.depth; k += kTaskDepth) {
           const Range depth{k, std::min(matrix.depth, k + kTaskDepth)};
+          const int words = (depth.end - k) / kRun<To>;
+          const bool is_plain = std::is_same_v<decltype(from), To> && kRun<To> * sizeof(To) == 4 &&
+                                source.element_stride == sizeof(To) &&
+                                (depth.end - k) % (4 * kRun<To>) == 0;
           for (int r = 0; r < rows; ++r) {
-            count +=
-                copy_run<decltype(from)>(source.data + (first + r) * source.row_stride,
-                                         source.element_stride, depth, starts[r], matrix.panel);
+            const char* row = source.data + (first + r) * source.row_stride;
+            if (is_plain && r + 3 < rows && starts[r + 3] == starts[r] + 3 * kRun<To>) {
+              To* const column = starts[r] + size_t(k) * matrix.panel;
+              transpose_words(row + k * sizeof(To), source.row_stride, words,
+                              reinterpret_cast<char*>(column), matrix.panel);
+              r += 3;
+            } else {
+              count += copy_run<decltype(from)>(row, source.element_stride, depth, starts[r],
+                                                matrix.panel);
+            }
           }
         }
         overflows += count;

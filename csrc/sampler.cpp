@@ -25,9 +25,12 @@ class Candidates {
       : kernels_(kernels), weights_(weights), ids_(ids), count_(count) {}
 
   void keep_from(float floor) {
+    floor_ = std::max(floor_, floor);
+    // Moving a token costs more than many passes over it, so that waits until few are left.
+    if (kernels_.count_from(weights_, count_, floor_) > count_ / 16) return;
     int kept = 0;
     for (int i = 0; i < count_; ++i) {
-      if (weights_[i] < floor) i += kernels_.find_from(weights_ + i, count_ - i, floor);
+      if (weights_[i] < floor_) i += kernels_.find_from(weights_ + i, count_ - i, floor_);
       if (i == count_) break;
       ids_[kept] = id(i);
       weights_[kept++] = weights_[i];
@@ -39,20 +42,21 @@ class Candidates {
   void keep_top_k(int k) {
     if (k >= count_) return;
     keep_from(floor_of_top(kernels_, weights_, count_, k));
-    keep_fewest([&](float floor) { return kernels_.count_from(weights_, count_, floor) >= k; });
+    keep_fewest(kernels_.count_from, k);
+    keep_from(floor_);
   }
 
   void keep_top_p(double p) {
-    const double total = mass(0);
+    const double total = kernels_.sum_from(weights_, count_, floor_);
     // All the tokens below this, together, weigh less than what is to be dropped.
     keep_from(float(std::min(1.0, (1 - p) * total / count_)));
-    keep_fewest([&](float floor) { return mass(floor) >= p * total; });
+    keep_fewest(kernels_.sum_from, p * total);
   }
 
   int pick(double uniform) const {
     constexpr int kBlock = 256;
     const auto block = [&](int i) {
-      return double(kernels_.sum_from(weights_ + i, std::min(kBlock, count_ - i), 0));
+      return double(kernels_.sum_from(weights_ + i, std::min(kBlock, count_ - i), floor_));
     };
     double left = 0;
     for (int i = 0; i < count_; i += kBlock) left += block(i);
@@ -67,6 +71,7 @@ class Candidates {
     }
     int chosen = first;
     for (int i = first; i < std::min(count_, first + kBlock) && within >= 0; ++i) {
+      if (weights_[i] < floor_) continue;
       if (weights_[i] > 0) chosen = i;
       within -= weights_[i];
     }
@@ -75,35 +80,48 @@ class Candidates {
 
   void forbid_the_others(float* logits, int vocab) const {
     int next = 0;
-    for (int i = 0; i < count_ && filtered_; next = ids_[i++] + 1) {
-      std::fill(logits + next, logits + ids_[i], kForbidden);
+    for (int i = 0; i < count_; ++i) {
+      if (weights_[i] < floor_) continue;
+      std::fill(logits + next, logits + id(i), kForbidden);
+      next = id(i) + 1;
     }
-    if (filtered_) std::fill(logits + next, logits + vocab, kForbidden);
+    std::fill(logits + next, logits + vocab, kForbidden);
   }
 
  private:
   int id(int i) const { return filtered_ ? ids_[i] : i; }
-  double mass(float floor) const { return kernels_.sum_from(weights_, count_, floor); }
 
-  // Weights lie in [0, 1], where floats are ordered as their bits are, so bisection is exact.
-  template <class Enough>
-  void keep_fewest(Enough enough) {
-    uint32_t low = 0, high = bit_cast<uint32_t>(1.f);
-    while (low < high) {
-      const uint32_t middle = (low + high + 1) / 2;
-      if (enough(bit_cast<float>(middle))) {
-        low = middle;
-      } else {
-        high = middle - 1;
+  // Raises the floor as far as leaves `wanted` of `measure` above it. Weights lie in [0, 1], where
+  // floats are ordered as their bits are, so bisection is exact.
+  template <class Measure>
+  void keep_fewest(Measure measure, double wanted) {
+    constexpr uint32_t kNarrow = 1 << 19;  // a sixteenth of a factor of two
+    uint32_t low = bit_cast<uint32_t>(floor_), high = bit_cast<uint32_t>(1.f);
+    double above = 0;  // the measure of what lies beyond `high`
+    const auto bisect = [&](const float* x, int n, double rest, uint32_t until) {
+      while (high - low > until) {
+        const uint32_t middle = (low + high + 1) / 2;
+        if (const double own = rest + measure(x, n, bit_cast<float>(middle)); own >= wanted) {
+          low = middle;
+        } else {
+          high = middle - 1, above = own;
+        }
       }
-    }
-    keep_from(bit_cast<float>(low));
+    };
+    bisect(weights_, count_, 0, kNarrow);
+    // The other passes read only what is still in doubt. It is put where no id is.
+    float* const doubtful = reinterpret_cast<float*>(ids_ + (filtered_ ? count_ : 0));
+    const int count = kernels_.copy_between(weights_, count_, bit_cast<float>(low),
+                                            bit_cast<float>(high), doubtful);
+    bisect(doubtful, count, above, 0);
+    floor_ = bit_cast<float>(low);
   }
 
   const Kernels& kernels_;
   float* weights_;
   int* ids_;
   int count_;
+  float floor_ = 0;
   bool filtered_ = false;
 };
 

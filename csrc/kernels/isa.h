@@ -158,6 +158,19 @@ FL_INLINE Ints byte_dot(Words codes, Words x, Ints c) {
 #endif
 }
 
+// A bit for each lane where a comparison held.
+FL_INLINE unsigned lanes_set(Ints held) {
+#if defined(FL_PORTABLE) || defined(FL_NEON)
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= held[i] & 1 << i;
+  return bits;
+#elif defined(FL_AVX2)
+  return _mm256_movemask_ps((__m256)held);
+#else
+  return _mm512_movepi32_mask((__m512i)held);
+#endif
+}
+
 // Stores each lane in a narrower integer type that it fits.
 template <class T>
 FL_INLINE void store_narrowed(T* to, Ints x) {

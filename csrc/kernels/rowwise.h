@@ -62,9 +62,25 @@ int count_from(const float* x, int n, float floor) {
 }
 
 float sum_from(const float* x, int n, float floor) {
-  Floats sum{};
-  each_vector(x, n, 0.f, [&](Floats v, int) { sum += v >= floor ? v : Floats{}; });
-  return sum_lanes(sum);
+  constexpr int kSums = 4;  // or each addition would wait for the last
+  const auto kept = [&](Floats v) { return v >= floor ? v : Floats{}; };
+  Floats sums[kSums] = {};
+  int i = 0;
+  for (; i + kSums * kLanes <= n; i += kSums * kLanes) {
+  FL_UNROLL for (int s = 0; s < kSums; ++s) sums[s] += kept(load(x + i + s * kLanes));
+  }
+  each_vector(x + i, n - i, 0.f, [&](Floats v, int) { sums[0] += kept(v); });
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+int copy_between(const float* x, int n, float low, float high, float* out) {
+  int count = 0;
+  each_vector(x, n, -1.f, [&](Floats v, int at) {
+    for (unsigned lanes = lanes_set((v >= low) & (v <= high)); lanes; lanes &= lanes - 1) {
+      out[count++] = x[at + __builtin_ctz(lanes)];
+    }
+  });
+  return count;
 }
 
 int find_from(const float* x, int n, float floor) {

@@ -10,10 +10,10 @@ namespace fl {
 
 extern const Kernels FL_TABLE;
 const Kernels FL_TABLE = {
-    kLanes,     kPanel,    kTileRows,           kHasByteDot,     kHasShortDot,
-    matmul,     norm,      layer_norm,          write_cache,     attend,
-    all_finite, maximum,   exponentiate,        count_from,      sum_from,
-    find_from,  fit_group, exercise_arithmetic, exercise_memory,
+    kLanes,       kPanel,    kTileRows,    kHasByteDot,         kHasShortDot,
+    matmul,       norm,      layer_norm,   write_cache,         attend,
+    all_finite,   maximum,   exponentiate, count_from,          sum_from,
+    copy_between, find_from, fit_group,    exercise_arithmetic, exercise_memory,
 };
 
 }  // namespace fl

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import re
@@ -27,6 +28,7 @@ _PIPE_CLOSED = 141
 
 def script() -> NoReturn:
     """The process's own entry point."""
+    gc.set_threshold(200_000)  # starting makes many objects, and next to no garbage
     try:
         status = main()
         sys.stdout.flush()
