@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.checkpoints import VARIANTS
+from tests.support.checkpoints import VARIANTS, write_checkpoint
 from tests.support.oracle import error_ratios
 from tests.support.quantized import EXACT, ROUNDED, TOKENS, producers_checkpoint, typical_error
 from tests.support.runs import random_tokens
@@ -78,3 +78,13 @@ def test_quantised_checkpoints(run, name, tmp_path):
 def test_same_bits_in_every_situation(run, variant, name, options):
     answers = run("answers_by_situation", variant(name), **options)
     assert [name for name, answer in answers.items() if answer != answers["alone"]] == []
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_unpacked_tiles_give_the_bits_of_packed_ones(run, tmp_path, group):
+    folder = write_checkpoint(tmp_path, "llama", intermediate_size=1100)
+    few, many = (
+        run("logprobs_in_groups_of", group, folder, random_tokens(40), max_num_batched_tokens=rows)
+        for rows in (4, 64)
+    )
+    assert few == many

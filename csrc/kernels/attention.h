@@ -16,6 +16,19 @@ FL_INLINE void rotate(float* __restrict head, const float* __restrict angles, in
   }
 }
 
+// The commonest cache, a vector at a time. It stores what the general way would.
+FL_INLINE void write_pairs(const float* key, const float* value, int dim, int slot,
+                           BFloat16* key_column, BFloat16* values) {
+  BFloat16* const row = values + lane_index<BFloat16>(slot - slot % 2, 0, dim);
+  for (int d = 0; d < dim; d += kLanes) {
+    const Words k = narrow_lanes(load(key + d)), v = narrow_lanes(load(value + d));
+  FL_UNROLL for (int i = 0; i < kLanes; i += 2) {
+      store(key_column + (d + i) * kPageTokens, uint32_t(k[i] | k[i + 1] << 16));
+    }
+    store(row + 2 * d, slot % 2 ? (load<Words>(row + 2 * d) & 0xffff) | v << 16 : v);
+  }
+}
+
 template <class T>
 void write_page(const Attention& op, const Chunk& chunk, int kv_head, Range tokens) {
   const int dim = op.cache.head_dim, group = op.heads / op.cache.heads;
@@ -37,6 +50,12 @@ void write_page(const Attention& op, const Chunk& chunk, int kv_head, Range toke
 
     const int slot = (chunk.start + t) % kPageTokens;
     T* const key_column = keys + lane_index<T>(0, slot, kPageTokens);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (dim % kValueAlign == 0) {
+        write_pairs(key, value, dim, slot, key_column, values);
+        continue;
+      }
+    }
     for (int d = 0; d < dim; d += kRun<T>) {
       for (int i = 0; i < kRun<T>; ++i) narrow(key[d + i], key_column[d * kPageTokens + i]);
     }
@@ -144,12 +163,15 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
     return value_page<T>(op.cache, chunk.blocks[key / kPageTokens], kv_head);
   };
 
-  const auto multiply_page = [&](Product<T>& p, int vectors, const T* next) {
+  // Rows that end before a page are left out of it.
+  const auto multiply_page = [&](Product<T> p, int key, int vectors, const T* next) {
+    const int blind = op.causal ? greater(0, (key - chunk.start) * group - rows.begin) : 0;
+    p.x += blind * p.x_stride, p.out += blind * p.out_stride;
     p.ahead = reinterpret_cast<const char*>(next);
     // A single tile is over too soon to fetch a whole page as it goes. All at once is slower.
     const int early = count <= kTileRows ? page_bytes / 2 : 0;
     for (int i = 0; i < early; i += 64, p.ahead += 64) __builtin_prefetch(p.ahead);
-    multiply(p, count, vectors, page_bytes - early);
+    multiply(p, count - blind, vectors, page_bytes - early);
   };
 
   const bool latent = op.cache.latent;
@@ -181,7 +203,6 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
   const int last = relay ? lesser(end, first_base + kSegmentKeys) : end;
   for (int base = first_base; base < last; base += kSegmentKeys) {
     const Range span{greater(first, base), lesser(end, base + kSegmentKeys)};
-    const Range computed{span.begin - base, round_up(span.end, kPageTokens) - base};
 
     Product<T> p{};
     p.panel_stride = kPanel * kRun<T>;
@@ -194,13 +215,15 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       }
       p.w = keys(key), p.out = scores + key - base;
       const int next = key + kPageTokens;
-      multiply_page(p, kPageTokens / kLanes, next < span.end ? keys(next) : values(span.begin));
+      multiply_page(p, key, kPageTokens / kLanes, next < span.end ? keys(next) : values(span.begin));
     }
 
     for (int r = 0; r < count; ++r) {
       const Range seen = visible(r);
       float* const row = scores + r * kSegmentKeys;
       const Range within{greater(seen.begin, span.begin) - base, lesser(seen.end, span.end) - base};
+      const int pages_end = round_up(greater(lesser(seen.end, span.end), span.begin), kPageTokens);
+      const Range computed{span.begin - base, pages_end - base};
       segment[r] = weigh(row, computed, within, scale);
       if constexpr (kUsesPairDot<T>) {
         convert(row + computed.begin, computed.end - computed.begin,
@@ -214,7 +237,7 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
       p.x = weights + key - base, p.w = values(key);
       p.depth = lesser(kPageTokens, span.end - key), p.resume = key > span.begin;
       const int next = key + kPageTokens;
-      multiply_page(p, ceil_div(op.out_dim, kLanes),
+      multiply_page(p, key, ceil_div(op.out_dim, kLanes),
                     next < span.end ? values(next) : keys(next < last ? next : key));
     }
 

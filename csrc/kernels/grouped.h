@@ -144,8 +144,15 @@ __attribute__((noinline)) void tile(const GroupedProduct<kBits, X>& p, int row, 
   const char* ahead = p.ahead;
   float* const out = p.out + row * P::kOutStride + vector * kLanes;
 
+  const auto fetch = [&]() __attribute__((always_inline)) {
+  FL_UNROLL for (int v = 0; v < kVectors; v += lesser(kPanelVectors, kVectorsInLine)) {
+      // Panels of 4 bits are so short that a lead within them comes too late: fetch the next tile's.
+      if (kBits == 4) __builtin_prefetch(w + offset(v + round_up(kVectors, kPanelVectors)), 0, 2);
+      if (kBits == 8) __builtin_prefetch(reinterpret_cast<const char*>(w + offset(v)) + kLeadBytes);
+    }
+  };
   for (size_t first = 0, depth = p.depth; first < depth; first += span, ++terms) {
-    if ((first & (p.group - 1)) == 0) header = w, w += kPanel;
+    if ((first & (p.group - 1)) == 0) fetch(), header = w, w += kPanel;
     __builtin_prefetch(ahead, 0, 2);
     ahead += p.ahead_step * (span / kShortestSpan);
 
@@ -158,9 +165,7 @@ __attribute__((noinline)) void tile(const GroupedProduct<kBits, X>& p, int row, 
     }
     for (size_t done = 0; done < span; done += kUnrolledWords * kCodes) {
       FL_UNROLL for (int word = 0; word < kUnrolledWords; ++word, w += kPanel, x += kCodes) {
-        FL_UNROLL for (int v = 0; v < kVectors; v += lesser(kPanelVectors, kVectorsInLine)) {
-          __builtin_prefetch(reinterpret_cast<const char*>(w + offset(v)) + kLeadBytes);
-        }
+        fetch();
         FL_UNROLL for (int part = 0; part < kCodes / kInputs; ++part) {
           asm volatile("" ::: "memory");  // as in the float tile
           decltype(unpack<kBits, X>(Words{}, 0)) codes[kVectors];

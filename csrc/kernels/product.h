@@ -18,12 +18,16 @@ constexpr bool kUsesPairDot = kHasPairDot && std::is_same_v<W, BFloat16>;
 template <class W>
 using Input = std::conditional_t<kUsesPairDot<W>, BFloat16, float>;
 
+// The nearest bfloat16, in each lane's low half.
+FL_INLINE Words narrow_lanes(Floats x) {
+  const Words rounded = ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16;
+  return x == x ? rounded : Words{} + 0x7fc0;
+}
+
 // Converts whole vectors, so both rows need room for n rounded up to one.
 FL_INLINE void convert(const float* from, int n, BFloat16* to) {
   for (int i = 0; i < n; i += kLanes) {
-    const Floats x = load(from + i);
-    const Words rounded = ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16;
-    store(to + i, __builtin_convertvector(x == x ? rounded : Words{} + 0x7fc0, Shorts));
+    store(to + i, __builtin_convertvector(narrow_lanes(load(from + i)), Shorts));
   }
 }
 

@@ -53,14 +53,15 @@ void unpack_piece(const uint32_t* w, int depth, int group, uint32_t* to) {
   }
 }
 
-// Adds to what p.out holds.
-template <int kRows, int kVectors, int kSpan>
-__attribute__((noinline)) void tile(const UnpackedProduct<kSpan>& p, int row, int vector) {
+// Adds to what p.out holds. One tile is as wide as the panel, so there is no other width to compile.
+template <int kRows, int kSpan>
+__attribute__((noinline)) void tile_across(const UnpackedProduct<kSpan>& p, int row, int, int) {
+  constexpr int kVectors = kPanelVectors;
   using P = typename UnpackedProduct<kSpan>::Packed;
   const int8_t* x = p.x + row * P::kInputStride;
   const SpanTerms* terms = p.terms + row * P::kTermsStride;
-  const uint32_t* w = p.w + vector * kLanes;
-  float* out = p.out + row * P::kOutStride + vector * kLanes;
+  const uint32_t* w = p.w;
+  float* out = p.out + row * P::kOutStride;
   const char* ahead = p.ahead;
   const size_t ahead_step = p.ahead_step;
 

@@ -1,10 +1,13 @@
 """Runs that many tests share. This file imports no torch, so it also runs under an emulator."""
 
 import random
+from unittest import mock
 
 import numpy as np
 
 from firstlight import LLM, SamplingParams
+from firstlight.formats.planned_kinds import AT_LOAD
+from firstlight.graph.kinds import GroupedInt
 
 
 def random_tokens(count, seed=0, vocab=320):
@@ -28,6 +31,12 @@ def logprobs_of(llm, prompt, new_tokens):
     positions = output.prompt_logprobs[1:] + choice.logprobs
     table = [[entries[token].logprob for token in range(len(entries))] for entries in positions]
     return output.prompt_token_ids + choice.token_ids, np.array(table)
+
+
+def logprobs_in_groups_of(group, model, prompt, **options):
+    """With 4-bit weights in longer groups than quantising at load makes, as AWQ has."""
+    with mock.patch.dict(AT_LOAD, int4=(GroupedInt(4, group), None)):
+        return all_logprobs(model, prompt, 1, quantization="int4", **options)[1]
 
 
 def answers_by_situation(model, **options):
