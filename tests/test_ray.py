@@ -71,7 +71,7 @@ def test_two_nodes_as_it_was_reported(nodes, variant, tmp_path):
 def test_a_card_on_each_node(nodes, tiny):
     """Ray schedules pretend cards, and CPU tensors and gloo stand in for them and for NCCL."""
     with served(nodes, tiny, RAY, "--backend=cuda", "-tp=2") as server:
-        assert [len(node.ranks()) for node in nodes] == [1, 1] and "GPUs 0-1" in server.log
+        assert [len(node.ranks()) for node in nodes] == [1, 1] and "Triton for sm_" in server.log
         assert error_against_one_rank(server, tiny, dtype="half").max() < 0.02
 
 

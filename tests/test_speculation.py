@@ -9,7 +9,9 @@ from firstlight.engine.drafts import Drafter, Prices
 from firstlight.graph.batch import NO_TOKEN
 from firstlight.settings.speculation import Lookup
 from tests.support.runs import generate, random_tokens
+from tests.support.vision import picture, prompt_with
 
+PICTURED = prompt_with([picture(40, 30)])
 FEW = {"allowed_token_ids": [7, 8, 9], "logit_bias": {7: 2.0}}
 KINDS = [
     {"temperature": 0},
@@ -64,6 +66,19 @@ def test_same_bits(variant, free_rows, name, options, blocks):
     assert stats_of(plain).drafts == 0 and 50 < stats.accepted_tokens < stats.draft_tokens
     assert (scheduler.preemptions > 0) == (blocks < 100)
     assert scheduler.pool.free == scheduler.pool.capacity
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+def test_guessed_rows_have_their_positions_after_a_picture(seeing, free_rows, backend):
+    options = {"backend": backend, "dtype": "float16", "max_model_len": 128, "max_num_seqs": 1}
+    llms = [LLM(seeing("qwen3_vl"), speculation=is_on, **options) for is_on in (False, True)]
+    params = {"allowed_token_ids": [7], "max_tokens": 8, "logprobs": 0}
+    plain, drafted = (
+        [own[7].logprob for own in generate(llm, PICTURED, **params).outputs[0].logprobs]
+        for llm in llms
+    )
+    assert drafted == pytest.approx(plain, abs=0.01 * (backend == "cuda"))
+    assert stats_of(llms[1]).accepted_tokens > 2
 
 
 def test_a_guess_that_breaks_the_step_is_not_an_error(tiny, free_rows):
