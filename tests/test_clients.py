@@ -65,6 +65,16 @@ for use in (PoolingParams, lambda: vllm.ModelRegistry, lambda: __import__("vllm.
     assert firstlight("as-vllm", "sh", "-c", "exit 7").returncode == 7
 
 
+def test_an_installed_copy_has_the_whole_shim_and_no_vllm_of_its_own(tmp_path):
+    flags = ["--no-deps", "--config-settings=wheel.cmake=false", f"--target={tmp_path}"]
+    succeeds([sys.executable, "-m", "pip", "install", "--quiet", *flags, ROOT])
+    shim = tmp_path / "firstlight/shim"
+    script = "import importlib.metadata as m, vllm; print(m.version('vllm'), vllm.__file__)"
+    said = succeeds([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(shim)})
+    assert said.split() == ["0.23.0", str(shim / "vllm/__init__.py")]
+    assert os.access(shim / "bin/vllm", os.X_OK) and not list(tmp_path.glob("vllm*"))
+
+
 @pytest.mark.parametrize(
     ("launcher", "flags"),
     [([], []), ([], ["--lora"]), (torchrun(2), ["--tensor-parallel-size=2"])],

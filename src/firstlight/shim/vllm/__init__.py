@@ -14,6 +14,7 @@ try:
 except ModuleNotFoundError:
     raise ModuleNotFoundError(f"Firstlight is not installed for {sys.executable}") from None
 
+# The metadata is an egg-info folder, because a wheel can carry no dist-info but its own.
 [_INSTALLED] = importlib.metadata.distributions(name="vllm", path=[str(Path(__file__).parents[1])])
 __version__ = _INSTALLED.version
 
