@@ -6,25 +6,22 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.full_size import write_config, write_tokenizer
+from benchmarks.full_size import QWEN2_5_7B, write_config, write_tokenizer
 from benchmarks.op_profile import Recorder
 from benchmarks.race import SMALL
 from firstlight import LLM, LLMEngine, SamplingParams
 
 _WAITING, _STEPS = 10_000, 50
 # Qwen2.5-0.5B. No model with so large a vocabulary has much shorter steps.
-_WIDE = {
-    "model_type": "qwen2",
+_WIDE = QWEN2_5_7B | {
     "vocab_size": 151936,
     "hidden_size": 896,
     "intermediate_size": 4864,
     "num_hidden_layers": 24,
     "num_attention_heads": 14,
     "num_key_value_heads": 2,
-    "max_position_embeddings": 32768,
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True,
-    "torch_dtype": "bfloat16",
 }
 
 

@@ -9,7 +9,7 @@
 namespace fl {
 namespace {
 
-constexpr int kTaskRows = 16, kWidestVector = 16;
+constexpr int kTaskRows = 16;
 
 void read_row(const Source& source, int row, float* to) {
   with_type(source.dtype, [&](auto value) {
@@ -46,9 +46,9 @@ void quantize(const Source& source, int bits, int group, int threads, Quantized 
   const int tasks = ceil_div(source.rows, kTaskRows);
   Pool(std::min(threads, tasks)).run(tasks, [&](int task, int) {
     // Groups are filled up to whole vectors with zeros, which any group's range includes anyway.
-    const int padded = ceil_div(group, kWidestVector) * kWidestVector;
+    const int padded = round_up(group, kValueAlign);
     std::vector<float> x(size_t(groups) * group), spare(padded);
-    std::vector<uint8_t> codes(x.size() + kWidestVector);
+    std::vector<uint8_t> codes(x.size() + padded - group);
     const Range rows = even_piece(source.rows, tasks, task);
     for (int row = rows.begin; row < rows.end; ++row) {
       read_row(source, row, x.data());

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from firstlight.checkpoint import Config, StoredTensor
 from firstlight.errors import FirstlightError, Problem, Problems, counted
@@ -56,7 +56,7 @@ class Plan:
     def ranks(self) -> Ranks:
         return _ranks(self.settings)
 
-    @property
+    @cached_property
     def lookup(self) -> Lookup | None:
         """How to speculate. Unasked, that is done only where it cannot change a bit."""
         wanted, config = self.settings.speculation, self.settings.speculative_config
