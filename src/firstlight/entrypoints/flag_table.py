@@ -16,6 +16,9 @@ _OURS = (
     "speculation",
     "disable_any_whitespace",
     "max_queued_requests",
+    "request_memory_bytes",
+    "read_timeout",
+    "strict_request_fields",
     "stall_timeout",
 )
 _DIFFERENCES = {

@@ -32,6 +32,12 @@ class Settings:
         None, values.text, "A folder or Hub name to take the tokenizer and chat template from."
     )
     tokenizer_revision: str | None = _option(None, values.text, "The revision of --tokenizer.")
+    download_dir: str | None = _option(
+        None, values.text, "The folder that downloads are cached in. Default: the Hub's own cache."
+    )
+    hf_token: str | None = _option(
+        None, values.hub_token, "An access token for the Hub. Also HF_TOKEN.", secret=True
+    )
     hf_overrides: Mapping[str, Any] | None = _option(
         None, values.json_object, "JSON whose fields replace those of config.json."
     )
@@ -210,6 +216,18 @@ class Settings:
     max_queued_requests: int = _option(
         4096, values.integer(0), "With this many outputs waiting to run, a request gets a 429."
     )
+    request_memory_bytes: int | None = _option(
+        None,
+        values.integer(2**24, 2**50),
+        "What requests in flight may hold together, such as 2G: bodies, images and replies. "
+        "Default: the plan chooses.",
+    )
+    read_timeout: float = _option(
+        30, values.positive, "Seconds that a client may stall while it sends or receives."
+    )
+    strict_request_fields: bool = _option(
+        False, values.boolean, "Refuse a request with an unknown field, which is otherwise logged."
+    )
     stall_timeout: float = _option(
         60, values.positive, "Seconds without progress, while there is work, that fail /health."
     )
@@ -221,6 +239,9 @@ class Settings:
     )
     enable_log_requests: bool = _option(
         False, values.boolean, "Log each request's id, sizes and outcome, but never its text."
+    )
+    disable_log_stats: bool = _option(
+        False, values.boolean, "Leave out the periodic line of throughput, queue and cache."
     )
     uvicorn_log_level: str = _option(
         "warning", values.choice(*_LOG_LEVELS), "At info and below, each HTTP request is logged."

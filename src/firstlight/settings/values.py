@@ -139,6 +139,11 @@ def api_keys(value: Any) -> tuple[str, ...]:
     return keys
 
 
+def hub_token(value: Any) -> str | None:
+    """As in vLLM, True or a bare flag means the token that `hf auth login` stored."""
+    return None if isinstance(value, bool) or value == "" else api_keys(text(value))[0]
+
+
 def origins(value: Any) -> tuple[str, ...]:
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         value = json.loads(value)

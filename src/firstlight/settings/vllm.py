@@ -68,7 +68,6 @@ INERT_OPTIONS: dict[str, Option] = {
     **_inert(_SWITCH, "long prompts are always chunked", "enable_chunked_prefill"),
     **_inert(values.integer(1), "the kernels fix the size of a cache block", "block_size"),
     **_inert(_ANY, "a preempted request is recomputed, not swapped out", "swap_space"),
-    **_inert(_SWITCH, "statistics are at /metrics, not in the log", "disable_log_stats"),
     **_inert(
         _SWITCH, "tool calls are parsed whenever there is a parser", "enable_auto_tool_choice"
     ),
