@@ -18,8 +18,10 @@ from firstlight.formats.lora import (
     adapter_identity,
     read_adapter,
 )
+from firstlight.inputs.templates import Templates, compile_templates, find_templates
+from firstlight.inputs.tokenizer import Tokenizer, read_special_tokens
 from firstlight.planner import Plan
-from firstlight.settings import LoRARequest
+from firstlight.settings import LoRARequest, Settings
 
 _REMEMBERED = 256
 
@@ -48,15 +50,29 @@ def rank_problem(adapter: Adapter, limit: int) -> Problem | None:
     )
 
 
+def adapter_templates(folder: Path, tokenizer: Tokenizer, settings: Settings) -> Templates | None:
+    """Training may change the chat template, and saves it with the adapter."""
+    if settings.chat_template is not None or not (stored := find_templates(folder).by_name):
+        return None
+    tokens = tokenizer.special_tokens | read_special_tokens(folder)
+    return compile_templates(stored, {**tokens, **(settings.default_chat_template_kwargs or {})})
+
+
 class AdapterLibrary:
     """Checks an adapter once for as long as its files stay the same. Any thread may use it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._lock = plan, threading.Lock()
+    def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
+        self._plan, self._tokenizer, self._lock = plan, tokenizer, threading.Lock()
         self._folders: dict[str, Path] = {}
-        self._checked: OrderedDict[bytes, Adapter] = OrderedDict()
+        self._checked: OrderedDict[bytes, tuple[Adapter, Templates | None]] = OrderedDict()
 
     def find(self, request: LoRARequest) -> Adapter:
+        return self._find(request)[0]
+
+    def templates(self, request: LoRARequest) -> Templates | None:
+        return self._find(request)[1]
+
+    def _find(self, request: LoRARequest) -> tuple[Adapter, Templates | None]:
         if not isinstance(request, LoRARequest):
             raise bad_field("lora_request", found=show(request), expected="a LoRARequest")
         if (slots := self._plan.adapter_slots) is None:
@@ -64,20 +80,23 @@ class AdapterLibrary:
             raise bad_field("lora_request", found="no room for adapters", expected="some", fix=fix)
         try:
             with self._lock:
-                adapter = self._read(request.path)
+                adapter, templates = self._read(request.path)
         except FirstlightError as error:
             raise RequestError(error.problems[0], "lora_request") from None
         if problem := rank_problem(adapter, slots.rank):
             raise RequestError(problem, "lora_request")
-        return adapter
+        return adapter, templates
 
-    def _read(self, path: str) -> Adapter:
+    def _read(self, path: str) -> tuple[Adapter, Templates | None]:
         folder = self._folders.get(path) or locate_adapter(path)
         if not os.path.isdir(path):
             self._folders[path] = folder  # the Hub is asked only once
         identity = adapter_identity(folder)
         if identity not in self._checked:
-            self._checked[identity] = read_adapter(folder.absolute(), self._plan.graph)
+            self._checked[identity] = (
+                read_adapter(folder.absolute(), self._plan.graph),
+                adapter_templates(folder, self._tokenizer, self._plan.settings),
+            )
             if len(self._checked) > _REMEMBERED:
                 self._checked.popitem(last=False)
         return self._checked[identity]

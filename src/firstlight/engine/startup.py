@@ -16,10 +16,11 @@ from firstlight.executor.choice import find_job_target, find_target
 from firstlight.hardware import Gpus, Target, is_here
 from firstlight.inputs.chat import ChatTemplate
 from firstlight.inputs.generation import Generation
+from firstlight.inputs.templates import Templates
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Outcome, Plan, StartRefused, Verdict
 from firstlight.planner.remedies import find_remedies
-from firstlight.settings import Settings
+from firstlight.settings import LoRARequest, Settings
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,25 @@ class Startup:
     plan: Plan
     folder: Path
     tokenizer: Tokenizer
-    chat_template: ChatTemplate
-    tool_template: ChatTemplate
+    templates: Templates
     generation: Generation
     eos_token_ids: frozenset[int]
     grammars: Grammars
     adapters: AdapterLibrary
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self.templates.plain
+
+    @property
+    def tool_template(self) -> ChatTemplate:
+        return self.templates.with_tools
+
+    def template_for(self, adapter: LoRARequest | None, with_tools: bool) -> ChatTemplate:
+        """The template that the adapter was trained with, if it has one, or else the model's."""
+        own = None if adapter is None else self.adapters.templates(adapter)
+        templates = own or self.templates
+        return templates.with_tools if with_tools else templates.plain
 
 
 @contextmanager
@@ -92,8 +106,7 @@ def prepare(
     if not verdict.ok:
         raise StartRefused(verdict)
     plan, tokenizer, generation = found.plan, found.tokenizer, found.generation
-    assert found.source and plan and tokenizer and generation
-    assert found.chat_template and found.tool_template
+    assert found.source and plan and tokenizer and generation and found.templates
     announce(verdict)
     # A cluster's nodes fetch their own.
     if is_here(target) and settings.load_format != "dummy":
@@ -104,10 +117,9 @@ def prepare(
         plan,
         found.source.folder,
         tokenizer,
-        found.chat_template,
-        found.tool_template,
+        found.templates,
         generation,
         eos_ids,
         Grammars(tokenizer, vocab, eos_ids, settings.disable_any_whitespace),
-        AdapterLibrary(plan),
+        AdapterLibrary(plan, tokenizer),
     )

@@ -16,8 +16,8 @@ from firstlight.errors import FirstlightError, Problem, Problems, size_text
 from firstlight.formats import read_quantization
 from firstlight.formats.lora import Adapter, read_adapter
 from firstlight.hardware import Target, is_here
-from firstlight.inputs.chat import ChatTemplate, find_template
 from firstlight.inputs.generation import Generation, read_generation
+from firstlight.inputs.templates import Templates, compile_templates, find_templates, given_template
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Outcome, Plan, Planner
 from firstlight.planner.checks import check_target
@@ -36,8 +36,7 @@ class Findings:
     source: Source | None = None
     plan: Plan | None = None
     tokenizer: Tokenizer | None = None
-    chat_template: ChatTemplate | None = None
-    tool_template: ChatTemplate | None = None
+    templates: Templates | None = None
     generation: Generation | None = None
 
     @property
@@ -150,8 +149,9 @@ class Survey:
             )
         variables = json.dumps(settings.default_chat_template_kwargs or {})
         given = (source, tokenizer, settings.chat_template, variables)
-        found.chat_template, found.tool_template = self._once(_templates, *given)
-        if not found.chat_template.exists:
+        found.templates, notes = self._once(_templates, *given)
+        found.notes += notes
+        if not found.templates.plain.exists:
             found.notes.append("The model has no chat template, so it takes only plain prompts.")
 
 
@@ -161,16 +161,10 @@ def _read_config(folder: Path, overrides: str) -> Config:
 
 def _templates(
     source: Source, tokenizer: Tokenizer, override: str | None, defaults: str
-) -> tuple[ChatTemplate, ChatTemplate]:
-    """For conversations without tools, and with them."""
+) -> tuple[Templates, list[str]]:
+    stored = find_templates(source.folder) if override is None else given_template(override)
     variables = tokenizer.special_tokens | json.loads(defaults)
-    plain, with_tools = (
-        find_template(source.folder, tokenizer.config, override, name)
-        for name in ("default", "tool_use")
-    )
-    template = ChatTemplate(plain, variables)
-    template.check()
-    return template, template if with_tools == plain else ChatTemplate(with_tools, variables)
+    return compile_templates(stored.by_name, variables), stored.notes
 
 
 def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -> list[Problem]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from firstlight.checkpoint import Config, read_json, read_text
+from firstlight.checkpoint import read_json, read_text
 from firstlight.checkpoint.config import damaged
 from firstlight.errors import bad_field, refusal, show
 
@@ -22,11 +22,11 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_ALPHABET = _byte_alphabet()
 
 
-def _special_tokens(*configs: Config) -> dict[str, str]:
+def read_special_tokens(folder: Path) -> dict[str, str]:
     """bos_token and its kin, each stored as a string or as an object with a `content`."""
     named = {}
-    for config in configs:
-        for key, value in config.values.items():
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in read_json(folder / name, optional=True).values.items():
             token = value.get("content") if isinstance(value, dict) else value
             if key.endswith("_token") and isinstance(token, str):
                 named[key] = token
@@ -55,8 +55,7 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
         self.config = read_json(folder / "tokenizer_config.json", optional=True)
-        older = read_json(folder / "special_tokens_map.json", optional=True)
-        self.special_tokens = _special_tokens(older, self.config)
+        self.special_tokens = read_special_tokens(folder)
 
     @cached_property
     def size(self) -> int:

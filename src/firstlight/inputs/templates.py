@@ -1,0 +1,72 @@
+"""Finds the chat templates of a model or an adapter, in the order that transformers looks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from firstlight.checkpoint import Config, read_json, read_text
+from firstlight.inputs.chat import ChatTemplate
+
+
+class StoredTemplates(NamedTuple):
+    by_name: dict[str, str]  # empty, or with one named default
+    notes: list[str]
+
+
+class Templates(NamedTuple):
+    """For conversations without tools, and with them."""
+
+    plain: ChatTemplate
+    with_tools: ChatTemplate
+
+
+def _in_config(config: Config) -> dict[str, str]:
+    stored = config.values.get("chat_template") or {}
+    if isinstance(stored, list):
+        stored = {str(e.get("name")): e.get("template") for e in stored if isinstance(e, dict)}
+    named = stored if isinstance(stored, dict) else {"default": stored}
+    if named and not ("default" in named and all(isinstance(t, str) for t in named.values())):
+        raise config.refuse("chat_template", "a template, or a list with one named default")
+    return named
+
+
+def _sources(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each file that may hold templates. A vision model's processor prefers the legacy file."""
+    order = ["chat_template.jinja", "tokenizer_config.json"]
+    order.insert(0 if any(folder.glob("*processor_config.json")) else 2, "chat_template.json")
+    for name in order:
+        if name.endswith(".json"):
+            yield name, _in_config(read_json(folder / name, optional=True))
+        elif (folder / name).exists():
+            yield name, {"default": read_text(folder / name)}
+
+
+def find_templates(folder: Path) -> StoredTemplates:
+    sources = [(name, templates) for name, templates in _sources(folder) if templates]
+    if not sources:
+        return StoredTemplates({}, [])
+    (taken, templates), *others = sources
+    notes = [
+        f"The chat template is that of {folder / taken}. The one in {name} differs, and is unused."
+        for name, other in others
+        if other["default"].strip() != templates["default"].strip()
+    ]
+    named = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    return StoredTemplates(templates | {path.stem: read_text(path) for path in named}, notes)
+
+
+def given_template(value: str) -> StoredTemplates:
+    """--chat-template takes a file, or the template itself."""
+    is_text = "{" in value and not os.path.exists(value)
+    return StoredTemplates({"default": value if is_text else read_text(Path(value))}, [])
+
+
+def compile_templates(by_name: Mapping[str, str], variables: Mapping[str, Any]) -> Templates:
+    plain = ChatTemplate(by_name.get("default"), variables)
+    plain.check()
+    with_tools = by_name.get("tool_use", plain.source)
+    is_same = with_tools == plain.source
+    return Templates(plain, plain if is_same else ChatTemplate(with_tools, variables))
