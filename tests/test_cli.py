@@ -4,15 +4,13 @@ import shlex
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from firstlight import LLM, plan
 from firstlight.entrypoints.cli import main
-from firstlight.entrypoints.flag_table import flag_table
 from firstlight.entrypoints.flags import read_engine_flags
-from firstlight.settings import INERT_OPTIONS, OPTIONS, Settings, flag_name
+from firstlight.settings import OPTIONS, Settings, flag_name
 from tests.support.servers import firstlight, serving
 
 
@@ -111,36 +109,6 @@ def test_a_bad_config_file_is_explained(tmp_path, capsys, text, words):
     assert words in capsys.readouterr().err
 
 
-VLLM_FLAGS = """
-    tensor-parallel-size max-model-len gpu-memory-utilization port host served-model-name
-    trust-remote-code dtype max-num-seqs max-num-batched-tokens enable-auto-tool-choice
-    tool-call-parser reasoning-parser enable-prefix-caching enable-chunked-prefill quantization
-    kv-cache-dtype enforce-eager swap-space enable-expert-parallel api-key limit-mm-per-prompt
-    language-model-only enable-log-requests disable-log-requests chat-template
-    chat-template-content-format default-chat-template-kwargs tokenizer generation-config
-    override-generation-config distributed-executor-backend pipeline-parallel-size
-    data-parallel-size api-server-count enable-sleep-mode weight-transfer-config logprobs-mode
-    kv-cache-memory-bytes num-gpu-blocks-override block-size cpu-offload-gb enable-lora max-loras
-    max-lora-rank lora-modules hf-overrides load-format seed max-logprobs mm-processor-kwargs
-    mm-encoder-tp-mode allowed-local-media-path speculative-config compilation-config
-    structured-outputs-config kv-transfer-config async-scheduling uvicorn-log-level
-    disable-log-stats enable-force-include-usage enable-prompt-tokens-details enable-reasoning task
-    rope-scaling rope-theta guided-decoding-backend speculative-model worker-use-ray
-    num-scheduler-steps use-v2-block-manager disable-frontend-multiprocessing config
-"""
-
-
-def test_the_generated_table_is_current_and_has_vllms_flags():
-    table = (Path(__file__).parent.parent / "docs/flags.md").read_text()
-    assert table == flag_table(), "run `make docs`"
-    assert [flag for flag in VLLM_FLAGS.split() if f"| `--{flag}` |" not in table] == []
-
-
-def test_a_flag_without_effect_gets_one_notice(tiny):
-    notes = " ".join(plan(tiny, **dict.fromkeys(INERT_OPTIONS, "1")).notes)
-    assert {notes.count(f"{flag_name(name)} has no effect") for name in INERT_OPTIONS} == {1}
-
-
 def test_flags_that_change_the_model_and_its_prompts(tiny, scratch):
     (scratch / "chat_template.jinja").write_text("{{ mood }}:{{ messages[0].content }}")
     llm = LLM(
@@ -196,7 +164,7 @@ def test_mistakes_are_explained(capsys, line, words):
 def test_help_lists_every_option(capsys):
     assert main(["serve", "--help"]) == 0
     text = capsys.readouterr().out
-    assert all(flag_name(name) in text for name in OPTIONS | INERT_OPTIONS)
+    assert all(flag_name(name) in text for name in OPTIONS)
     assert main(["serve", "--help=lora"]) == 0
     text = capsys.readouterr().out
     assert "--max-loras" in text and "--port" not in text

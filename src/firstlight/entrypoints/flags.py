@@ -14,7 +14,7 @@ from typing import Any
 from firstlight.checkpoint.config import parse_object
 from firstlight.errors import refusal, show
 from firstlight.settings import EVERY_OPTION, flag_name, values
-from firstlight.settings.option import Option
+from firstlight.settings.option import Option, opposites
 
 logger = logging.getLogger("firstlight")
 
@@ -24,11 +24,52 @@ _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dpn": "--data-parallel-rank",
+    "-dpr": "--data-parallel-start-rank",
+    "-dpl": "--data-parallel-size-local",
+    "-dpa": "--data-parallel-address",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpb": "--data-parallel-backend",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpe": "--data-parallel-external-lb",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
     "-ep": "--enable-expert-parallel",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
     "-O": "--optimization-level",
     "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
+    "-ac": "--attention-config",
+    "-dc": "--diffusion-config",
+    "-asc": "--api-server-count",
 }
-_SEVERAL = (values.texts, values.api_keys, values.named_paths)
+# The options of version 0.1. A prefix that named one of them then still does.
+_FIRST_OPTIONS = """
+    allowed_local_media_path allowed_media_domains allowed_origins api_key api_server_count
+    async_scheduling attention_backend backend block_size chat_template chat_template_content_format
+    compilation_config convert cpu_isa cpu_offload_gb cpu_threads data_parallel_size
+    default_chat_template_kwargs disable_any_whitespace disable_cascade_attn
+    disable_custom_all_reduce disable_frontend_multiprocessing disable_log_requests
+    disable_log_stats disable_uvicorn_access_log distributed_executor_backend dtype
+    enable_auto_tool_choice enable_chunked_prefill enable_expert_parallel enable_force_include_usage
+    enable_log_requests enable_lora enable_prefix_caching enable_prompt_tokens_details
+    enable_reasoning enable_sleep_mode enforce_eager generation_config gpu_memory_utilization
+    guided_decoding_backend guided_decoding_disable_any_whitespace hf_overrides host kv_cache_dtype
+    kv_cache_memory_bytes kv_transfer_config language_model_only limit_mm_per_prompt load_format
+    logprobs_mode lora_modules max_cpu_loras max_logprobs max_lora_rank max_loras max_model_len
+    max_num_batched_tokens max_num_seqs max_queued_requests max_seq_len_to_capture
+    mm_encoder_tp_mode mm_processor_cache_gb mm_processor_kwargs model model_impl
+    num_gpu_blocks_override num_scheduler_steps optimization_level override_generation_config
+    pipeline_parallel_size port quantization quantize_activations reasoning_parser revision
+    rope_scaling rope_theta runner seed served_model_name shutdown_timeout skip_tokenizer_init
+    speculation speculative_config speculative_model stall_timeout structured_outputs_config
+    swap_space task tensor_parallel_size tokenizer tokenizer_mode tokenizer_revision
+    tool_call_parser trust_remote_code trust_request_chat_template use_v2_block_manager
+    uvicorn_log_level weight_transfer_config worker_use_ray
+""".split()  # noqa: SIM905
+_SEVERAL = (values.texts, values.api_keys, values.named_paths, values.several)
 _MAX_DOTS = 32
 OPTIONS_VARIABLE = "FIRSTLIGHT_OPTIONS"
 
@@ -40,12 +81,15 @@ def is_flag(word: str) -> bool:
 def _resolve(name: str, known: Collection[str]) -> str:
     """Takes an unambiguous prefix for the whole name."""
     matches = [other for other in known if other.startswith(name)]
+    matches = [m for m in matches if m in _FIRST_OPTIONS or m not in EVERY_OPTION] or matches
     return matches[0] if name not in known and len(matches) == 1 else name
 
 
 def _option_named(typed: str, options: Mapping[str, Option]) -> tuple[str, bool]:
-    """The option that was meant, and whether it is a switch in its --no- form."""
+    """The option that was meant, and whether it is a switch that is being turned off."""
     typed = typed.replace("-", "_")
+    if typed not in options and (switch := opposites(options).get(typed)):
+        return switch, True
     name, negated = _resolve(typed, options), _resolve(typed.removeprefix("no_"), options)
     is_switch = negated in options and options[negated].read is values.boolean
     return (negated, True) if name not in options and is_switch else (name, False)
@@ -112,7 +156,7 @@ def read_flags(
             taken: list[str] = []
             while rest and not is_flag(rest[-1]) and (read in _SEVERAL or not taken):
                 taken.append(rest.pop())
-            value = taken if len(taken) > 1 else "".join(taken)
+            value = taken if len(taken) > 1 else next(iter(taken), values.NO_VALUE)
         if keys:
             given[name] = _with_key(_as_json(given.get(name)), keys, value)
         else:
@@ -152,11 +196,16 @@ def inherited_options() -> dict[str, Any]:
 
 
 def from_environment() -> dict[str, Any]:
-    """The options that vLLM's variables stand for. Flags win over them."""
-    given = inherited_options()
-    if key := os.environ.get("VLLM_API_KEY"):
+    """Flags win over these."""
+    return inherited_options() | from_variables(os.environ)
+
+
+def from_variables(variables: Mapping[str, str]) -> dict[str, Any]:
+    """The options that vLLM's variables stand for."""
+    given = {}
+    if key := variables.get("VLLM_API_KEY"):
         given["api_key"] = key
-    if (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")) not in ("", "0"):
+    if (gib := variables.get("VLLM_CPU_KVCACHE_SPACE", "")) not in ("", "0"):
         given["kv_cache_memory_bytes"] = f"{gib}G"
     return given
 
@@ -174,4 +223,5 @@ def describe_flags(options: Iterable[tuple[str, Option]], defaults: object = Non
 
 def default_note(default: object) -> str:
     is_unset = default is None or default is False or default in ("", ())
-    return "" if is_unset else f" Default: {str(default).lower()}."
+    text = " ".join(default) if isinstance(default, tuple) else str(default).lower()
+    return "" if is_unset else f" Default: {text}."

@@ -10,7 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from firstlight.entrypoints import shell
-from firstlight.entrypoints.flags import is_flag, read_engine_flags
+from firstlight.entrypoints.flags import from_variables, is_flag, read_engine_flags
 from firstlight.errors import listing, show
 from firstlight.settings import EVERY_OPTION, flag_name
 
@@ -21,7 +21,13 @@ _SERVER = re.compile(
 )
 _TRAINER_MODELS = ("model", "model_name_or_path", "model_id_or_path")
 _TRAINER_SPELLINGS = {"max_model_length": "max_model_len"}
-_READ_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NPROC_PER_NODE", "NNODES")
+_READ_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "NPROC_PER_NODE",
+    "NNODES",
+    "VLLM_API_KEY",
+    "VLLM_CPU_KVCACHE_SPACE",
+)
 
 
 @dataclass
@@ -52,6 +58,7 @@ def read_command(text: str) -> Pasted:
         expected = "`firstlight serve`, `vllm serve`, vLLM's api_server, or --vllm_* flags"
         raise shell.unreadable(show(text), expected, "Paste one of those, or name only the model.")
     variables = {m[1]: m[2] for m in map(shell.ASSIGNMENT.fullmatch, words[:first]) if m}
+    pasted.given = from_variables(variables) | pasted.given
     pasted.gpus = _count_gpus(variables, pasted)
     if unread := [
         name

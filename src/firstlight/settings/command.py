@@ -17,9 +17,9 @@ _DEFAULTS = Settings()
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return flag_name(name if value else f"no_{name}")
-    if OPTIONS[name].secret:
-        return f'{flag_name(name)} "$VLLM_API_KEY"'  # commands end up in logs
-    if isinstance(value, Mapping) or OPTIONS[name].read is values.origins:
+    if variable := OPTIONS[name].secret:
+        return f'{flag_name(name)} "${variable}"'  # commands end up in logs
+    if isinstance(value, Mapping) or OPTIONS[name].read is values.json_texts:
         value = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
     words = [str(item) for item in (value if isinstance(value, tuple) else [value])]
     joint = "=" if words[0].startswith("-") else " "

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
-from firstlight.errors import Problem, Problems, show
+from firstlight.errors import Problem, Problems
 from firstlight.settings import values
 from firstlight.settings.option import Option, Spell, salvage_options
 from firstlight.settings.speculation import read_config
@@ -14,19 +16,28 @@ from firstlight.settings.vllm import INERT_OPTIONS, REFUSED_OPTIONS, RENAMED_OPT
 
 MAX_RANKS = 1024
 MAX_LORA_RANK = 1024
+_IMPLIED = "Leave it out to use the parser that the chat template implies, or name one of those."
 _TOOL_PARSERS = ("hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml")
+_SAFETENSORS_LOADERS = ("safetensors", "hf", "fastsafetensors", "instanttensor", "runai_streamer")
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 
-def _option(default: Any, read: values.Reader, help: str, *, secret: bool = False) -> Any:
-    return field(default=default, repr=not secret, metadata={"option": Option(read, help, secret)})
+def _option(default: Any, read: values.Reader, help: str, **more: Any) -> Any:
+    option = Option(read, help, **more)
+    return field(default=default, repr=not option.secret, metadata={"option": option})
+
+
+# For a limit or a guard.
+_protection = partial(_option, essential=True)
 
 
 @dataclass(frozen=True)
 class Settings:
     """None means that the user left the choice to the planner."""
 
-    model: str = _option("", values.text, "A folder, or a model's name on the Hugging Face Hub.")
+    model: str = _option(
+        "", values.text, "A folder, or a model's name on the Hugging Face Hub.", essential=True
+    )
     revision: str | None = _option(None, values.text, "The Hub branch, tag or commit to use.")
     tokenizer: str | None = _option(
         None, values.text, "A folder or Hub name to take the tokenizer and chat template from."
@@ -35,16 +46,17 @@ class Settings:
     download_dir: str | None = _option(
         None, values.text, "The folder that downloads are cached in. Default: the Hub's own cache."
     )
-    hf_token: str | None = _option(
-        None, values.hub_token, "An access token for the Hub. Also HF_TOKEN.", secret=True
+    hf_token: str | None = _protection(
+        None, values.hub_token, "An access token for the Hub. Also HF_TOKEN.", secret="HF_TOKEN"
     )
     hf_overrides: Mapping[str, Any] | None = _option(
         None, values.json_object, "JSON whose fields replace those of config.json."
     )
     load_format: str = _option(
         "auto",
-        values.choice("auto", "dummy", safetensors="auto"),
-        "auto, safetensors, or dummy for random weights.",
+        values.choice("auto", "dummy", **dict.fromkeys(_SAFETENSORS_LOADERS, "auto")),
+        "auto, or dummy for random weights. vLLM's loaders of safetensors all mean auto.",
+        fix="Leave it out, and name a copy of the model in Hugging Face's safetensors format.",
     )
     tensor_parallel_size: int = _option(
         1, values.integer(1, MAX_RANKS), "How many ranks share each layer. Also -tp."
@@ -71,6 +83,7 @@ class Settings:
         values.quantization,
         "int8, int4 or fp8 quantises a 16-bit checkpoint as it loads. A stored format needs no "
         "flag, but vLLM's names for it are accepted. Also -q.",
+        fix="Leave it out for a checkpoint that is stored quantised, or use int8, int4 or fp8.",
     )
     quantize_activations: bool = _option(
         True, values.boolean, "Round activations to integers for integer weights, which is faster."
@@ -79,6 +92,7 @@ class Settings:
         "auto",
         values.choice("auto", "bfloat16", "float16", "fp8", fp8_e4m3="fp8"),
         "How the cache is stored: bfloat16, float16, fp8 (fp8_e4m3), or auto to follow --dtype.",
+        fix="Use fp8 for the smallest cache, or leave it out.",
     )
     max_model_len: int | None = _option(
         None,
@@ -115,17 +129,17 @@ class Settings:
         None, read_config, 'Tunes that, as {"method": "ngram", "num_speculative_tokens": 5}.'
     )
     enforce_eager: bool = _option(False, values.boolean, "On a GPU, capture no CUDA graphs.")
-    language_model_only: bool = _option(False, values.boolean, "Leave a vision tower out.")
-    limit_mm_per_prompt: Mapping[str, int] | None = _option(
+    language_model_only: bool = _protection(False, values.boolean, "Leave a vision tower out.")
+    limit_mm_per_prompt: Mapping[str, int] | None = _protection(
         None, values.media_limits, 'The most media in a prompt. {"image": 0} leaves a tower out.'
     )
     mm_processor_kwargs: Mapping[str, Any] | None = _option(
         None, values.json_object, 'How pictures are scaled, such as {"max_pixels": 1000000}.'
     )
-    allowed_local_media_path: str | None = _option(
+    allowed_local_media_path: str | None = _protection(
         None, values.text, "A folder whose pictures requests may name by file: URL."
     )
-    allowed_media_domains: tuple[str, ...] = _option(
+    allowed_media_domains: tuple[str, ...] = _protection(
         (), values.texts, "The only hosts that pictures are fetched from. Default: public ones."
     )
     backend: str = _option(
@@ -158,8 +172,9 @@ class Settings:
     )
     generation_config: str = _option(
         "auto",
-        values.choice("auto", "vllm"),
-        "auto takes sampling defaults from the model's generation_config.json; vllm does not.",
+        values.generation_config,
+        "auto takes sampling defaults from the model's generation_config.json, a folder from the "
+        "one in it, and vllm from neither.",
     )
     override_generation_config: Mapping[str, Any] | None = _option(
         None, values.json_object, 'Sampling defaults above the model\'s, as {"temperature": 0.5}.'
@@ -167,21 +182,36 @@ class Settings:
     chat_template: str | None = _option(
         None, values.text, "A Jinja chat template, or its file, in place of the model's own."
     )
+    chat_template_content_format: str = _option(
+        "auto",
+        values.choice("auto", "openai", string="auto"),
+        "openai gives the template each message's content as a list of parts. auto and string give "
+        "it text, unless the template or an image needs parts.",
+    )
     default_chat_template_kwargs: Mapping[str, Any] | None = _option(
         None, values.json_object, "The template's variables, where a request does not set them."
     )
-    trust_request_chat_template: bool = _option(
+    trust_request_chat_template: bool = _protection(
         False, values.boolean, "Let a request bring its own template. Only for trusted clients."
+    )
+    response_role: str = _option("assistant", values.text, "The role that replies bear.")
+    reasoning_effort_map: Mapping[str, str] | None = _option(
+        None, values.text_map, 'Rewrites a request\'s reasoning_effort, as {"medium": "low"}.'
+    )
+    exclude_tools_when_tool_choice_none: bool = _option(
+        False, values.boolean, 'Leave tools out of the prompt when tool_choice is "none".'
     )
     tool_call_parser: str | None = _option(
         None,
-        values.choice(*_TOOL_PARSERS, "none"),
+        values.choice(*_TOOL_PARSERS, "none", qwen3_json="hermes", llama4_json="llama3_json"),
         f"{', '.join(_TOOL_PARSERS)} or none. Default: the one that the chat template implies.",
+        fix=_IMPLIED,
     )
     reasoning_parser: str | None = _option(
         None,
         values.choice("qwen3", "deepseek_r1", "none"),
         "qwen3, deepseek_r1 or none. Default: the one that the chat template implies.",
+        fix=_IMPLIED,
     )
     disable_any_whitespace: bool = _option(
         False,
@@ -205,27 +235,38 @@ class Settings:
     served_model_name: tuple[str, ...] = _option(
         (), values.texts, "The names that requests may give as their model. Default: MODEL."
     )
-    host: str = _option("127.0.0.1", values.text, "The address to listen on.")
+    host: str = _protection("127.0.0.1", values.text, "The address to listen on.")
     port: int = _option(8000, values.integer(0, 65535), "The port; 0 takes any free one.")
-    api_key: tuple[str, ...] = _option(
-        (), values.api_keys, "Requests must bear one of these. Also VLLM_API_KEY.", secret=True
+    api_key: tuple[str, ...] = _protection(
+        (),
+        values.api_keys,
+        "Requests must bear one of these. Also VLLM_API_KEY.",
+        secret="VLLM_API_KEY",
     )
-    allowed_origins: tuple[str, ...] = _option(
-        (), values.origins, 'The web pages that may call the server, such as ["*"].'
+    allowed_origins: tuple[str, ...] = _protection(
+        (), values.json_texts, 'The web pages that may call the server, such as ["*"].'
     )
-    max_queued_requests: int = _option(
+    allowed_methods: tuple[str, ...] = _protection(
+        ("*",), values.json_texts, 'The HTTP methods that those pages may use, such as ["POST"].'
+    )
+    allowed_headers: tuple[str, ...] = _protection(
+        ("*",), values.json_texts, "The headers that those pages may send."
+    )
+    allow_credentials: bool = _option(False, values.boolean, "Let those pages send cookies.")
+    disable_fastapi_docs: bool = _protection(False, values.boolean, "Do not serve /openapi.json.")
+    max_queued_requests: int = _protection(
         4096, values.integer(0), "With this many outputs waiting to run, a request gets a 429."
     )
-    request_memory_bytes: int | None = _option(
+    request_memory_bytes: int | None = _protection(
         None,
         values.integer(2**24, 2**50),
         "What requests in flight may hold together, such as 2G: bodies, images and replies. "
         "Default: the plan chooses.",
     )
-    read_timeout: float = _option(
+    read_timeout: float = _protection(
         30, values.positive, "Seconds that a client may stall while it sends or receives."
     )
-    strict_request_fields: bool = _option(
+    strict_request_fields: bool = _protection(
         False, values.boolean, "Refuse a request with an unknown field, which is otherwise logged."
     )
     stall_timeout: float = _option(
@@ -237,6 +278,11 @@ class Settings:
     enable_force_include_usage: bool = _option(
         False, values.boolean, "Put usage in every chunk of every stream."
     )
+    return_tokens_as_token_ids: bool = _option(
+        False,
+        values.boolean,
+        "In logprobs, write a token as token_id:N, unless a request says not.",
+    )
     enable_log_requests: bool = _option(
         False, values.boolean, "Log each request's id, sizes and outcome, but never its text."
     )
@@ -245,6 +291,9 @@ class Settings:
     )
     uvicorn_log_level: str = _option(
         "warning", values.choice(*_LOG_LEVELS), "At info and below, each HTTP request is logged."
+    )
+    disable_uvicorn_access_log: bool = _option(
+        False, values.boolean, "Log no HTTP request, whatever that level."
     )
 
     # The inert options that were given, for the plan to mention.
@@ -271,23 +320,12 @@ class Settings:
     @classmethod
     def salvage(cls, given: Mapping[str, Any], spell: Spell = str) -> tuple[Settings, Problems]:
         """Keeps what can be read, so that the plan's other checks can still be made."""
-        accepted, problems = salvage_options(given, EVERY_OPTION, spell)
-        for name in [name for name in accepted if name in RENAMED_OPTIONS]:
-            meant, more = salvage_options(
-                RENAMED_OPTIONS[name].means(accepted[name]), OPTIONS, spell
-            )
-            problems.extend(more)
-            for new, value in meant.items():
-                both = isinstance(value, dict) and new in accepted
-                accepted[new] = value | accepted[new] if both else accepted.get(new, value)
+        given = _under_own_names({n: v for n, v in given.items() if not _is_left_open(n, v)})
+        accepted, found = salvage_options(given, EVERY_OPTION, spell)
+        problems = Problems(_sparing(given, found))
         for name in [name for name in accepted if name in REFUSED_OPTIONS]:
-            option = REFUSED_OPTIONS[name]
-            if str(accepted[name]) not in option.harmless:
-                what, found = f"Firstlight does not support {spell(name)}", show(accepted.pop(name))
-                expected = " or ".join(option.harmless) or "no such option"
-                problems.extend(
-                    [Problem("unsupported-option", what, found, expected, option.help, {})]
-                )
+            if not REFUSED_OPTIONS[name].allows(accepted[name]):
+                problems.extend([REFUSED_OPTIONS[name].problem(name, accepted.pop(name), spell)])
         if given.get("model") is None:
             problems.add(
                 "no-model",
@@ -299,7 +337,7 @@ class Settings:
         settings = cls(
             **{name: value for name, value in accepted.items() if name in OPTIONS},
             ignored=tuple(name for name in accepted if name in INERT_OPTIONS),
-            rejected=tuple(n for n in given if n not in accepted and given[n] is not None),
+            rejected=tuple(name for name in given if name not in accepted),
         )
         return settings, problems
 
@@ -315,6 +353,34 @@ class Settings:
             n: getattr(Settings, n) if v is None else v for n, v in changes.items() if n in OPTIONS
         }
         return replace(self, **new)
+
+
+def _is_left_open(name: str, value: Any) -> bool:
+    if name not in EVERY_OPTION:
+        return False
+    return value is None or (values.is_unset(value) and getattr(Settings, name, None) is None)
+
+
+def _under_own_names(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds what renamed options mean. An option's own name wins, field by field in an object."""
+    whole = dict(given)
+    for old in (name for name in given if name in RENAMED_OPTIONS):
+        option = RENAMED_OPTIONS[old]
+        with contextlib.suppress(ValueError):  # it is reported when the whole is read
+            for name, value in option.means(option.read(given[old])).items():
+                if isinstance(value, dict) and name in whole:
+                    whole[name] = value | values.json_object(whole[name])
+                whole.setdefault(name, value)
+    return whole
+
+
+def _sparing(given: Iterable[str], problems: Iterable[Problem]) -> Iterator[Problem]:
+    """A typo's value may go only to an option that works, and that has no value yet."""
+    taken = {*given, *RENAMED_OPTIONS, *REFUSED_OPTIONS}
+    for problem in problems:
+        meant = set(problem.changes or ())
+        yield replace(problem, changes=None) if meant & taken else problem
+        taken |= meant
 
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Settings) if f.metadata}

@@ -30,6 +30,10 @@ class Lookup(NamedTuple):
         return cls(**given)
 
 
+def field_reader(key: str) -> values.Reader:
+    return values.integer(1, Lookup().sequences if key == "disable_by_batch_size" else _MOST)
+
+
 def read_config(value: Any) -> dict[str, Any]:
     config = {key: own for key, own in values.json_object(value).items() if own is not None}
     names = [config[key] for key in ("method", "model") if key in config]
@@ -38,9 +42,8 @@ def read_config(value: Any) -> dict[str, Any]:
     if not config.keys() <= {"method", "model", *_FIELDS}:
         raise ValueError(f"an object with only method, {', '.join(_FIELDS)}")
     for key in config.keys() & _FIELDS.keys():
-        most = Lookup().sequences if key == "disable_by_batch_size" else _MOST
         try:
-            config[key] = values.integer(1, most)(config[key])
+            config[key] = field_reader(key)(config[key])
         except ValueError as error:
             raise ValueError(f"{error} as {key}") from None
     if (lookup := Lookup.of(config)).shortest > lookup.longest:

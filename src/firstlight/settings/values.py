@@ -19,6 +19,18 @@ Reader = Callable[[Any], Any]
 _SUFFIXED = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgtKMGT])", re.ASCII)
 
 
+class _NoValue(str):
+    """The text of a flag that was given with no value, as opposed to an empty one."""
+
+
+NO_VALUE = _NoValue()
+
+
+def is_unset(value: Any) -> bool:
+    """vLLM reads None and empty text as no choice, and scripts pass them for an unset variable."""
+    return type(value) is str and value in ("", "None")
+
+
 def integer(low: int, high: int = 2**31 - 1) -> Reader:
     """As in vLLM, a lower-case suffix is decimal (32k) and an upper-case one binary (32K)."""
 
@@ -29,12 +41,12 @@ def integer(low: int, high: int = 2**31 - 1) -> Reader:
                 value = int(Decimal(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
             elif re.fullmatch(r"-?\d[\d_]{0,30}", value, re.ASCII):
                 value = int(value.replace("_", ""))
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, Integral)
-            or not low <= int(value) <= high
-        ):
-            raise ValueError(f"a whole number from {low:,} to {high:,}")
+        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if not is_whole or not low <= int(value) <= high:
+            # A limit that is only the type's is mentioned to those who pass it.
+            if high < 2**31 - 1 or (is_whole and (int(value) > high or low < -1)):
+                raise ValueError(f"a whole number from {low:,} to {high:,}")
+            raise ValueError("a whole number" + f", at least {low:,}" * (low >= -1))
         return int(value)
 
     return read
@@ -57,7 +69,7 @@ def json_object(value: Any) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
-        raise ValueError("a JSON object")
+        raise ValueError("""a JSON object, such as '{"name": 1}' with its quotes""")
     return parsed
 
 
@@ -88,7 +100,7 @@ def share(value: Any) -> float:
     with contextlib.suppress(ValueError):
         if (number := positive(value)) <= 1:
             return number
-    raise ValueError("a number above 0 and at most 1")
+    raise ValueError("a share above 0 and at most 1, such as 0.9")
 
 
 def positive(value: Any) -> float:
@@ -105,6 +117,11 @@ def anything(value: Any) -> Any:
     return value
 
 
+def several(value: Any) -> Any:
+    """Anything, from any number of words."""
+    return value
+
+
 def boolean(value: Any) -> bool:
     word = str(value).lower()
     if word not in ("true", "false", "1", "0"):
@@ -116,7 +133,7 @@ def text(value: Any) -> str:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError("some text")
+        raise ValueError("a value" if value == "" else "text")
     return value
 
 
@@ -144,10 +161,28 @@ def hub_token(value: Any) -> str | None:
     return None if isinstance(value, bool) or value == "" else api_keys(text(value))[0]
 
 
-def origins(value: Any) -> tuple[str, ...]:
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        value = json.loads(value)
+def json_texts(value: Any) -> tuple[str, ...]:
+    """Plain words, or a JSON list of them, as vLLM takes origins, methods and headers."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", '"'):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError("""a JSON list, such as '["a", "b"]' with its quotes""") from None
     return texts(value)
+
+
+def text_map(value: Any) -> dict[str, str]:
+    mapping = json_object(value)
+    if not all(isinstance(own, str) for own in mapping.values()):
+        raise ValueError('a JSON object whose values are text, such as {"medium": "low"}')
+    return mapping
+
+
+def generation_config(value: Any) -> str:
+    word = text(value)
+    if word not in ("auto", "vllm") and not os.path.isfile(f"{word}/generation_config.json"):
+        raise ValueError("auto, vllm, or a folder that holds a generation_config.json")
+    return word
 
 
 class NamedPath(NamedTuple):
@@ -189,6 +224,8 @@ def choice(*words: str, **synonyms: str) -> Reader:
 def quantization(value: Any) -> str:
     at_load = ("int8", "int4", "fp8")
     stored = ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors")
+    if isinstance(value, str):
+        value = {"auto_awq": "awq", "auto_gptq": "gptq"}.get(value, value)
     if value not in at_load + stored:
         names = f"{', '.join(at_load)} to quantise at load, or a stored format: {', '.join(stored)}"
         raise ValueError(names)
