@@ -2,7 +2,16 @@
 
 from firstlight.checkpoint.config import Config, read_json, read_text
 from firstlight.checkpoint.headers import read_headers
+from firstlight.checkpoint.hub import HubAccess
 from firstlight.checkpoint.source import locate
 from firstlight.checkpoint.tensors import StoredTensor
 
-__all__ = ["Config", "StoredTensor", "locate", "read_headers", "read_json", "read_text"]
+__all__ = [
+    "Config",
+    "HubAccess",
+    "StoredTensor",
+    "locate",
+    "read_headers",
+    "read_json",
+    "read_text",
+]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -15,6 +17,7 @@ from firstlight.errors import FirstlightError, Problems, listing, refusal, show
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 _MAX_AXES = 16
 _OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
 
@@ -102,38 +105,55 @@ def read_file_header(path: Path) -> list[StoredTensor]:
     return _parse(path, _local_opening(path))
 
 
-def _read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's file, if the weights are shards with an index."""
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return {}
-    index = config.read_json(folder / INDEX_FILE)
+class WeightFiles(NamedTuple):
+    names: list[str]  # those that should hold the weights, whether or not they are there
+    unused: list[str]  # other safetensors files; or if there are no `names`, weights of any kind
+    index: config.Config | None = None
+
+
+def _places(index: config.Config) -> Mapping[str, str]:
+    """Each tensor's file."""
     places = index.section("weight_map").values
     if set(map(type, places.values())) != {str} or not all(
         name.isprintable() and Path(name).name == name and len(name.encode()) < 256
         for name in set(places.values())
     ):
         raise index.refuse("weight_map", "a map from tensors to files in the same folder")
-    return dict(places)
+    return places
 
 
-def _files(folder: Path, index: Mapping[str, str]) -> list[str]:
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
-    return sorted(set(index.values()) or (path.name for path in folder.glob("*.safetensors")))
+def _list_folder(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise config.unreadable(folder, error) from None
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights, whether or not they are there."""
-    return _files(folder, _read_index(folder))
+def find_weights(folder: Path, files: Iterable[str] | None = None) -> WeightFiles:
+    """Chooses among `files`, or the folder's, as transformers does, and failing that as vLLM."""
+    every = _list_folder(folder) if files is None else files
+    # macOS leaves a hidden twin beside each file that it copies.
+    files = sorted(name for name in every if "/" not in name and not name.startswith("."))
+    found = [name for name in files if name.endswith(".safetensors") and name != ADAPTER_FILE]
+    named, index = None, None
+    with contextlib.suppress(FirstlightError):  # whoever needs the config reports it
+        named = config.read_json(folder / "config.json").values.get("transformers_weights")
+    taken = next((name for name in (named, SINGLE_FILE, INDEX_FILE) if name in files), "")
+    if taken.endswith(".json"):
+        index = config.read_json(folder / taken)
+        names = sorted(set(_places(index).values()))
+    elif taken:
+        names = [taken]
+    else:  # Mistral's releases hold the same weights twice, once under names of their own
+        names = [name for name in found if not name.startswith("consolidated")] or found
+    others = found or [name for name in files if name.endswith(_OTHER_WEIGHTS)]
+    return WeightFiles(names, sorted(set(others) - set(names)), index)
 
 
 def has_weights(folder: Path) -> bool:
     """In any format, or at least an index of them."""
     suffixes = (".safetensors", ".index.json", *_OTHER_WEIGHTS)
-    try:
-        return any(path.name.endswith(suffixes) for path in folder.iterdir())
-    except OSError as error:
-        raise config.unreadable(folder, error) from None
+    return any(name.endswith(suffixes) for name in _list_folder(folder))
 
 
 def no_weights(place: Path | str, others: list[str], expected: str = "") -> FirstlightError:
@@ -149,18 +169,16 @@ def no_weights(place: Path | str, others: list[str], expected: str = "") -> Firs
 
 
 def read_headers(
-    folder: Path, remote: Mapping[str, Opening] | None = None
+    folder: Path, weights: WeightFiles | None = None, remote: Mapping[str, Opening] | None = None
 ) -> dict[str, StoredTensor]:
     """`remote` has the openings of the files that are not in the folder yet."""
-    index, remote = _read_index(folder), remote or {}
-    names = sorted({*_files(folder, index), *remote})
-    if not names:
-        others = (path.name for path in folder.iterdir() if path.suffix in _OTHER_WEIGHTS)
-        raise no_weights(folder, sorted(others))
+    weights, remote = weights or find_weights(folder), remote or {}
+    if not weights.names:
+        raise no_weights(folder, weights.unused)
     problems = Problems()
     tensors: dict[str, StoredTensor] = {}
     places: dict[str, str] = {}
-    for name in names:
+    for name in weights.names:
         with problems.gather():
             path = folder / name
             own = {t.name: t for t in _parse(path, remote.get(name) or _local_opening(path))}
@@ -175,11 +193,11 @@ def read_headers(
             tensors |= own
             places |= dict.fromkeys(own, name)
     problems.raise_any()
-    if not index.items() <= places.items():
+    if weights.index and not (index := _places(weights.index)).items() <= places.items():
         astray = [name for name, file in index.items() if places.get(name) != file]
         raise refusal(
             "index-mismatch",
-            f"{folder / INDEX_FILE} does not describe the shards",
+            f"{weights.index.path} does not describe the shards",
             found=listing((f"{show(n)} in {places.get(n, 'no shard')}" for n in astray), 2),
             expected=listing((f"{show(n)} in {index[n]}" for n in astray), 2),
             fix="Take the index and every shard from one save. If the shards are right, delete "

@@ -1,17 +1,47 @@
-"""The Hugging Face Hub: whole files through its client, and headers by range request."""
+"""A repository on the Hugging Face Hub, reached through huggingface_hub."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from firstlight.checkpoint.headers import SINGLE_FILE, Opening, no_weights, read_opening
-from firstlight.errors import FirstlightError, Problems, refusal, show, suggestion
+from firstlight.checkpoint.headers import Opening, read_opening
+from firstlight.errors import FirstlightError, refusal, show, suggestion
+from firstlight.settings import Settings
 
-_CONNECTIONS = 16
+T = TypeVar("T")
+
+_CONNECTIONS = 8
 _TIMEOUT_SECONDS = 30
-_GATED = "a gated model", "Accept its terms on the Hub, then set HF_TOKEN to your access token."
+_TOKEN = "give your access token with --hf-token or HF_TOKEN."
+LARGER_DISK = "Free some space, or set --download-dir or HF_HOME to a folder on a larger disk."
+
+
+@dataclass(frozen=True)
+class HubAccess:
+    """--download-dir and --hf-token. None leaves each to the environment."""
+
+    download_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, settings: Settings) -> HubAccess:
+        folder = settings.download_dir
+        return cls(folder and os.path.abspath(os.path.expanduser(folder)), settings.hf_token)
+
+    @property
+    def cache(self) -> Path:
+        """Worked out as huggingface_hub does, which takes long to import."""
+        env = os.environ.get
+        home = env("HF_HOME") or os.path.join(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+        usual = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+        return Path(os.path.expanduser(self.download_dir or os.path.expandvars(usual)))
 
 
 def not_found(model: str, found: str, fix: str) -> FirstlightError:
@@ -27,110 +57,134 @@ def nearby(path: Path) -> str:
         return ""
 
 
-def _failed(name: str, error: BaseException) -> FirstlightError:
-    cause = str(error.__cause__ or error).strip().partition("\n")[0]
-    fix = nearby(Path(name)) + "Check the spelling, the network and the free disk space."
-    return not_found(name, f"no such folder, and the download failed: {cause[:200]}", fix)
-
-
-def download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
-
-    # Progress is shown for weights only. A bar for small files would come before the verdict.
-    hide = (
-        any(name.endswith("config.json") for name in patterns)
-        and not utils.are_progress_bars_disabled()
-    )
-    try:
-        if hide:
-            utils.disable_progress_bars()
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.GatedRepoError:
-        found, fix = _GATED
-    except errors.RevisionNotFoundError:
-        found, fix = f"no revision {show(revision)}", "Correct --revision."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        found = "no such folder, and no such model on the Hub"
-        fix = nearby(Path(name)) + "Check the spelling. A private model needs HF_TOKEN."
-    except Exception as error:  # the HTTP library behind the Hub's client varies with its version
-        raise _failed(name, error) from None
-    finally:
-        if hide:
-            utils.enable_progress_bars()
-    raise not_found(name, found, fix)
-
-
-def read_openings(name: str, commit: str, files: Sequence[str]) -> dict[str, Opening]:
-    """Fetches each file's header, and no byte after it."""
+def _in_parallel(work: Callable[[str], T], files: Sequence[str]) -> list[T]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from huggingface_hub import constants
-
-    if files and constants.HF_HUB_OFFLINE:
-        found = "no weights in the cache, and HF_HUB_OFFLINE is set"
-        raise not_found(name, found, "Unset HF_HUB_OFFLINE, or name a folder with the weights.")
-    problems, openings = Problems(), {}
     with ThreadPoolExecutor(_CONNECTIONS) as pool:
-        futures = {file: pool.submit(_RemoteFile(name, commit, file).opening) for file in files}
-        for file, future in futures.items():
-            with problems.gather():
-                openings[file] = future.result()
-    Problems(dict.fromkeys(problems)).raise_any()
-    return openings
+        return list(pool.map(work, files))
 
 
-class _RemoteFile:
-    def __init__(self, name: str, commit: str, file: str) -> None:
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    access: HubAccess
+
+    @property
+    def cache(self) -> Path:
+        return self.access.cache / ("models--" + self.name.replace("/", "--"))
+
+    def list_files(self, revision: str) -> tuple[str, list[str]]:
+        """The revision's commit, and the names of its files."""
+        from urllib.parse import quote
+
+        with self._explaining():
+            from huggingface_hub import constants, utils
+
+            utils.validate_repo_id(self.name)
+            # HfApi.model_info asks the same, but gives up at the first 429. A dead network is not
+            # waited for, as the cache may do.
+            url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(revision, safe='')}"
+            reply = utils.http_backoff(
+                "GET",
+                url,
+                headers=utils.build_hf_headers(token=self.access.token),
+                timeout=_TIMEOUT_SECONDS,
+                retry_on_exceptions=(),
+            )
+            utils.hf_raise_for_status(reply)
+            info = reply.json()
+            if not info["sha"].isalnum():
+                raise ValueError(f"the commit {show(info['sha'])}")
+            return info["sha"], [entry["rfilename"] for entry in info["siblings"]]
+
+    def download(self, commit: str, files: Sequence[str], *, progress: bool) -> None:
+        with self._explaining():
+            from huggingface_hub import hf_hub_download, utils
+
+            def fetch(file: str) -> object:
+                cache, token = self.access.cache, self.access.token
+                return hf_hub_download(
+                    self.name, file, revision=commit, cache_dir=cache, token=token
+                )
+
+            hide = not progress and not utils.are_progress_bars_disabled()
+            try:
+                if hide:
+                    utils.disable_progress_bars()
+                _in_parallel(fetch, files)
+            finally:
+                if hide:
+                    utils.enable_progress_bars()
+
+    def read_openings(self, commit: str, files: Sequence[str]) -> dict[str, Opening]:
+        """Fetches each file's header, and no byte after it."""
+
+        def opening(file: str) -> Opening:
+            return read_opening(Path(self.name, file), partial(self._first_bytes, commit, file))
+
+        with self._explaining():
+            return dict(zip(files, _in_parallel(opening, files), strict=True))
+
+    def _first_bytes(self, commit: str, file: str, count: int) -> tuple[bytes, int]:
+        """Each range starts at the Hub, whose redirect may be signed for that range alone."""
         from huggingface_hub import hf_hub_url, utils
 
-        self._name, self._path = name, Path(name, file)
-        self._url = self._hub_url = hf_hub_url(name, file, revision=commit)
-        self._headers = utils.build_hf_headers()
+        url = hf_hub_url(self.name, file, revision=commit)
+        headers = utils.build_hf_headers(token=self.access.token)
+        headers |= {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+        with utils.http_stream_backoff(
+            "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS
+        ) as reply:
+            utils.hf_raise_for_status(reply)
+            # A mirror that ignores the range starts to send the whole file, and is hung up on.
+            size = reply.headers.get("Content-Range") or reply.headers["Content-Length"]
+            return next(reply.iter_bytes(count), b""), int(size.rpartition("/")[2])
 
-    def opening(self) -> Opening:
-        import http.client
-        import urllib.error
-
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the library is imported
         try:
-            return read_opening(self._path, self._first_bytes)
+            yield
         except FirstlightError:
             raise
-        except urllib.error.HTTPError as error:
-            if error.code in (401, 403):
-                raise not_found(self._name, *_GATED) from None
-            if error.code != 404:
-                raise _failed(self._name, error) from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise _failed(self._name, error) from None
-        if self._path.name == SINGLE_FILE:
-            raise no_weights(self._name, [])
-        raise refusal(
-            "missing-file",
-            f"{self._path} is not on the Hub",
-            found="no such file",
-            expected="each file that the index lists",
-            fix="Choose another --revision, or another release of the model.",
-        )
+        except Exception as error:  # the HTTP library behind the Hub's client varies by version
+            raise self._explain(error) from None
 
-    def _first_bytes(self, count: int) -> tuple[bytes, int]:
-        import urllib.parse
-        import urllib.request
+    def _explain(self, error: BaseException) -> FirstlightError:
+        from huggingface_hub import errors
 
-        def request(url: str) -> urllib.request.Request:
-            # The token is for the Hub, not for the stores that it redirects to.
-            at_hub = urllib.parse.urlsplit(url)[:2] == urllib.parse.urlsplit(self._hub_url)[:2]
-            headers = {k: v for k, v in self._headers.items() if at_hub or k != "authorization"}
-            return urllib.request.Request(url, headers=headers | {"Range": f"bytes=0-{count - 1}"})
-
-        class Redirect(urllib.request.HTTPRedirectHandler):
-            def redirect_request(self, *details: Any) -> urllib.request.Request:
-                return request(details[-1])
-
-            http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302
-
-        opener = urllib.request.build_opener(Redirect)
-        with opener.open(request(self._url), timeout=_TIMEOUT_SECONDS) as reply:
-            self._url = reply.url
-            # A server that ignores the range starts to send the whole file, and is hung up on.
-            size = reply.headers.get("Content-Range") or reply.headers.get("Content-Length", "")
-            return reply.read(count), int(size.rpartition("/")[2])
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            error = error.__cause__ or error  # it blames the connection, whatever went wrong
+        name, typo = self.name, nearby(Path(self.name))
+        match error:
+            case errors.GatedRepoError():
+                found = f"a gated model, of which the Hub says {show(error.server_message, 300)}"
+                return not_found(name, found, f"Accept its terms on the Hub, then {_TOKEN}")
+            case errors.RevisionNotFoundError():
+                return not_found(name, "no such revision on the Hub", "Correct --revision.")
+            case errors.RepositoryNotFoundError() | errors.HFValidationError():
+                fix = f"{typo}Check the spelling. For a private model, {_TOKEN}"
+                return not_found(name, "no such folder, and no such model on the Hub", fix)
+            case errors.OfflineModeIsEnabled():
+                found = "no such folder, no whole copy in the cache, and HF_HUB_OFFLINE set"
+                return not_found(name, found, f"{typo}Unset HF_HUB_OFFLINE to download it.")
+            case errors.HfHubHTTPError():
+                code, status = "download-failed", error.response.status_code
+                found = f"status {status} from {error.response.url.host}"
+                found += f": {show(error.server_message, 300)}" * bool(error.server_message)
+                fix = "Try again in a few minutes. What has arrived is kept."
+                if status in (401, 403):
+                    fix = f"Check that your account may read it, and {_TOKEN}"
+                elif status == 429:
+                    fix += f" For higher limits, {_TOKEN}"
+            case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+                code, found, fix = "disk-full", f"no room in {self.access.cache}", LARGER_DISK
+            case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOTDIR | errno.EEXIST):
+                code, found = "download-failed", f"{error.strerror} in {self.access.cache}"
+                fix = "Set --download-dir to a folder that you can write in."
+            case _:
+                cause = show(str(error).strip().partition("\n")[0] or type(error).__name__, 200)
+                found = f"no such folder, and the download failed: {cause}"
+                return not_found(name, found, f"{typo}Check the spelling and the network.")
+        what = f"{show(name)} cannot be downloaded"
+        return refusal(code, what, found=found, expected="the model's files", fix=fix)

@@ -2,50 +2,73 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
+import shlex
 import shutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from firstlight.checkpoint import hub
-from firstlight.checkpoint.headers import INDEX_FILE, SINGLE_FILE, read_headers, weight_files
+from firstlight.checkpoint.config import read_json
+from firstlight.checkpoint.headers import WeightFiles, find_weights, no_weights, read_headers
+from firstlight.checkpoint.hub import HubAccess, Repository
 from firstlight.checkpoint.tensors import StoredTensor
-from firstlight.errors import refusal, show, size_text
+from firstlight.errors import FirstlightError, listing, refusal, show, size_text
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "quantize_config.json",
-    "*processor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/tool_use.jinja",
-    INDEX_FILE,
-]
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json"),
+    *("quantize_config.json", "quant_config.json", "model*.safetensors.index.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_OLDER_TOKENIZER = ("vocab.json", "merges.txt")
+# Folders in a repository's cache that list each commit's files: ours, and `hf download`'s.
+_LISTINGS = ("listings", "trees")
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A folder with a model's small files. Its weights may still be on the Hub, as `pending`."""
+    """A folder with a model's small files. The weights may still be in its `repository`."""
 
     folder: Path
-    pending: str | None = None
+    repository: Repository | None = None
+    # The repository's files at the commit that the folder is named after.
+    files: Sequence[str] | None = None
+    notes: Sequence[str] = ()
     # The size of each weight file whose header was read from the Hub.
     to_fetch: dict[str, int] = field(default_factory=dict)
 
+    def weights(self) -> WeightFiles:
+        return find_weights(self.folder, self.files)
+
+    def absent(self, names: Iterable[str]) -> list[str]:
+        """Those that are still to be downloaded."""
+        listed = set(self.files or ())
+        return [name for name in names if name in listed and not (self.folder / name).exists()]
+
     def read_headers(self) -> dict[str, StoredTensor]:
-        if not self.pending:
-            return read_headers(self.folder)
-        names = weight_files(self.folder) or [SINGLE_FILE]
-        absent = [name for name in names if not (self.folder / name).exists()]
-        # The folder is named after its commit, which keeps every request to the same one.
-        remote = hub.read_openings(self.pending, self.folder.name, absent)
-        self.to_fetch.update({name: opening.file_size for name, opening in remote.items()})
-        return read_headers(self.folder, remote)
+        weights, remote = self.weights(), {}
+        if self.repository and not weights.names:
+            raise no_weights(self.repository.name, weights.unused)
+        if self.repository and (lost := sorted(set(weights.names) - set(self.files or ()))):
+            raise refusal(
+                "missing-file",
+                f"Shards of {self.repository.name} are not on the Hub",
+                found=f"no {listing(lost)}",
+                expected="each file that the index lists",
+                fix="Choose another --revision, or another release of the model.",
+            )
+        if self.repository and (absent := self.absent(weights.names)):
+            remote = self.repository.read_openings(self.folder.name, absent)
+            self.to_fetch.update({name: opening.file_size for name, opening in remote.items()})
+        return read_headers(self.folder, weights, remote)
 
     def check_disk(self) -> None:
         if not self.to_fetch:
@@ -58,19 +81,25 @@ class Source:
                 "The download does not fit on the disk",
                 found=f"{size_text(free)} free in {self.folder.parents[2]}",
                 expected=size_text(needed),
-                fix="Free some space, or set HF_HOME to a folder on a larger disk.",
+                fix=hub.LARGER_DISK,
             )
 
+    def fetch(self, names: Iterable[str], *, progress: bool = True) -> None:
+        if self.repository and (absent := self.absent(names)):
+            self.repository.download(self.folder.name, absent, progress=progress)
+
     def fetch_weights(self) -> None:
-        if self.pending:
-            hub.download(self.pending, self.folder.name, weight_files(self.folder) or [SINGLE_FILE])
+        self.fetch(self.weights().names)
 
 
 def is_hub_name(name: str) -> bool:
     return len(name) <= 200 and bool(_HUB_NAME.fullmatch(name))
 
 
-def locate(model: str, revision: str | None) -> Source:
+def locate(
+    model: str, revision: str | None, access: HubAccess | None = None, *, weights: bool = True
+) -> Source:
+    """Without `weights`, a cached copy counts as whole if it has the small files."""
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
         if revision:
@@ -90,22 +119,80 @@ def locate(model: str, revision: str | None) -> Source:
         raise hub.not_found(model, "a file", "Name the folder that holds config.json.")
     if not is_hub_name(model):
         raise hub.not_found(model, "no such folder", hub.nearby(path) + "Check the path.")
-    if cached := _cached(model, revision or "main"):
-        return Source(cached)
-    return Source(hub.download(model, revision, _SMALL_FILES), pending=model)
+    _refuse_modelscope(model)
+    return _from_hub(Repository(model, access or HubAccess()), revision or "main", weights)
 
 
-def _cached(name: str, revision: str) -> Path | None:
-    """A complete download in the Hub's cache. Finding it here saves an import and the network."""
-    env = os.environ.get
-    home = env("HF_HOME") or os.path.join(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    repo = Path(os.path.expanduser(cache)) / ("models--" + name.replace("/", "--"))
+def _refuse_modelscope(name: str) -> None:
+    """The same name on the Hugging Face Hub may be another model, or a stranger's."""
+    if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
+        folder = "./" + name.rpartition("/")[2]
+        raise refusal(
+            "bad-option",
+            "Firstlight does not download from ModelScope",
+            found=f"VLLM_USE_MODELSCOPE set, and the name {show(name)}",
+            expected="a folder",
+            fix=f"Run `pip install modelscope-hub` and `modelscope download {name} --local-dir "
+            f"{folder}`, then name {folder}. Or unset the variable to use the Hugging Face Hub.",
+        )
+
+
+def _small_files(files: Sequence[str]) -> list[str]:
+    patterns = _SMALL_FILES + _OLDER_TOKENIZER * ("tokenizer.json" not in files)
+    return [name for name in files if any(fnmatchcase(name, own) for own in patterns)]
+
+
+def _from_hub(repository: Repository, revision: str, weights: bool) -> Source:
+    """Only a commit's list of files can show that its copy in the cache is whole."""
+    cached = _cached(repository, revision)
+    lacking = cached.absent(_small_files(cached.files)) if cached and cached.files else None
+    if cached and lacking == [] and not (weights and cached.absent(cached.weights().names)):
+        return cached
     try:
-        ref = repo / "refs" / revision
-        folder = repo / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
-        weights = weight_files(folder) or [SINGLE_FILE]
-        needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *weights]
-        return folder if all((folder / file).exists() for file in needed) else None
+        commit, files = repository.list_files(revision)
+    except FirstlightError as error:
+        if cached is None:
+            raise
+        [problem] = error.problems
+        if lacking:
+            raise refusal(
+                "download-failed",
+                f"The cache has only part of {show(repository.name)}",
+                found=f"no {listing(lacking)}; and for the rest, {problem.found}",
+                expected="a whole download",
+                fix=f"{problem.fix} To make do without, name {shlex.quote(str(cached.folder))}.",
+            ) from None
+        if cached.files:
+            return cached
+        note = f"The Hub could not be asked, so {cached.folder} is used unchecked. It may lack files."
+        return Source(cached.folder, notes=[note])
+    source = Source(repository.cache / "snapshots" / commit, repository, files)
+    _remember(repository.cache / _LISTINGS[0] / f"{commit}.json", json.dumps({"files": files}))
+    source.fetch(_small_files(files), progress=False)  # a bar would come before the verdict
+    if revision != commit:
+        _remember(repository.cache / "refs" / revision, commit)
+    return source
+
+
+def _remember(path: Path, text: str) -> None:
+    """Other ranks may be reading it. A cache that cannot be written in only costs a request."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+        partial.write_text(text)
+        partial.replace(path)
+
+
+def _cached(repository: Repository, revision: str) -> Source | None:
+    ref = repository.cache / "refs" / revision
+    try:
+        commit = ref.read_text().strip() if ref.is_file() else revision
+        if not (commit and (folder := repository.cache / "snapshots" / commit).is_dir()):
+            return None
     except (OSError, ValueError):
         return None
+    for place in _LISTINGS:
+        with contextlib.suppress(FirstlightError, KeyError, TypeError):
+            files = read_json(repository.cache / place / f"{commit}.json").values["files"]
+            return Source(folder, repository, list(files))
+    return Source(folder)

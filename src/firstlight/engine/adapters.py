@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from firstlight.checkpoint import hub
+from firstlight.checkpoint import HubAccess, hub, locate
 from firstlight.checkpoint.source import is_hub_name
 from firstlight.errors import FirstlightError, Problem, RequestError, bad_field, show
 from firstlight.formats.lora import (
@@ -26,7 +26,7 @@ from firstlight.settings import LoRARequest, Settings
 _REMEMBERED = 256
 
 
-def locate_adapter(path: str) -> Path:
+def locate_adapter(path: str, access: HubAccess | None = None) -> Path:
     folder = Path(os.path.expanduser(path))
     if os.path.isdir(folder):
         return folder
@@ -34,7 +34,9 @@ def locate_adapter(path: str) -> Path:
         raise hub.not_found(
             path, "no such folder", f"{hub.nearby(folder)}Name the folder that holds {CONFIG_FILE}."
         )
-    return hub.download(path, None, [CONFIG_FILE, WEIGHTS_FILE])
+    source = locate(path, None, access, weights=False)
+    source.fetch([WEIGHTS_FILE], progress=False)
+    return source.folder
 
 
 def rank_problem(adapter: Adapter, limit: int) -> Problem | None:
@@ -88,7 +90,7 @@ class AdapterLibrary:
         return adapter, templates
 
     def _read(self, path: str) -> tuple[Adapter, Templates | None]:
-        folder = self._folders.get(path) or locate_adapter(path)
+        folder = self._folders.get(path) or locate_adapter(path, HubAccess.of(self._plan.settings))
         if not os.path.isdir(path):
             self._folders[path] = folder  # the Hub is asked only once
         identity = adapter_identity(folder)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from firstlight.checkpoint import Config, locate, read_json
+from firstlight.checkpoint import Config, HubAccess, locate, read_json
 from firstlight.checkpoint.headers import has_weights
 from firstlight.checkpoint.source import Source
 from firstlight.engine.adapters import locate_adapter, rank_problem
-from firstlight.errors import FirstlightError, Problem, Problems, size_text
+from firstlight.errors import FirstlightError, Problem, Problems, listing, size_text
 from firstlight.formats import read_quantization
 from firstlight.formats.lora import Adapter, read_adapter
 from firstlight.hardware import Target, is_here
@@ -58,7 +58,9 @@ class Survey:
         found = Findings()
         with found.problems.gather():
             if settings.model:
-                found.source = self._once(locate, settings.model, settings.revision)
+                access = HubAccess.of(settings)
+                found.source = self._once(locate, settings.model, settings.revision, access)
+                found.notes += found.source.notes
                 self._examine_model(settings, target, found.source, found)
         if found.plan is None:
             found.problems.extend(check_target(settings, target))
@@ -83,11 +85,12 @@ class Survey:
         self, settings: Settings, target: Target, source: Source, found: Findings
     ) -> None:
         folder, problems = source.folder, found.problems
-        config_only = not (self._to_run or source.pending or self._once(has_weights, folder))
+        config_only = not (self._to_run or source.repository or self._once(has_weights, folder))
         stored = None
         if not config_only and settings.load_format != "dummy":
             with problems.gather():
                 stored = self._once(Source.read_headers, source)
+                found.notes += self._once(_weight_notes, source)
         with problems.gather():
             overrides = json.dumps(settings.hf_overrides or {})
             config = self._once(_read_config, folder, overrides)
@@ -105,7 +108,9 @@ class Survey:
                 own = source
                 if settings.tokenizer or settings.tokenizer_revision:
                     name = settings.tokenizer or settings.model
-                    own = self._once(locate, name, settings.tokenizer_revision)
+                    access = HubAccess.of(settings)
+                    own = self._once(_locate_tokenizer, name, settings.tokenizer_revision, access)
+                    found.notes += own.notes
                 self._examine_text(settings, own, found)
         if config_only:
             unchecked = (
@@ -126,7 +131,8 @@ class Survey:
         ranks = []
         for _, path in settings.lora_modules if planner.knows_the_model else ():
             with found.problems.gather():
-                adapter = self._once(self._adapter, planner, settings.wants_images, path)
+                folder = self._once(locate_adapter, path, HubAccess.of(settings))
+                adapter = self._once(self._adapter, planner, settings.wants_images, folder)
                 if problem := rank_problem(adapter, settings.max_lora_rank or MAX_LORA_RANK):
                     raise FirstlightError(problem)
                 ranks.append(adapter.rank)
@@ -134,8 +140,8 @@ class Survey:
         found.plan = outcome.plan
         found.problems.extend(outcome.problems)
 
-    def _adapter(self, planner: Planner, with_tower: bool, path: str) -> Adapter:
-        return read_adapter(locate_adapter(path), planner.graph(with_tower))
+    def _adapter(self, planner: Planner, with_tower: bool, folder: Path) -> Adapter:
+        return read_adapter(folder, planner.graph(with_tower))
 
     def _planner(self, source: Source, config: Config, has_headers: bool) -> Planner:
         stored = self._once(Source.read_headers, source) if has_headers else None
@@ -153,6 +159,16 @@ class Survey:
         found.notes += notes
         if not found.templates.plain.exists:
             found.notes.append("The model has no chat template, so it takes only plain prompts.")
+
+
+def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Source:
+    return locate(name, revision, access, weights=False)
+
+
+def _weight_notes(source: Source) -> list[str]:
+    names, unused, _ = source.weights()
+    note = f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."
+    return [note] if unused else []
 
 
 def _read_config(folder: Path, overrides: str) -> Config:

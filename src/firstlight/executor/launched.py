@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from firstlight.checkpoint import locate
+from firstlight.checkpoint import HubAccess, locate
 from firstlight.comm.job import Job
 from firstlight.comm.links import CardLinks, CpuLinks, Descriptors, Links
 from firstlight.errors import FirstlightError, Problem, refusal
@@ -42,7 +42,8 @@ class Launched:
             own = replace(own, device=f"cuda:{job.local_rank % torch.cuda.device_count()}")
         links = self._link(own) if job.size > 1 else None
         with self._together():
-            source = locate(plan.settings.model, plan.settings.revision)
+            settings = plan.settings
+            source = locate(settings.model, settings.revision, HubAccess.of(settings))
             if not own.is_dummy:
                 source.fetch_weights()
             self._worker = Worker(own.rank_plan(source), links, job.neighbours)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from firstlight.checkpoint import HubAccess
 from firstlight.graph.batch import Chunk, Draw, Drawn, Sampling, View
 from firstlight.planner.assignment import Assignment
 
@@ -20,6 +21,7 @@ class Begin(_Message):
     assignment: Assignment
     model: str
     revision: str | None
+    access: HubAccess
     exchange_bytes: int
     beat_seconds: float
     # The interface and address to listen on, if the ranks need torch.distributed.

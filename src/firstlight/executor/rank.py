@@ -79,7 +79,7 @@ class _Rank:
             case messages.Connect():
                 self._connect(order)
             case messages.Load():
-                source = locate(self._begin.model, self._begin.revision)
+                source = locate(self._begin.model, self._begin.revision, self._begin.access)
                 if not self._begin.assignment.is_dummy:
                     source.fetch_weights()
                 self._plan = self._begin.assignment.rank_plan(source)

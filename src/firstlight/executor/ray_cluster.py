@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
+from firstlight.checkpoint import HubAccess
 from firstlight.errors import FirstlightError, Problems, refusal
 from firstlight.executor import messages
 from firstlight.executor.host import Host, Listener
@@ -55,9 +56,9 @@ def join(address: str) -> None:
 def survey_cluster(settings: Settings, on_cards: bool) -> Cluster | Gpus:
     """The nodes that have a CPU or a card free, the head first."""
     resource = "GPU" if on_cards else "CPU"
-    model, revision, digest = "", None, None
+    model, revision, digest, access = "", None, None, HubAccess.of(settings)
     with contextlib.suppress(FirstlightError):  # the planner reports it
-        model, revision, digest = checkpoint_view(settings.model, settings.revision)
+        model, revision, digest = checkpoint_view(settings.model, settings.revision, access)
     free, alive = available_resources_per_node(), [node for node in ray.nodes() if node["Alive"]]
     alive.sort(
         key=lambda n: ("node:__internal_head__" not in n["Resources"], n["NodeManagerAddress"])
@@ -80,7 +81,7 @@ def survey_cluster(settings: Settings, on_cards: bool) -> Cluster | Gpus:
             num_cpus=0,
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-        ).remote(head, model, revision, seats[node["NodeID"]] * on_cards)
+        ).remote(head, model, revision, access, seats[node["NodeID"]] * on_cards)
         for node in usable
     ]
     ray.wait(asked, num_returns=len(asked), timeout=_SURVEY_SECONDS)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from firstlight import __version__
-from firstlight.checkpoint import locate, read_json
+from firstlight.checkpoint import HubAccess, locate, read_json
 from firstlight.checkpoint.config import unreadable
 from firstlight.errors import FirstlightError, Problem, Problems, refusal
 from firstlight.hardware import Cpu, Node, nvml, probe_cpu
@@ -23,9 +23,11 @@ from firstlight.hardware.gpu import Present
 _SAMPLE_BYTES = 4096
 
 
-def checkpoint_view(model: str, revision: str | None) -> tuple[str, str | None, str]:
+def checkpoint_view(
+    model: str, revision: str | None, access: HubAccess
+) -> tuple[str, str | None, str]:
     """The model and revision that name the same files anywhere, and a digest of those files."""
-    source = locate(model, revision)
+    source = locate(model, revision, access)
     stored = source.read_headers()
     source.check_disk()
     if not os.path.isdir(os.path.expanduser(model)):
@@ -64,7 +66,9 @@ def _cards(count: int) -> list[Present]:
     return cards[:count]
 
 
-def describe_node(head: str, model: str, revision: str | None, cards: int) -> str:
+def describe_node(
+    head: str, model: str, revision: str | None, access: HubAccess, cards: int
+) -> str:
     """Runs on the node. It answers in JSON, which any version can read."""
     problems = Problems()
     report: dict[str, Any] = {
@@ -75,7 +79,7 @@ def describe_node(head: str, model: str, revision: str | None, cards: int) -> st
         report["cpu"], report["link"] = asdict(probe_cpu()), find_link(head)
         report["cards"] = list(map(asdict, _cards(cards)))
     with problems.gather():
-        report["digest"] = checkpoint_view(model, revision)[2] if model else None
+        report["digest"] = checkpoint_view(model, revision, access)[2] if model else None
     report["problems"] = [[p.code, p.what, p.found, p.expected, p.fix] for p in problems]
     return json.dumps(report)
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from firstlight.checkpoint import HubAccess
 from firstlight.errors import FirstlightError, Problem
 from firstlight.executor import messages
 from firstlight.executor.host import Listener
@@ -150,10 +151,9 @@ class Team:
             places = [(node.interface, node.address) for node in self._nodes]
         begun, beat = [], _TICKS_A_BEAT * self._tick
         for rank, place in enumerate(places):
-            begun += self._ask(
-                [rank],
-                messages.Begin(Assignment.of(plan, rank), model, revision, size, beat, place),
-            )
+            own, access = Assignment.of(plan, rank), HubAccess.of(plan.settings)
+            order = messages.Begin(own, model, revision, access, size, beat, place)
+            begun += self._ask([rank], order)
         ports = [done.ports for done in _results(begun)]
 
         self._phase = "linking"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from firstlight.checkpoint import Config, StoredTensor, read_json
 from firstlight.checkpoint.config import unreadable
-from firstlight.checkpoint.headers import no_weights, read_file_header
+from firstlight.checkpoint.headers import ADAPTER_FILE, no_weights, read_file_header
 from firstlight.errors import Problems, listing, show
 from firstlight.graph import ops
 from firstlight.graph.kinds import FLOAT_TYPES
@@ -21,7 +21,7 @@ from firstlight.graph.weights import Weight
 if TYPE_CHECKING:
     from firstlight.formats.rows import DenseRows
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", ADAPTER_FILE
 _NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])(?:\.default)?\.weight")
 _MERGE = "Merge the adapter into its base model with PEFT's merge_and_unload, and use that."
 _EXPORT = "merge it, with `firstlight export MODEL --lora ADAPTER --output DIR`, and serve that."

@@ -50,7 +50,7 @@ def find_templates(folder: Path) -> StoredTemplates:
         return StoredTemplates({}, [])
     (taken, templates), *others = sources
     notes = [
-        f"The chat template is that of {folder / taken}. The one in {name} differs, and is unused."
+        f"The chat template is that of {taken}. The one in {name} differs, and is unused."
         for name, other in others
         if other["default"].strip() != templates["default"].strip()
     ]
