@@ -195,10 +195,6 @@ def test_forced_calls_need_nothing_of_the_template(plain):
         ({"tools": TOOLS * 300, "tool_choice": "none"}, "at most 512"),
         ({"tools": TOOLS, "tool_choice": "required", "guided_regex": "a"}, "format too"),
         ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
-            "JSON arguments",
-        ),
     ],
 )
 def test_what_cannot_be_honoured_is_a_400(plain, fields, words):

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from firstlight.errors import FirstlightError, Problem, RequestError, bad_field, show, size_text
+from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.settings import StructuredOutputsParams
 
@@ -218,9 +219,6 @@ def _build(vocabulary: LLTokenizer, form: Any, text: str) -> LLMatcher:
     if matcher.is_error():
         raise _invalid(matcher.get_error().strip().partition("\n")[0][:300])
     return matcher
-
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class Constraint:

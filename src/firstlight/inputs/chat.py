@@ -2,84 +2,21 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
+from itertools import product
 from typing import Any
 
-from firstlight.checkpoint import Config, read_json, read_text
 from firstlight.errors import FirstlightError, RequestError, bad_field, refusal, show
-from firstlight.inputs.content import content_parts, content_text
+from firstlight.inputs.content import content_parts
+from firstlight.inputs.history import Message, Style, normalise
+from firstlight.inputs.notices import warn_once
 
-Message = Mapping[str, Any]
+__all__ = ["THINK_CLOSE", "THINK_OPEN", "ChatTemplate", "Message"]
 
-_CONTINUE_HERE = "\ue000continue\ue000"
-
-
-def _in_config(config: Config, name: str) -> str | None:
-    stored = config.values.get("chat_template")
-    if isinstance(stored, list):
-        named = {str(e.get("name")): e.get("template") for e in stored if isinstance(e, dict)}
-        stored = named.get(name, named.get("default", stored))
-    if stored is not None and not isinstance(stored, str):
-        raise config.refuse("chat_template", "a template, or a list with one named default")
-    return stored
-
-
-def find_template(
-    folder: Path, tokenizer_config: Config, override: str | None, name: str = "default"
-) -> str | None:
-    """Some models have a second template, named tool_use."""
-    if override is not None:
-        is_text = "{" in override and not os.path.exists(override)
-        return override if is_text else read_text(Path(override))
-    for file in (f"additional_chat_templates/{name}.jinja", "chat_template.jinja"):
-        if (folder / file).exists():
-            return read_text(folder / file)
-    older = read_json(folder / "chat_template.json", optional=True)
-    return _in_config(tokenizer_config, name) or _in_config(older, name)
-
-
-def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    """Clients send arguments as JSON text, and templates want the object."""
-    try:
-        functions = [call["function"] for call in calls]
-        given = (function.get("arguments") or {} for function in functions)
-        arguments = [json.loads(own) if isinstance(own, str) else own for own in given]
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
-        expected, fix = "calls whose function has JSON arguments", "Send them back as they came."
-        raise bad_field(where, found=show(calls), expected=expected, fix=fix) from None
-    every = zip(calls, functions, arguments, strict=True)
-    return [{**call, "function": {**function, "arguments": own}} for call, function, own in every]
-
-
-def _normalise(
-    messages: Sequence[Message], knows_developer: bool, needs_parts: bool
-) -> list[dict[str, Any]]:
-    fix = 'Send a list such as [{"role": "user", "content": "Hello"}].'
-    if not isinstance(messages, list | tuple) or not messages:
-        raise bad_field("messages", found=show(messages), expected="one or more messages", fix=fix)
-    plain = []
-    for i, message in enumerate(messages):
-        where = f"messages[{i}]"
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise bad_field(where, found=show(message), expected="an object with a role", fix=fix)
-        if message.get("content") is None and message["role"] != "assistant":
-            raise bad_field(where, found=show(message), expected="a message with content", fix=fix)
-        present = {key: value for key, value in message.items() if value is not None}
-        parts = content_parts(message.get("content"), f"{where}.content")
-        is_plain = not needs_parts and all("text" in part for part in parts)
-        present["content"] = content_text(parts) if is_plain else parts
-        if calls := present.pop("tool_calls", None):
-            present["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
-        if reasoning := present.get("reasoning") or present.get("reasoning_content"):
-            present["reasoning"] = present["reasoning_content"] = reasoning
-        if present["role"] == "developer" and not knows_developer:
-            present["role"] = "system"
-        plain.append(present)
-    return plain
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+_MARK = "\ue000continue\ue000"
+_QUESTION = {"role": "user", "content": "Hello"}
 
 
 def _bad_template(what: str, found: str) -> FirstlightError:
@@ -107,19 +44,36 @@ class ChatTemplate:
     def exists(self) -> bool:
         return self._template is not None
 
+    def _try(self, messages: Sequence[Message], style: Style) -> str:
+        try:
+            return self._render(normalise(messages, style), True, {})
+        except Exception:
+            return ""
+
     @cached_property
-    def _needs_parts(self) -> bool:
+    def _style(self) -> Style:
         """Some vision models' templates look for parts within a string, and so drop its text."""
+        plain = Style(knows_developer="developer" in (self.source or ""))
+        styles = (plain, plain._replace(needs_parts=True))
+        probe = [{"role": "user", "content": _MARK}]
+        return next((style for style in styles if _MARK in self._try(probe, style)), plain)
 
-        def shows(content: Any) -> bool:
-            try:
-                return _CONTINUE_HERE in self._render(
-                    [{"role": "user", "content": content}], True, {}
-                )
-            except Exception:
-                return False
-
-        return not shows(_CONTINUE_HERE) and shows(content_parts(_CONTINUE_HERE))
+    @cached_property
+    def _call_style(self) -> Style | None:
+        """The first style in which the template writes a call's arguments, if there is one."""
+        function = {"name": "f", "arguments": '{"key": "firstlight"}'}
+        probe: list[Message] = [
+            _QUESTION,
+            {"role": "assistant", "tool_calls": [{"id": "a" * 9, "function": function}]},
+            {"role": "tool", "tool_call_id": "a" * 9, "content": "Done"},
+        ]
+        for null_content, text_arguments in product((False, True), repeat=2):
+            style = self._style._replace(null_content=null_content, text_arguments=text_arguments)
+            text = self._try(probe, style)
+            # A template that prints the object as it is gives Python's quotes, not JSON's.
+            if "firstlight" in text and "{'key'" not in text:
+                return style
+        return None
 
     def _render(
         self, messages: Any, add_generation_prompt: bool, variables: Mapping[str, Any]
@@ -131,9 +85,8 @@ class ChatTemplate:
 
     def check(self) -> None:
         """Refuses a template that can render no simple conversation."""
-        question = {"role": "user", "content": "Hello"}
         failures = []
-        for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
+        for messages in ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION]):
             try:
                 if not self.exists or self.render(messages):
                     return
@@ -164,13 +117,18 @@ class ChatTemplate:
                 expected="only one of them",
                 fix="Set add_generation_prompt to false.",
             )
-        plain = _normalise(messages, "developer" in (self.source or ""), self._needs_parts)
+        variables = dict(variables or {})
+        if effort := variables.get("reasoning_effort"):
+            variables.setdefault("enable_thinking", effort != "none")
+        plain = normalise(messages, self._call_style or self._style)
         if continue_final_message:
-            is_text = isinstance(plain[-1]["content"], str)
-            plain[-1]["content"] += _CONTINUE_HERE if is_text else content_parts(_CONTINUE_HERE)
+            content = plain[-1]["content"] or ""
+            plain[-1]["content"] = content + (
+                _MARK if isinstance(content, str) else content_parts(_MARK)
+            )
         try:
-            text = self._render(plain, add_generation_prompt, variables or {})
-            return text[: text.rindex(_CONTINUE_HERE)] if continue_final_message else text
+            text = self._render(plain, add_generation_prompt, variables)
+            text = text[: text.rindex(_MARK)] if continue_final_message else text
         except Exception as error:  # a template is a program, and can fail in any way
             raise bad_field(
                 "messages",
@@ -178,3 +136,32 @@ class ChatTemplate:
                 expected="one that the model's template accepts",
                 fix="Check the roles and their order.",
             ) from None
+        self._warn_of_losses(text, plain, variables.get("tools"), continue_final_message)
+        # Some templates have no switch, and open the reasoning whatever they are told.
+        is_off = effort == "none" and not variables["enable_thinking"]
+        if is_off and add_generation_prompt and text.rstrip().endswith(THINK_OPEN):
+            return f"{text.rstrip()}\n\n{THINK_CLOSE}\n\n"
+        return text
+
+    def _warn_of_losses(
+        self, text: str, messages: Sequence[Message], tools: Any, continues: bool
+    ) -> None:
+        advice = "Give a template that takes them with --chat-template."
+        if tools and not ("tools" in (self.source or "") and _first_name(tools) in text):
+            warn_once(
+                f"The chat template leaves out the tools, so the model cannot see them. {advice}"
+            )
+        if not self._call_style and any("tool_calls" in message for message in messages):
+            warn_once(f"The chat template leaves out the arguments of earlier tool calls. {advice}")
+        if continues and "tool_calls" in messages[-1]:
+            warn_once(
+                "continue_final_message goes on from the message's content, so its tool_calls are "
+                "left out. To continue a call, write its beginning in content."
+            )
+
+
+def _first_name(tools: Any) -> str:
+    try:
+        return str(tools[0].get("function", tools[0])["name"])
+    except (AttributeError, LookupError, TypeError):
+        return ""

@@ -10,6 +10,9 @@ from firstlight.errors import bad_field, show
 # For each type of part, the key that holds its picture.
 _PICTURE_KEYS = {"image_url": "image_url", "input_image": "image_url"}
 _PICTURE_KEYS |= {"image_pil": "image_pil", "image": "image"}
+# For each type of part that a template is given as text, the key that holds the text.
+_TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text"), "text")
+_TEXT_KEYS |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
 
 
 class Picture(NamedTuple):
@@ -17,8 +20,12 @@ class Picture(NamedTuple):
     is_coarse: bool = False
 
 
-def _is_picture(part: Any) -> bool:
-    return isinstance(part, Mapping) and str(part.get("type")) in _PICTURE_KEYS
+def _kind(part: Any) -> str | None:
+    """A part with no type is known by its key."""
+    if not isinstance(part, Mapping):
+        return None
+    kind = part.get("type") or next((key for key in (*_PICTURE_KEYS, "text") if key in part), None)
+    return kind if isinstance(kind, str) else None
 
 
 def content_parts(content: Any, where: str = "content") -> list[dict[str, str]]:
@@ -29,18 +36,27 @@ def content_parts(content: Any, where: str = "content") -> list[dict[str, str]]:
     parts = []
     given: list[Any] = content if isinstance(content, list) else [content or ""]
     for part in given:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if isinstance(text := part.get("text") if kind == "text" else part, str):
+        kind = _kind(part)
+        if isinstance(text := part.get(_TEXT_KEYS[kind]) if kind in _TEXT_KEYS else part, str):
             parts.append({"type": "text", "text": text})
-        elif _is_picture(part):
+        elif kind in _PICTURE_KEYS:
             parts.append({"type": "image"})
-        else:
-            found = f"a part of type {show(kind)}" if kind not in (None, "text") else show(part)
+        elif kind not in _TEXT_KEYS or text is not None or _TEXT_KEYS[kind] not in part:
+            found = (
+                f"a part of type {show(kind)}" if kind not in (None, *_TEXT_KEYS) else show(part)
+            )
             fix = "Remove it: video, audio and files are not supported."
             raise bad_field(
                 where, found=found, expected="a part of type text or image_url", fix=fix
             )
     return parts
+
+
+def is_data(content: Any) -> bool:
+    """Whether it is a value, such as a function returns, and not text or a list of parts."""
+    if isinstance(content, list):
+        return not any(isinstance(part, str) or _kind(part) for part in content)
+    return not isinstance(content, str | None)
 
 
 def content_text(content: Any, where: str = "content") -> str:
@@ -53,8 +69,10 @@ def pictures_in(messages: Sequence[Any]) -> list[Picture]:
     for message in messages if isinstance(messages, list | tuple) else ():
         content = message.get("content") if isinstance(message, Mapping) else None
         parts: list[Any] = content if isinstance(content, list) else []
-        for part in (part for part in parts if _is_picture(part)):
-            source, detail = part.get(_PICTURE_KEYS[part["type"]]), part.get("detail")
+        for part in parts:
+            if (kind := _kind(part)) not in _PICTURE_KEYS:
+                continue
+            source, detail = part.get(_PICTURE_KEYS[kind]), part.get("detail")
             if isinstance(source, Mapping):
                 detail = source.get("detail")
                 source = source.get("url")

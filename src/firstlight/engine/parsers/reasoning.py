@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from firstlight.engine.grammar import THINK_CLOSE, THINK_OPEN
 from firstlight.engine.startup import Startup
 from firstlight.engine.text import undecided_from
+from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN
 
 
 def parser_for_template(template: str) -> str | None:

@@ -6,7 +6,6 @@ import secrets
 import string
 from collections import Counter
 
-from firstlight.engine.grammar import THINK_CLOSE, THINK_OPEN
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
 from firstlight.engine.parsers import MessageParser
 from firstlight.engine.parsers.calls import Call
@@ -18,15 +17,14 @@ from firstlight.entrypoints.openai.reply import Reply, finite, prompt_logprobs_j
 from firstlight.entrypoints.openai.service import Json, Service
 from firstlight.entrypoints.openai.tools import tool_use
 from firstlight.errors import FirstlightError, RequestError, bad_field
-from firstlight.inputs.chat import ChatTemplate
+from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN, ChatTemplate
 from firstlight.inputs.content import content_text, pictures_in
 
 
 def render(body: ChatBody | TokenizeBody, service: Service) -> str:
     check_count(service.startup.plan, len(pictures_in(body.messages or ())))
-    template = (
-        service.startup.tool_template if functions(body.tools) else service.startup.chat_template
-    )
+    _, adapter = service.model_named(body.model)
+    template = service.startup.template_for(adapter, bool(functions(body.tools)))
     if body.chat_template is not None:
         if not service.settings.trust_request_chat_template:
             fix = "Leave it out, or start with --trust-request-chat-template."
