@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,9 @@ from typing import Any
 from firstlight.engine.engine import Engine
 from firstlight.engine.request import Request
 from firstlight.engine.startup import prepare
-from firstlight.entrypoints.batch_files import Answers, Line, read_lines
+from firstlight.entrypoints.batch_input import Line, Requests
+from firstlight.entrypoints.batch_model import Fingerprints
+from firstlight.entrypoints.batch_output import Answers, row_id
 from firstlight.entrypoints.flags import describe_flags, from_environment, read_engine_flags
 from firstlight.entrypoints.openai import protocol
 from firstlight.entrypoints.openai.chat_completions import ChatReply
@@ -22,7 +24,7 @@ from firstlight.entrypoints.openai.completions import CompletionReply
 from firstlight.entrypoints.openai.reply import Reply
 from firstlight.entrypoints.openai.service import Json, Service, explain, too_large
 from firstlight.entrypoints.progress import progress_bar
-from firstlight.errors import FirstlightError, bad_field, counted, refusal, show
+from firstlight.errors import FirstlightError, Problems, bad_field, counted, refusal, show
 from firstlight.planner.report import announce, printable
 from firstlight.settings import Settings, flag_name, values
 from firstlight.settings.option import Option, read_options
@@ -30,6 +32,7 @@ from firstlight.settings.option import Option, read_options
 _OPTIONS = {
     "input_file": Option(values.text, "Requests in OpenAI's batch format, one a line. Also -i."),
     "output_file": Option(values.text, "Where answers are appended. Also -o."),
+    "retry_failed": Option(values.boolean, "Drop the rows with errors, and try their lines again."),
 }
 _ROUTES: dict[str, tuple[Any, Callable[[Any, Service], Reply]]] = {
     "/v1/chat/completions": (protocol.ChatBody, ChatReply),
@@ -47,40 +50,73 @@ def usage() -> str:
 
 def run(words: Sequence[str]) -> int:
     given = read_engine_flags(words, _OPTIONS, {"-i": "--input-file", "-o": "--output-file"})
-    files = read_options({name: given.pop(name, None) for name in _OPTIONS}, _OPTIONS, flag_name)
-    if len(files) < 2:
+    own = read_options({name: given.pop(name, None) for name in _OPTIONS}, _OPTIONS, flag_name)
+    retries = own.pop("retry_failed", False)
+    if len(own) < 2:
         what, fix = "A batch job needs two files", "Add -i IN.jsonl -o OUT.jsonl."
-        raise refusal(
-            "bad-option", what, found=counted(len(files), "file"), expected="both", fix=fix
-        )
+        raise refusal("bad-option", what, found=counted(len(own), "file"), expected="both", fix=fix)
     settings, problems = Settings.salvage(from_environment() | given, flag_name)
     if not settings.model:
         problems.raise_any()
-    requests, output = (Path(os.path.expanduser(files[name])) for name in _OPTIONS)
-    job = os.path.realpath(settings.model) if os.path.isdir(settings.model) else settings.model
+    source, output = (Path(os.path.expanduser(path)) for path in own.values())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    answers, finished = Answers(output, requests, job), False
+    requests = Requests(source)
+    answers, finished = Answers(output, requests, _model_name(settings)), False
     try:
-        if answers.kept:
-            _say(f"{output} has {answers.kept:,} of the {answers.total:,} answers already.")
-        if answers.kept < answers.total or problems:
-            startup = prepare(settings, earlier=problems, announce=announce)
-            remaining = (
-                line for line in read_lines(requests, job) if not answers.has(line.ordinal)
-            )
-            with closing(Engine(startup)) as engine:
-                _Batch(engine, Service(startup), answers).run(remaining)
+        answers.take_stock(keep_errors=not retries)
+        _answer_the_rest(requests, answers, settings, problems)
         finished = True
     except KeyboardInterrupt:
         _say("Stopped. The same command goes on from here.")
         raise
     finally:
         answers.close(discard_if_empty=not finished)
-    _say(
-        f"{output} answers all {counted(answers.total, 'line')}, {answers.failed:,} with an error."
-    )
+    if answers.count == answers.failed > 0:
+        raise refusal(
+            "batch-file",
+            f"No request in {source} could be answered",
+            found=f"only errors in {output}",
+            expected="at least one answer",
+            fix="Put right what they say, and run the command again with --retry-failed.",
+        )
+    hint = " --retry-failed tries those again." * bool(answers.failed)
+    lines = counted(answers.count, "line")
+    _say(f"{output} answers all {lines}, {answers.failed:,} with an error.{hint}")
     return 0
+
+
+def _model_name(settings: Settings) -> str:
+    return os.path.realpath(settings.model) if os.path.isdir(settings.model) else settings.model
+
+
+def _answer_the_rest(
+    requests: Requests, answers: Answers, settings: Settings, problems: Problems
+) -> None:
+    """Returns only when the output, read back, has a row for each line that the input has now."""
+    if answers.count:
+        _say(f"{answers.path} has {answers.count:,} of the {requests.total:,} answers already.")
+    fingerprints = [fingerprint for _, fingerprint in answers.models]
+    if None in fingerprints:
+        _say("Version 0.1.0 wrote some of them, so only the name of their model can be checked.")
+    if answers.count == requests.total and not problems:
+        if any(fingerprints):
+            answers.require_model(Fingerprints(settings))
+        return answers.tidy()
+
+    startup = prepare(settings, earlier=problems, announce=announce)
+    model = Fingerprints(settings)
+    answers.require_model(model)
+    with closing(Engine(startup)) as engine:
+        model.require_unchanged()
+        answers.tidy()
+        batch = _Batch(engine, Service(startup), answers, model)
+        while answers.count < requests.total:
+            batch.run(requests)
+            answers.sync()
+            requests.count_again()
+            answers.take_stock()
+    return None
 
 
 def _say(text: str) -> None:
@@ -96,14 +132,18 @@ class _Pending:
 
 
 class _Batch:
-    def __init__(self, engine: Engine, service: Service, answers: Answers) -> None:
-        self._engine, self._service, self._answers = engine, service, answers
+    def __init__(
+        self, engine: Engine, service: Service, answers: Answers, model: Fingerprints
+    ) -> None:
+        self._engine, self._service, self._answers, self._model = engine, service, answers, model
+        self._model_name = _model_name(service.settings)
         self._pending: dict[Request, _Pending] = {}
         self._written = 0
 
-    def run(self, lines: Iterator[Line]) -> None:
+    def run(self, requests: Requests) -> None:
         engine, answers = self._engine, self._answers
-        with progress_bar(answers.total, True, answers.kept) as advance:
+        lines = (line for line in requests.while_unchanged() if line.ordinal not in answers.done)
+        with progress_bar(requests.total, True, answers.count) as advance:
             while True:
                 # Only enough is read ahead to refill the engine, so memory is flat.
                 while len(engine.scheduler.waiting) < self._service.settings.max_num_seqs and (
@@ -129,7 +169,7 @@ class _Batch:
     def _start(self, line: Line) -> None:
         custom_id = None
         try:
-            if line.text is None:
+            if not line.is_whole:
                 raise too_large()
             fields = protocol.read_object(line.text.encode(errors="surrogatepass"))
             custom_id = fields.get("custom_id")
@@ -159,7 +199,7 @@ class _Batch:
             raise bad_field("stream", found="true", expected="no stream in a batch")
         if body.seed is None:
             # From the line, so that an interruption changes no answer.
-            body.seed = (line.mark + self._service.settings.seed) % 2**63
+            body.seed = (line.mark(self._model_name) + self._service.settings.seed) % 2**63
         return make_reply(body, self._service)
 
     def _finish(self, pending: _Pending, error: FirstlightError | None = None) -> None:
@@ -182,6 +222,9 @@ class _Batch:
     def _write(
         self, line: Line, custom_id: Any, status: int, body: Json, error: Json | None
     ) -> None:
-        response = {"status_code": status, "request_id": line.row_id, "body": body}
-        self._answers.add(line, {"custom_id": custom_id, "response": response, "error": error})
+        if (name := body.get("model")) in self._service.adapters:
+            self._model.require_unchanged(name)
+        response = {"status_code": status, "request_id": row_id(line), "body": body}
+        row = {"custom_id": custom_id, "response": response, "error": error}
+        self._answers.add(line, row | {"fingerprint": self._model.of(name)})
         self._written += 1
