@@ -207,7 +207,7 @@ def keys_of(value, path=""):
 
 
 def plan_keys(model):
-    cases = {"starts": [], "refused": ["--max-model-len", 2**20, "--zzzz"]}
+    cases = {"starts": [], "refused": ["--max-model-len", 2**20]}
     keys = set()
     for name, flags in cases.items():
         status, text = run_here("plan", model, "--gpu", "A100 40GB", "--json", *flags)
