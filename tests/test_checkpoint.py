@@ -186,11 +186,6 @@ def test_pickled_weights_are_not_opened(scratch, refused):
     [
         ({"model_type": "gemma3"}, "unknown-architecture", "gemma3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unknown-architecture", "Sequence"),
-        (
-            {"quantization_config": {"quant_method": "bitsandbytes"}},
-            "unknown-format",
-            "bitsandbytes",
-        ),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "bad-config", "rope_scaling.type"),
         ({"partial_rotary_factor": 0.5}, "bad-config", "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "bad-config", "hidden_act"),

@@ -182,7 +182,8 @@ def write_checkpoint(
 
 def add_tokenizer(folder):
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
-    tokens = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    eos = {"__type": "AddedToken", "content": "</s>"}
+    tokens = {"bos_token": "<s>", "eos_token": eos, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
     return folder
 

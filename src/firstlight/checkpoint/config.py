@@ -99,15 +99,6 @@ class Config:
         """Fills in the keys that the file omits. An explicit null stays null."""
         return Config({**defaults, **self.values}, self.path, self._prefix)
 
-    def overridden(self, overrides: Mapping[str, Any]) -> Config:
-        """As vLLM does it: a nested config is updated, and any other value is replaced."""
-        nested = {
-            key: {**self.section(key).values, **value}
-            for key, value in overrides.items()
-            if key in ("text_config", "vision_config") and isinstance(value, dict)
-        }
-        return self.with_values(**{**overrides, **nested})
-
     def with_values(self, /, **values: Any) -> Config:
         return Config({**self.values, **values}, self.path, self._prefix)
 

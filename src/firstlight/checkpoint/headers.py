@@ -108,7 +108,7 @@ def read_file_header(path: Path) -> list[StoredTensor]:
 class WeightFiles(NamedTuple):
     names: list[str]  # those that should hold the weights, whether or not they are there
     unused: list[str]  # other safetensors files; or if there are no `names`, weights of any kind
-    index: config.Config | None = None
+    index_file: config.Config | None
 
 
 def _places(index: config.Config) -> Mapping[str, str]:
@@ -193,11 +193,12 @@ def read_headers(
             tensors |= own
             places |= dict.fromkeys(own, name)
     problems.raise_any()
-    if weights.index and not (index := _places(weights.index)).items() <= places.items():
+    index = _places(weights.index_file) if weights.index_file else {}
+    if weights.index_file and not index.items() <= places.items():
         astray = [name for name, file in index.items() if places.get(name) != file]
         raise refusal(
             "index-mismatch",
-            f"{weights.index.path} does not describe the shards",
+            f"{weights.index_file.path} does not describe the shards",
             found=listing((f"{show(n)} in {places.get(n, 'no shard')}" for n in astray), 2),
             expected=listing((f"{show(n)} in {index[n]}" for n in astray), 2),
             fix="Take the index and every shard from one save. If the shards are right, delete "

@@ -164,9 +164,7 @@ def _from_hub(repository: Repository, revision: str, weights: bool) -> Source:
             ) from None
         if cached.files:
             return cached
-        note = (
-            f"The Hub could not be asked, so {cached.folder} is used unchecked. It may lack files."
-        )
+        note = f"The Hub could not be asked whether {cached.folder} is whole. It is used unchecked."
         return Source(cached.folder, notes=[note])
     source = Source(repository.cache / "snapshots" / commit, repository, files)
     _remember(repository.cache / _LISTINGS[0] / f"{commit}.json", json.dumps({"files": files}))

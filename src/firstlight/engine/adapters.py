@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from firstlight.checkpoint import HubAccess, hub, locate
+from firstlight.checkpoint import HubAccess, hub, locate, read_json
 from firstlight.checkpoint.source import is_hub_name
-from firstlight.errors import FirstlightError, Problem, RequestError, bad_field, show
+from firstlight.errors import FirstlightError, Problem, RequestError, bad_field, refusal, show
 from firstlight.formats.lora import (
     CONFIG_FILE,
     WEIGHTS_FILE,
@@ -18,10 +20,11 @@ from firstlight.formats.lora import (
     adapter_identity,
     read_adapter,
 )
-from firstlight.inputs.templates import Templates, compile_templates, find_templates
-from firstlight.inputs.tokenizer import Tokenizer, read_special_tokens
+from firstlight.inputs.templates import Templates, load_templates
+from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Plan
 from firstlight.settings import LoRARequest, Settings
+from firstlight.settings.values import NamedPath
 
 _REMEMBERED = 256
 
@@ -39,6 +42,28 @@ def locate_adapter(path: str, access: HubAccess | None = None) -> Path:
     return source.folder
 
 
+def refuse_adapter_as_model(folder: Path, settings: Settings) -> None:
+    """Its base is offered, not fetched: the user did not name it, and it is often a stale path."""
+    if (folder / "config.json").exists() or not (folder / CONFIG_FILE).exists():
+        return
+    base = read_json(folder / CONFIG_FILE).text("base_model_name_or_path", "")
+    name = re.sub(r"\W+", "-", os.path.basename(os.path.abspath(settings.model))).strip("-")
+    module = NamedPath(name or "adapter", settings.model)
+    modules = (*settings.lora_modules, module)
+    changes = {"model": base, "revision": None, "enable_lora": True, "lora_modules": modules}
+    model, adapter, named = map(shlex.quote, (base or "BASE", settings.model, str(module)))
+    raise refusal(
+        "adapter-as-model",
+        f"{show(settings.model)} is a LoRA adapter, not a whole model",
+        found=f"an adapter for {show(base) if base else 'a base model that it does not name'}",
+        expected="a model with a config.json",
+        fix=f"Run `firstlight serve {model} --enable-lora --lora-modules {named}` and ask for the "
+        f"model {show(module.name)}. Or make one model of the two: "
+        f"`firstlight export {model} --lora {adapter} --output merged`.",
+        changes=changes if base else None,
+    )
+
+
 def rank_problem(adapter: Adapter, limit: int) -> Problem | None:
     if adapter.rank <= limit:
         return None
@@ -52,29 +77,21 @@ def rank_problem(adapter: Adapter, limit: int) -> Problem | None:
     )
 
 
-def adapter_templates(folder: Path, tokenizer: Tokenizer, settings: Settings) -> Templates | None:
-    """Training may change the chat template, and saves it with the adapter."""
-    if settings.chat_template is not None or not (stored := find_templates(folder).by_name):
-        return None
-    tokens = tokenizer.special_tokens | read_special_tokens(folder)
-    return compile_templates(stored, {**tokens, **(settings.default_chat_template_kwargs or {})})
-
-
 class AdapterLibrary:
     """Checks an adapter once for as long as its files stay the same. Any thread may use it."""
 
     def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
         self._plan, self._tokenizer, self._lock = plan, tokenizer, threading.Lock()
         self._folders: dict[str, Path] = {}
-        self._checked: OrderedDict[bytes, tuple[Adapter, Templates | None]] = OrderedDict()
+        self._checked: OrderedDict[bytes, tuple[Adapter, Templates]] = OrderedDict()
 
     def find(self, request: LoRARequest) -> Adapter:
         return self._find(request)[0]
 
-    def templates(self, request: LoRARequest) -> Templates | None:
+    def templates(self, request: LoRARequest) -> Templates:
         return self._find(request)[1]
 
-    def _find(self, request: LoRARequest) -> tuple[Adapter, Templates | None]:
+    def _find(self, request: LoRARequest) -> tuple[Adapter, Templates]:
         if not isinstance(request, LoRARequest):
             raise bad_field("lora_request", found=show(request), expected="a LoRARequest")
         if (slots := self._plan.adapter_slots) is None:
@@ -89,15 +106,17 @@ class AdapterLibrary:
             raise RequestError(problem, "lora_request")
         return adapter, templates
 
-    def _read(self, path: str) -> tuple[Adapter, Templates | None]:
-        folder = self._folders.get(path) or locate_adapter(path, HubAccess.of(self._plan.settings))
+    def _read(self, path: str) -> tuple[Adapter, Templates]:
+        settings = self._plan.settings
+        folder = self._folders.get(path) or locate_adapter(path, HubAccess.of(settings))
         if not os.path.isdir(path):
             self._folders[path] = folder  # the Hub is asked only once
         identity = adapter_identity(folder)
         if identity not in self._checked:
+            defaults = settings.default_chat_template_kwargs or {}
             self._checked[identity] = (
                 read_adapter(folder.absolute(), self._plan.graph),
-                adapter_templates(folder, self._tokenizer, self._plan.settings),
+                load_templates(folder, self._tokenizer, settings.chat_template, defaults),
             )
             if len(self._checked) > _REMEMBERED:
                 self._checked.popitem(last=False)

@@ -45,8 +45,16 @@ class Startup:
     def template_for(self, adapter: LoRARequest | None, with_tools: bool) -> ChatTemplate:
         """The template that the adapter was trained with, if it has one, or else the model's."""
         own = None if adapter is None else self.adapters.templates(adapter)
-        templates = own or self.templates
+        templates = own if own and own.plain.exists else self.templates
         return templates.with_tools if with_tools else templates.plain
+
+    def eos_ids_for(self, adapter: LoRARequest | None) -> frozenset[int]:
+        """An adapter may have been trained to end its turn with another token."""
+        token = None if adapter is None else self.adapters.templates(adapter).eos_token
+        own = self.tokenizer.token_id(token) if token else None
+        if own is None or own >= self.plan.graph.vocab_size:
+            return self.eos_token_ids
+        return self.eos_token_ids | {own}
 
 
 @contextmanager

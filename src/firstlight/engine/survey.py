@@ -8,23 +8,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from firstlight.checkpoint import Config, HubAccess, locate, read_json
+from firstlight.checkpoint import Config, HubAccess, locate
 from firstlight.checkpoint.headers import has_weights
 from firstlight.checkpoint.source import Source
-from firstlight.engine.adapters import locate_adapter, rank_problem
-from firstlight.errors import FirstlightError, Problem, Problems, listing, size_text
+from firstlight.engine.adapters import (
+    locate_adapter,
+    rank_problem,
+    refuse_adapter_as_model,
+)
+from firstlight.errors import FirstlightError, Problem, Problems, listing, show, size_text
 from firstlight.formats import read_quantization
-from firstlight.formats.lora import Adapter, read_adapter
+from firstlight.formats.lora import CONFIG_FILE, Adapter, read_adapter
 from firstlight.hardware import Target, is_here
 from firstlight.inputs.generation import Generation, read_generation
-from firstlight.inputs.templates import Templates, compile_templates, find_templates, given_template
+from firstlight.inputs.templates import Templates, load_templates
 from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.models.spellings import read_config
 from firstlight.planner import Outcome, Plan, Planner
 from firstlight.planner.checks import check_target
 from firstlight.settings import Settings
 from firstlight.settings.options import MAX_LORA_RANK
 
 T = TypeVar("T")
+
+_BESIDE_AN_ADAPTER = (
+    "An adapter is stored beside the model. It is not applied, as it may be merged in already. "
+    "To apply it, name it in --lora-modules too."
+)
 
 
 @dataclass
@@ -38,6 +48,7 @@ class Findings:
     tokenizer: Tokenizer | None = None
     templates: Templates | None = None
     generation: Generation | None = None
+    adapters: dict[str, Path] = field(default_factory=dict)
 
     @property
     def outcome(self) -> Outcome:
@@ -61,6 +72,7 @@ class Survey:
                 access = HubAccess.of(settings)
                 found.source = self._once(locate, settings.model, settings.revision, access)
                 found.notes += found.source.notes
+                refuse_adapter_as_model(found.source.folder, settings)
                 self._examine_model(settings, target, found.source, found)
         if found.plan is None:
             found.problems.extend(check_target(settings, target))
@@ -95,7 +107,8 @@ class Survey:
             overrides = json.dumps(settings.hf_overrides or {})
             config = self._once(_read_config, folder, overrides)
             with problems.gather():
-                planner = self._once(self._planner, source, config, stored is not None)
+                planner, notes = self._once(self._planner, source, config, stored is not None)
+                found.notes += notes
                 self._examine_plan(planner, settings, target, found)
             with problems.gather():
                 found.generation = read_generation(folder, config, settings)
@@ -129,13 +142,14 @@ class Survey:
         self, planner: Planner, settings: Settings, target: Target, found: Findings
     ) -> None:
         ranks = []
-        for _, path in settings.lora_modules if planner.knows_the_model else ():
+        for name, path in settings.lora_modules if planner.knows_the_model else ():
             with found.problems.gather():
                 folder = self._once(locate_adapter, path, HubAccess.of(settings))
                 adapter = self._once(self._adapter, planner, settings.wants_images, folder)
                 if problem := rank_problem(adapter, settings.max_lora_rank or MAX_LORA_RANK):
                     raise FirstlightError(problem)
                 ranks.append(adapter.rank)
+                found.adapters[name] = folder
         outcome = planner.plan(settings, target, max(ranks, default=None))
         found.plan = outcome.plan
         found.problems.extend(outcome.problems)
@@ -143,22 +157,31 @@ class Survey:
     def _adapter(self, planner: Planner, with_tower: bool, folder: Path) -> Adapter:
         return read_adapter(folder, planner.graph(with_tower))
 
-    def _planner(self, source: Source, config: Config, has_headers: bool) -> Planner:
+    def _planner(
+        self, source: Source, config: Config, has_headers: bool
+    ) -> tuple[Planner, list[str]]:
         stored = self._once(Source.read_headers, source) if has_headers else None
-        return Planner(config, read_quantization(source.folder, config), stored)
+        notes: list[str] = []
+        quantization = read_quantization(source.folder, config, stored, notes)
+        return Planner(config, quantization, stored), notes
 
     def _examine_text(self, settings: Settings, source: Source, found: Findings) -> None:
         tokenizer = found.tokenizer = self._once(Tokenizer, source.folder)
+        found.notes += tokenizer.notes
         if found.plan:
             found.problems.extend(
                 _check_vocabulary(tokenizer, found.plan.graph.vocab_size, found.notes)
             )
         variables = json.dumps(settings.default_chat_template_kwargs or {})
-        given = (source, tokenizer, settings.chat_template, variables)
-        found.templates, notes = self._once(_templates, *given)
-        found.notes += notes
-        if not found.templates.plain.exists:
+        given = (tokenizer, settings.chat_template, variables)
+        templates = found.templates = self._once(_templates, source.folder, *given)
+        found.notes += templates.notes
+        if not templates.plain.exists:
             found.notes.append("The model has no chat template, so it takes only plain prompts.")
+        for name, folder in found.adapters.items():
+            own = self._once(_templates, folder, *given).plain
+            if own.exists and own.source != templates.plain.source:
+                found.notes.append(f"The adapter {name} is served with its own chat template.")
 
 
 def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Source:
@@ -167,24 +190,22 @@ def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Sou
 
 def _weight_notes(source: Source) -> list[str]:
     names, unused, _ = source.weights()
-    note = f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."
-    return [note] if unused else []
+    notes = [f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."]
+    return notes * bool(unused) + [_BESIDE_AN_ADAPTER] * (source.folder / CONFIG_FILE).exists()
 
 
 def _read_config(folder: Path, overrides: str) -> Config:
-    return read_json(folder / "config.json").overridden(json.loads(overrides))
+    return read_config(folder, json.loads(overrides))
 
 
 def _templates(
-    source: Source, tokenizer: Tokenizer, override: str | None, defaults: str
-) -> tuple[Templates, list[str]]:
-    stored = find_templates(source.folder) if override is None else given_template(override)
-    variables = tokenizer.special_tokens | json.loads(defaults)
-    return compile_templates(stored.by_name, variables), stored.notes
+    folder: Path, tokenizer: Tokenizer, override: str | None, defaults: str
+) -> Templates:
+    return load_templates(folder, tokenizer, override, json.loads(defaults))
 
 
 def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -> list[Problem]:
-    if tokenizer.size > vocab_size:
+    if tokenizer.plain_size > vocab_size:
         fix = (
             "Use the tokenizer that was saved with the weights. If tokens were added in training, "
             "save the model again with its resized embeddings."
@@ -195,6 +216,13 @@ def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -
             f"ids below vocab_size, {vocab_size:,}",
         )
         return [Problem("tokenizer-mismatch", what, found, expected, fix)]
+    if tokenizer.size > vocab_size:
+        beyond = range(vocab_size, tokenizer.size)
+        tokens = listing((show(tokenizer.token_name(i)) for i in beyond[:3]), 3, len(beyond[3:]))
+        notes.append(
+            f"The tokenizer adds {tokens}, for which the model has no embeddings. "
+            "A prompt with such a token is refused."
+        )
     # Embeddings are padded, but by a few hundred rows or a few per cent.
     if tokenizer.size < 0.9 * vocab_size - 512:
         notes.append(

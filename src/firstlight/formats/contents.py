@@ -88,7 +88,9 @@ def match(graph: Graph, stored: Mapping[str, StoredTensor], stored_format: Forma
         zeros = [name for name in extra if name.removesuffix("bias") + "qweight" in matcher.used]
     notes = [f"{len(zeros):,} stored biases will be checked to be zero."] if zeros else []
     skipped = set(zeros)
-    for pattern, reason in (*graph.unused, *_CALIBRATION):
+    # If anything is missing, a stray tensor may be that one under another name.
+    foreign = [_foreign(graph)] if extra and not matcher.mismatches else []
+    for pattern, reason in (*graph.unused, *_CALIBRATION, *foreign):
         matches = re.compile(pattern).fullmatch
         if names := [name for name in extra if name not in skipped and matches(name)]:
             notes.append(
@@ -105,6 +107,14 @@ def match(graph: Graph, stored: Mapping[str, StoredTensor], stored_format: Forma
         tuple(stored[name] for name in zeros),
         tuple(notes),
     )
+
+
+def _foreign(graph: Graph) -> tuple[str, str]:
+    """Matches a value head and the like. A stray tensor in a module that runs is not harmless."""
+    plain = (weight for weight in graph.declared if isinstance(weight, Weight))
+    modules = {module for weight in plain for part in weight.parts for module in part.modules}
+    roots = sorted({re.split(r"\.\d+\.", module)[0] for module in modules})
+    return rf"(?!({'|'.join(map(re.escape, roots))})\.).*", "they are no part of this model"
 
 
 def _raise_mismatches(graph: Graph, matcher: Matcher, extra: list[str]) -> None:

@@ -48,9 +48,11 @@ def _defaults(config: Config, fix: str, changes: Mapping[str, Any]) -> dict[str,
 
 
 def read_generation(folder: Path, model_config: Config, settings: Settings) -> Generation:
+    if settings.generation_config not in ("auto", "vllm"):
+        folder = Path(settings.generation_config)
     config = read_json(folder / "generation_config.json", optional=True)
     defaults = {}
-    if settings.generation_config == "auto":
+    if settings.generation_config != "vllm":
         fix = "Correct the field, or start with --generation-config vllm."
         defaults = _defaults(config, fix, {"generation_config": "vllm"})
     overrides = Config(

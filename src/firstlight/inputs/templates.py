@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from firstlight.checkpoint import Config, read_json, read_text
 from firstlight.inputs.chat import ChatTemplate
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.inputs.tokenizer_files import read_tokenizer_config, special_tokens
 
 
 class StoredTemplates(NamedTuple):
@@ -17,10 +19,10 @@ class StoredTemplates(NamedTuple):
 
 
 class Templates(NamedTuple):
-    """For conversations without tools, and with them."""
-
     plain: ChatTemplate
     with_tools: ChatTemplate
+    eos_token: str | None
+    notes: list[str]
 
 
 def _in_config(config: Config) -> dict[str, str]:
@@ -58,15 +60,20 @@ def find_templates(folder: Path) -> StoredTemplates:
     return StoredTemplates(templates | {path.stem: read_text(path) for path in named}, notes)
 
 
-def given_template(value: str) -> StoredTemplates:
+def _given(value: str) -> StoredTemplates:
     """--chat-template takes a file, or the template itself."""
     is_text = "{" in value and not os.path.exists(value)
     return StoredTemplates({"default": value if is_text else read_text(Path(value))}, [])
 
 
-def compile_templates(by_name: Mapping[str, str], variables: Mapping[str, Any]) -> Templates:
-    plain = ChatTemplate(by_name.get("default"), variables)
+def load_templates(
+    folder: Path, tokenizer: Tokenizer, override: str | None, defaults: Mapping[str, Any]
+) -> Templates:
+    """`folder` is the tokenizer's or an adapter's, which may name special tokens of its own."""
+    by_name, notes = find_templates(folder) if override is None else _given(override)
+    tokens = tokenizer.special_tokens | special_tokens(read_tokenizer_config(folder))
+    plain = with_tools = ChatTemplate(by_name.get("default"), {**tokens, **defaults})
     plain.check()
-    with_tools = by_name.get("tool_use", plain.source)
-    is_same = with_tools == plain.source
-    return Templates(plain, plain if is_same else ChatTemplate(with_tools, variables))
+    if "tool_use" in by_name:
+        with_tools = ChatTemplate(by_name["tool_use"], plain.variables)
+    return Templates(plain, with_tools, tokens.get("eos_token"), notes)

@@ -1,15 +1,15 @@
-"""A model's tokenizer.json, with the special tokens that its other files name."""
+"""A model's tokenizer: text to token ids, and back."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from firstlight.checkpoint import read_json, read_text
-from firstlight.checkpoint.config import damaged
-from firstlight.errors import bad_field, refusal, show
+from firstlight.errors import bad_field, show
+from firstlight.inputs.tokenizer_files import is_byte_level, load_tokenizer, special_tokens
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -22,46 +22,20 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_ALPHABET = _byte_alphabet()
 
 
-def read_special_tokens(folder: Path) -> dict[str, str]:
-    """bos_token and its kin, each stored as a string or as an object with a `content`."""
-    named = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in read_json(folder / name, optional=True).values.items():
-            token = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(token, str):
-                named[key] = token
-    return named
-
-
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        import tokenizers
+        self._inner, self.config, self.notes = load_tokenizer(folder)
+        self.special_tokens = special_tokens(self.config)
 
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise refusal(
-                "missing-file",
-                f"{folder} has no tokenizer that Firstlight reads",
-                found="only tokenizer.model" if (folder / "tokenizer.model").exists() else "none",
-                expected="tokenizer.json",
-                fix="Copy it from the base model, or save the tokenizer again with transformers.",
-            )
-        text = read_text(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises the bare class
-            raise damaged(path, str(error)[:200], "a tokenizer") from None
-        # Training runs leave these in the file. A prompt is never cut or padded.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        self.config = read_json(folder / "tokenizer_config.json", optional=True)
-        self.special_tokens = read_special_tokens(folder)
+    @cached_property
+    def plain_size(self) -> int:
+        """Without the added tokens."""
+        return int(self._inner.get_vocab_size(with_added_tokens=False))
 
     @cached_property
     def size(self) -> int:
         """One more than the highest id."""
-        plain = int(self._inner.get_vocab_size(with_added_tokens=False))
-        return max(plain, max(self._added_ids, default=-1) + 1)
+        return max(self.plain_size, max(self._added_ids, default=-1) + 1)
 
     @property
     def eos_token_id(self) -> int | None:
@@ -76,8 +50,23 @@ class Tokenizer:
         """As the vocabulary spells it."""
         return str(self._inner.id_to_token(token_id) or "")
 
-    def as_json(self) -> str:
-        return str(self._inner.to_str())
+    def as_json(self, vocab_size: int = 2**32) -> str:
+        """Without the added tokens that a model of that size lacks."""
+        if self.size <= vocab_size:
+            return str(self._inner.to_str())
+        whole = json.loads(self._inner.to_str())
+        whole["added_tokens"] = [own for own in whole["added_tokens"] if own["id"] < vocab_size]
+        return json.dumps(whole)
+
+    def check_embedded(self, token_ids: Sequence[int], vocab_size: int) -> None:
+        """Refuses an encoded prompt that has an added token past the embedding table."""
+        if self.size > vocab_size and (last := max(token_ids, default=0)) >= vocab_size:
+            raise bad_field(
+                "prompt",
+                found=f"{show(self.token_name(last))}, a token that only the tokenizer has",
+                expected="tokens that the model has embeddings for",
+                fix="Remove it from the text.",
+            )
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -119,5 +108,4 @@ class Tokenizer:
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        decoder = self._inner.decoder
-        return decoder is not None and decoder.decode(["a\u0120b"]) == "a b"
+        return is_byte_level(self._inner)

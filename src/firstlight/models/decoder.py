@@ -21,7 +21,7 @@ from firstlight.graph.ops import (
 )
 from firstlight.graph.weights import Part, Split, Use, Weight
 from firstlight.models.parts import linear, matrix, vector
-from firstlight.models.rope import MAX_POSITIONS, read_rope
+from firstlight.models.rope import MAX_POSITIONS, read_rope, rope_notes
 
 MAX_LAYERS = 1024
 MAX_HEADS = 4096
@@ -56,6 +56,7 @@ class Decoder:
     attention_scale: float | None = None
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    default_theta: float = 10_000.0
     root: str = "model"  # the module that holds the embeddings and the layers
     tower: Tower | None = None
 
@@ -68,7 +69,7 @@ class Decoder:
             raise config.refuse("hidden_act", "silu", "Choose a model that uses it.")
         rotated, value_dim = self.head_dims()
         three_axes = bool(self.tower and not self.tower.is_tiled)
-        self.angles, self.max_positions = read_rope(config, rotated, three_axes)
+        self.angles, self.max_positions = read_rope(config, rotated, self.default_theta, three_axes)
         self.residual = Buffer("residual", self.hidden, precise=True)
         self.normed = Buffer("normed", self.hidden)
         self.attended = Buffer("attended", self.heads * value_dim)
@@ -134,7 +135,10 @@ class Decoder:
         ]
 
     def unused(self) -> list[tuple[str, str]]:
-        return [(r".*\.rotary_emb\.inv_freq", "rope frequencies come from the config")]
+        return [
+            (r".*\.rotary_emb\.\w+", "rope frequencies come from the config"),
+            (r".*\.(_extra_state|position_ids|masked_bias)", "they are not weights"),
+        ]
 
     def graph(self, stored: Container[str]) -> Graph:
         vocab, layers = self.config.count("vocab_size"), layer_count(self.config)
@@ -143,7 +147,7 @@ class Decoder:
             part = Part(modules, "weight", (vocab, self.hidden), Split("vocab", 0, 1))
             return Weight((part,), use=use)
 
-        notes, name = [], f"{self.root}.embed_tokens"
+        notes, name = rope_notes(self.config), f"{self.root}.embed_tokens"
         embedding, head = table(Use.TABLE, name), table(Use.HEAD, "lm_head")
         if self.config.switch("tie_word_embeddings"):
             if "lm_head" in stored and name in stored:

@@ -14,11 +14,11 @@ def mistral(config: Config) -> Decoder:
 
 
 def mixtral(config: Config) -> Decoder:
-    theta = {} if "rope_parameters" in config else {"rope_theta": 1e6}
-    config = config.over({**_DEFAULTS, **theta, "rms_norm_eps": 1e-5})
+    config = config.over({**_DEFAULTS, "rms_norm_eps": 1e-5})
     return MixtureDecoder(
         config,
         windows=layer_windows(config, first_sliding=0),
+        default_theta=1e6,
         experts=expert_count(config, "num_local_experts", "num_experts"),
         expert_width=config.count("intermediate_size"),
         routing=Routing(normalize=True),

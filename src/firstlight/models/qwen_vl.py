@@ -72,7 +72,7 @@ def _qwen3_vl(config: Config, language: Callable[[Config], Decoder]) -> Decoder:
     decoder = language(text.with_values(tie_word_embeddings=tied))
     placeholder = config.count("image_token_id", 151_655, low=0)
     tower = _tower(config.section("vision_config"), decoder.hidden, placeholder)
-    return replace(decoder, root="model.language_model", tower=tower)
+    return replace(decoder, root="model.language_model", tower=tower, default_theta=500_000.0)
 
 
 def qwen3_vl(config: Config) -> Decoder:

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from firstlight.checkpoint import Config
+from firstlight.errors import show
 from firstlight.graph.ops import Angles, Buffer
 
 MAX_POSITIONS = 2**30
+_SECTIONS = ("rope_scaling", "rope_parameters")
+_ORIGINAL = "original_max_position_embeddings"
+# transformers 4 keeps these beside the section, and 5 within it.
+_BESIDE = ("rope_theta", "partial_rotary_factor")
+_NOT_SCALING = (*_BESIDE, "mrope_section", "mrope_interleaved")
 
 
-def read_rope(config: Config, head_dim: int, three_axes: bool = False) -> tuple[Angles, int]:
+def read_rope(
+    config: Config, head_dim: int, default_theta: float, three_axes: bool = False
+) -> tuple[Angles, int]:
     """The op that computes the angles, and how many positions the model was made for."""
     rope = _section(config)
     if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
         holder = rope if "partial_rotary_factor" in rope else config
         raise holder.refuse("partial_rotary_factor", "1, as this family rotates whole heads")
-    outer_theta = config.section("rope_parameters").number("rope_theta", 10_000.0)
+    outer_theta = config.section("rope_parameters").number("rope_theta", default_theta)
     theta = rope.number("rope_theta", config.number("rope_theta", outer_theta))
     if theta <= 1:
         raise (rope if "rope_theta" in rope else config).refuse("rope_theta", "a number above 1")
     frequencies = [theta ** (-i / head_dim) for i in range(0, head_dim, 2)]
     positions = config.count("max_position_embeddings", low=2, high=MAX_POSITIONS)
-    original = rope.count("original_max_position_embeddings", positions, high=MAX_POSITIONS)
+    holder = config if _ORIGINAL in config else rope
+    original = holder.count(_ORIGINAL, positions, high=MAX_POSITIONS)
     scale = 1.0
 
     key = _type_key(rope)
     match rope.text(key, "default"):
-        case "default":
+        case "default" | "mrope":
             pass
         case "linear":
             factor = rope.number("factor")
@@ -71,6 +81,45 @@ def _section(config: Config) -> Config:
     if any(rope.values[name] != rope.values[by_layer_type[0]] for name in by_layer_type):
         raise config.refuse(key, "the same rope for every kind of layer")
     return rope.section(by_layer_type[0])
+
+
+def _merged(config: Config) -> dict[str, Any]:
+    """Rope's fields, from wherever the config has them."""
+    holders = (config.section("rope_parameters"), config)
+    beside = {key: holder.values[key] for holder in holders for key in _BESIDE if key in holder}
+    return beside | {key: own for key, own in _section(config).values.items() if own is not None}
+
+
+def overridden_rope(config: Config, given: Config) -> dict[str, Any]:
+    """The fields to change in `config`.
+
+    A section that names a type, or is empty, replaces the scaling alone. Else fields are updated.
+    """
+    if not given.values.keys() & {*_SECTIONS, *_BESIDE}:
+        return {}
+    old, new = _merged(config), _merged(given)
+    changes: dict[str, Any] = dict.fromkeys((*_SECTIONS, *_BESIDE))
+    is_emptied = given.values.keys() & set(_SECTIONS) and not _section(given).values
+    if is_emptied or new.keys() & {"rope_type", "type"}:
+        old = {key: value for key, value in old.items() if key in _NOT_SCALING}
+    if _ORIGINAL in new:
+        changes[_ORIGINAL] = None
+    return changes | {"rope_parameters": old | new}
+
+
+def rope_notes(config: Config) -> list[str]:
+    """Where a config spells one thing twice, and differently."""
+    rope, newer = _section(config), config.section("rope_parameters")
+    notes = [
+        f"The config has two values of {key}. As in transformers, {show(rope.values[key])} is "
+        f"used, and the {show(config.values[key])} outside rope's section is not."
+        for key in _BESIDE
+        if key in rope and key in config and rope.values[key] != config.values[key]
+    ]
+    kinds = [own.values.get(_type_key(own), "default") for own in (rope, newer)]
+    if config.section("rope_scaling").values and kinds[1] not in ("default", kinds[0]):
+        notes.append("As in transformers, the config's rope_scaling wins over its rope_parameters.")
+    return notes
 
 
 def _blend(frequency: float, factor: float, kept: float) -> float:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from firstlight.checkpoint import read_json
 from firstlight.checkpoint.source import Source
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
 from firstlight.formats import Binding, assume, bind, match, read_format, read_quantization
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.ops import Graph
 from firstlight.models import build_graph, without_tower
+from firstlight.models.spellings import read_config
 from firstlight.planner.dealing import Ranks
 from firstlight.planner.memory import Memory
 from firstlight.planner.plan import Plan
@@ -79,9 +79,10 @@ class Assignment:
         )
 
     def rank_plan(self, source: Source) -> RankPlan:
-        config = read_json(source.folder / "config.json").overridden(self.overrides)
+        config = read_config(source.folder, self.overrides)
         stored = {} if self.is_dummy else source.read_headers()
-        whole, settings = build_graph(config, stored), read_quantization(source.folder, config)
+        whole = build_graph(config, stored)
+        settings = read_quantization(source.folder, config, stored)
         whole = whole if self.has_tower else without_tower(whole)
         stored_format = read_format(settings)
         if self.is_dummy:

@@ -61,8 +61,8 @@ class Loader:
     def use_folder(self, folder: Path) -> None:
         """It becomes the checkpoint."""
         graph = getattr(self._plan, "whole_graph", self._plan.graph)
-        stored_format = read_format(read_quantization(folder, read_json(folder / "config.json")))
-        contents = match(graph, read_headers(folder), stored_format)
+        config, stored = read_json(folder / "config.json"), read_headers(folder)
+        contents = match(graph, stored, read_format(read_quantization(folder, config, stored)))
         self._binding = replace(self._binding, contents=contents)
         self._stamps = self._stamp_files()
 
