@@ -113,6 +113,9 @@ def test_ids_text_and_special_tokens_are_those_of_transformers(
 
 def test_a_published_tokenizer(smollm2):
     assert_same(smollm2)
+    ours, text = Tokenizer(smollm2), "the fox é<|im_end|>" * 500
+    assert ours.decode(ours.encode(text)) == text
+    assert ours.decode(ours.encode(text), True) == text.replace("<|im_end|>", "")
 
 
 def test_a_tokenizer_saved_as_vocab_and_merges(tmp_path):

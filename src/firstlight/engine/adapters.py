@@ -60,7 +60,7 @@ def refuse_adapter_as_model(folder: Path, settings: Settings) -> None:
         fix=f"Run `firstlight serve {model} --enable-lora --lora-modules {named}` and ask for the "
         f"model {show(module.name)}. Or make one model of the two: "
         f"`firstlight export {model} --lora {adapter} --output merged`.",
-        changes=changes if base else None,
+        changes=changes if os.path.isdir(base) else None,  # trying a Hub name would fetch it
     )
 
 

@@ -11,11 +11,7 @@ from typing import Any, TypeVar
 from firstlight.checkpoint import Config, HubAccess, locate
 from firstlight.checkpoint.headers import has_weights
 from firstlight.checkpoint.source import Source
-from firstlight.engine.adapters import (
-    locate_adapter,
-    rank_problem,
-    refuse_adapter_as_model,
-)
+from firstlight.engine.adapters import locate_adapter, rank_problem, refuse_adapter_as_model
 from firstlight.errors import FirstlightError, Problem, Problems, listing, show, size_text
 from firstlight.formats import read_quantization
 from firstlight.formats.lora import CONFIG_FILE, Adapter, read_adapter
@@ -30,11 +26,6 @@ from firstlight.settings import Settings
 from firstlight.settings.options import MAX_LORA_RANK
 
 T = TypeVar("T")
-
-_BESIDE_AN_ADAPTER = (
-    "An adapter is stored beside the model. It is not applied, as it may be merged in already. "
-    "To apply it, name it in --lora-modules too."
-)
 
 
 @dataclass
@@ -190,8 +181,17 @@ def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Sou
 
 def _weight_notes(source: Source) -> list[str]:
     names, unused, _ = source.weights()
-    notes = [f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."]
-    return notes * bool(unused) + [_BESIDE_AN_ADAPTER] * (source.folder / CONFIG_FILE).exists()
+    notes = []
+    if unused:
+        notes.append(
+            f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."
+        )
+    if (source.folder / CONFIG_FILE).exists():
+        notes.append(
+            "An adapter is stored beside the model. It is not applied, as it may be merged in "
+            "already. To apply it, name the folder in --lora-modules too."
+        )
+    return notes
 
 
 def _read_config(folder: Path, overrides: str) -> Config:

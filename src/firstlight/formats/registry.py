@@ -59,9 +59,8 @@ def read_quantization(
         notes.append(f"{place} says {method}, but no tensor is quantised. They load as they are.")
         return Config({}, config.path)
     for name, other in labels[1:]:
-        if differing := [
-            k for k in _TELLING if k in other and other.values[k] != taken.values.get(k)
-        ]:
+        shared = [key for key in _TELLING if key in other and key in taken]
+        if differing := [key for key in shared if other.values[key] != taken.values[key]]:
             notes.append(
                 f"The quantisation is that of {place}, as in transformers. A second one in {name} "
                 f"differs in {listing(differing)}, and is unused."

@@ -20,12 +20,15 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_ALPHABET = _byte_alphabet()
+_REMEMBERED = 2**14  # tokens' bytes, which logprobs ask for again and again
+_LONG = 1024
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._inner, self.config, self.notes = load_tokenizer(folder)
         self.special_tokens = special_tokens(self.config)
+        self._bytes: dict[int, bytes] = {}
 
     @cached_property
     def plain_size(self) -> int:
@@ -85,10 +88,19 @@ class Tokenizer:
         return list(batch[0].ids)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self._inner.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+        if len(token_ids) > _LONG:  # as in `encode`, but a batch costs more to set up
+            return str(self._inner.decode_batch([list(token_ids)], skip_special_tokens)[0])
+        return str(self._inner.decode(list(token_ids), skip_special_tokens))
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be only part of a character."""
+        if (known := self._bytes.get(token_id)) is None:
+            if len(self._bytes) >= _REMEMBERED:
+                self._bytes.clear()
+            known = self._bytes[token_id] = self._token_bytes(token_id)
+        return known
+
+    def _token_bytes(self, token_id: int) -> bytes:
         token = self.token_name(token_id)
         if token_id in self._added_ids:
             return token.encode()
