@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-pictures bench-updates profile
+.PHONY: run install test test-lowest test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-pictures bench-updates profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -19,6 +19,17 @@ test: install
 	$(BIN)/mypy
 	tools/foreign_builds.sh emulated
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	@# The oldest NumPy and Pillow that are allowed have no wheels for a later Python.
+	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; then $(MAKE) test-lowest; fi
+
+# Runs Firstlight with each dependency at its lower bound.
+test-lowest: install build/lowest/stamp
+	$(BIN)/pytest tests/test_lowest.py -m ""
+
+build/lowest/stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $$(sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p' $<)
+	@touch $@
 
 test-arm: install
 	tools/foreign_builds.sh arm
