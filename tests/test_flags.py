@@ -115,6 +115,7 @@ def test_every_refusal_has_a_reason_and_advice_that_names_working_flags():
         ("--cpu-offload-gb 42", "found --cpu-offload-gb 42; expected no --cpu-offload-gb, or its"),
         ("--max-num-seqs many", "expected a whole number, at least 1. Correct"),
         ("--max-num-seqs 9t", "from 1 to 2,147,483,647"),
+        ("--kv-cache-memory-bytes 4GB", "no suffix but one letter, as in 32k or 4G"),
         ("--seed x", "expected a whole number. Correct"),
         ("--host", "found no value; expected a value. Correct --host."),
         ("--load-format pt", "name a copy of the model in Hugging Face's safetensors format"),

@@ -24,7 +24,7 @@ _OURS = (
 )
 _DIFFERENCES = {
     "dtype": "On a CPU, activations stay in float32. A GPU takes no float32.",
-    "gpu_memory_utilization": "vLLM defaults to 0.9, and fails if that much is not free.",
+    "gpu_memory_utilization": "vLLM fails if that much is not free.",
     "host": "vLLM listens on every address by default.",
     "max_model_len": "vLLM defaults to the model's limit, and fails if that does not fit.",
     "quantization": "int8 and int4 are Firstlight's own. There is no bitsandbytes.",

@@ -126,7 +126,10 @@ class Settings:
         "with the cpu backend, where it changes no bit.",
     )
     speculative_config: Mapping[str, Any] | None = _option(
-        None, read_config, 'Tunes that, as {"method": "ngram", "num_speculative_tokens": 5}.'
+        None,
+        read_config,
+        'Tunes that, as {"method": "ngram", "num_speculative_tokens": 5}.',
+        fix="Correct it, or leave it out: --speculation needs no config and no second model.",
     )
     enforce_eager: bool = _option(False, values.boolean, "On a GPU, capture no CUDA graphs.")
     language_model_only: bool = _protection(False, values.boolean, "Leave a vision tower out.")

@@ -41,6 +41,8 @@ def integer(low: int, high: int = 2**31 - 1) -> Reader:
                 value = int(Decimal(match[1]) * base ** ("kmgt".index(match[2].lower()) + 1))
             elif re.fullmatch(r"-?\d[\d_]{0,30}", value, re.ASCII):
                 value = int(value.replace("_", ""))
+            elif re.fullmatch(r"[0-9.]+ ?[A-Za-z]+", value):
+                raise ValueError("a whole number, with no suffix but one letter, as in 32k or 4G")
         is_whole = isinstance(value, Integral) and not isinstance(value, bool)
         if not is_whole or not low <= int(value) <= high:
             # A limit that is only the type's is mentioned to those who pass it.
