@@ -40,7 +40,7 @@ def test_the_name_is_taken_only_for_that_program():
 import importlib.metadata, vllm, vllm.engine.async_llm_engine
 from vllm.pooling_params import PoolingParams
 print(importlib.metadata.version("vllm") == vllm.__version__, vllm.SamplingParams.__module__)
-for use in (PoolingParams, lambda: vllm.ModelRegistry, lambda: __import__("vllm.v1.engine")):
+for use in (PoolingParams, lambda: vllm.ModelRegistry, lambda: __import__("vllm.v1.core")):
     try:
         use()
     except (NotImplementedError, AttributeError, ImportError) as error:
@@ -51,7 +51,7 @@ for use in (PoolingParams, lambda: vllm.ModelRegistry, lambda: __import__("vllm.
         "firstlight.settings.sampling",
         "PoolingParams",
         "vllm.ModelRegistry",
-        "vllm.v1",
+        "vllm.v1.core",
     ]
     assert as_vllm(sys.executable, "-c", script).split() == said
     assert subprocess.run([sys.executable, "-c", "import vllm"], capture_output=True).returncode

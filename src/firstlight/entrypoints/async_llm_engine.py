@@ -11,7 +11,13 @@ from typing import Any, TypeVar
 
 from firstlight.engine.background import BackgroundEngine, Job
 from firstlight.engine.outputs import Gatherer, RequestOutput
-from firstlight.entrypoints.engine_args import EngineArgs, describe_model, start_engine
+from firstlight.entrypoints.engine_args import (
+    EngineArgs,
+    describe_model,
+    start_engine,
+    tokenizer_of,
+)
+from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.prompts import Prompt, read_prompt
 from firstlight.errors import FirstlightError, bad_field, show
 from firstlight.settings import LoRARequest, SamplingParams
@@ -26,12 +32,16 @@ class AsyncLLMEngine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._core = start_engine({"model": model, **options})
         self.model_config = SimpleNamespace(**describe_model(self._core))
+        self.tokenizer = tokenizer_of(self._core)
         self._background, self._jobs = BackgroundEngine(self._core), dict[str, Job]()
         self.shutdown = weakref.finalize(self, self._background.dismiss)
 
     @classmethod
     def from_engine_args(cls: type[E], engine_args: EngineArgs) -> E:
         return cls(**vars(engine_args))
+
+    def get_tokenizer(self) -> HfTokenizer:
+        return self.tokenizer
 
     async def generate(
         self,

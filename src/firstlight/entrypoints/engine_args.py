@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from firstlight.engine.engine import Engine
 from firstlight.engine.startup import prepare
 from firstlight.entrypoints.flags import inherited_options
+from firstlight.entrypoints.hf_tokenizer import HfTokenizer
+from firstlight.entrypoints.script_flags import ENGINE_OPTIONS, add_engine_flags
 from firstlight.errors import refusal
 from firstlight.planner import Verdict
 from firstlight.planner.report import announce
 from firstlight.settings import EVERY_OPTION, Settings
+from firstlight.settings.option import read_options
+
+A = TypeVar("A", bound="EngineArgs")
+P = TypeVar("P", bound=argparse.ArgumentParser)
+
+_LISTENING = ("api_key", "host", "port")
 
 
 class EngineArgs:
-    """Takes `LLM`'s keywords. They are checked when an engine starts."""
+    """Takes `LLM`'s keywords. Their values are checked when an engine starts."""
 
     # Clients leave out whatever the signature does not list.
     __signature__ = inspect.Signature(
@@ -26,9 +36,26 @@ class EngineArgs:
             for n in EVERY_OPTION
         ]
     )
+    # For `LLM(**dataclasses.asdict(args))`, which vLLM's scripts write.
+    __dataclass_fields__ = vars(
+        dataclasses.make_dataclass(
+            "Fields", [n for n in EVERY_OPTION if n not in _LISTENING], repr=False, eq=False
+        )
+    )["__dataclass_fields__"]
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        # A name that is no field would be lost by asdict.
+        read_options({n: v for n, v in options.items() if n not in EVERY_OPTION}, EVERY_OPTION, str)
         vars(self).update(model=model, **options)
+
+    @staticmethod
+    def add_cli_args(parser: P) -> P:
+        add_engine_flags(parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls: type[A], args: argparse.Namespace) -> A:
+        return cls(**{name: value for name, value in vars(args).items() if name in ENGINE_OPTIONS})
 
     def __getattr__(self, name: str) -> Any:
         if name not in EVERY_OPTION:
@@ -41,7 +68,7 @@ class AsyncEngineArgs(EngineArgs):
 
 
 def start_engine(options: Mapping[str, Any]) -> Engine:
-    if listening := sorted({"host", "port", "api_key"} & options.keys()):
+    if listening := [name for name in _LISTENING if name in options]:
         raise refusal(
             "bad-option",
             "LLM does not listen for requests",
@@ -58,6 +85,11 @@ def start_engine(options: Mapping[str, Any]) -> Engine:
             announce(verdict)
 
     return Engine(prepare(settings, earlier=problems, announce=tell))
+
+
+def tokenizer_of(engine: Engine) -> HfTokenizer:
+    startup = engine.startup
+    return HfTokenizer(startup.tokenizer, startup.templates, describe_model(engine)["tokenizer"])
 
 
 def describe_model(engine: Engine) -> dict[str, Any]:

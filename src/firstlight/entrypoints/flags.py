@@ -19,7 +19,7 @@ from firstlight.settings.option import Option, opposites
 logger = logging.getLogger("firstlight")
 
 CONFIG = {"config": Option(values.text, "A YAML file of flags. The command line wins over it.")}
-_SHORT = {
+SHORT = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -69,7 +69,7 @@ _FIRST_OPTIONS = """
     tool_call_parser trust_remote_code trust_request_chat_template use_v2_block_manager
     uvicorn_log_level weight_transfer_config worker_use_ray
 """.split()  # noqa: SIM905
-_SEVERAL = (values.texts, values.api_keys, values.named_paths, values.several)
+SEVERAL = (values.texts, values.api_keys, values.named_paths, values.several)
 _MAX_DOTS = 32
 OPTIONS_VARIABLE = "FIRSTLIGHT_OPTIONS"
 
@@ -95,12 +95,12 @@ def _option_named(typed: str, options: Mapping[str, Option]) -> tuple[str, bool]
     return (negated, True) if name not in options and is_switch else (name, False)
 
 
-def _with_key(earlier: Any, keys: Sequence[str], text: str) -> dict[str, Any]:
+def with_key(earlier: Any, keys: Sequence[str], text: str) -> dict[str, Any]:
     """--x.a.b 1 sets {"a": {"b": 1}}, and --x.a+ b,c appends to a list."""
     whole = dict(earlier) if isinstance(earlier, Mapping) else {}
     key = keys[0].removesuffix("+")
     if len(keys) > 1:
-        whole[key] = _with_key(whole.get(key), keys[1:], text)
+        whole[key] = with_key(whole.get(key), keys[1:], text)
     elif key != keys[0]:
         items = whole[key] if isinstance(whole.get(key), list) else []
         whole[key] = items + list(map(_as_json, str(text).split(",")))
@@ -154,11 +154,11 @@ def read_flags(
             value = rest.pop() if rest and rest[-1].lower() in ("true", "false") else True
         elif not has_value:
             taken: list[str] = []
-            while rest and not is_flag(rest[-1]) and (read in _SEVERAL or not taken):
+            while rest and not is_flag(rest[-1]) and (read in SEVERAL or not taken):
                 taken.append(rest.pop())
             value = taken if len(taken) > 1 else next(iter(taken), values.NO_VALUE)
         if keys:
-            given[name] = _with_key(_as_json(given.get(name)), keys, value)
+            given[name] = with_key(_as_json(given.get(name)), keys, value)
         else:
             _set(given, name, _opposite(value) if negated else value)
     return given
@@ -178,7 +178,7 @@ def read_engine_flags(
 ) -> dict[str, Any]:
     """With those of any --config file beneath them."""
     options = {**EVERY_OPTION, **(more or {})}
-    given = read_flags(words, options | CONFIG, "model", {**_SHORT, **(short or {})})
+    given = read_flags(words, options | CONFIG, "model", {**SHORT, **(short or {})})
     if "config" not in given:
         return given
     from firstlight.entrypoints.config_file import read_config_file

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from firstlight.engine.outputs import RequestOutput
 from firstlight.engine.pictures import check_count
 from firstlight.engine.request import Request
+from firstlight.entrypoints.engine_args import EngineArgs
+from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.llm_engine import LLMEngine
 from firstlight.entrypoints.progress import progress_bar
 from firstlight.entrypoints.prompts import Prompt, ReadPrompt, read_prompt
-from firstlight.errors import FirstlightError, bad_field, show
+from firstlight.errors import FirstlightError, RequestError, bad_field, listing, show
 from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.content import pictures_in
-from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.settings import LoRARequest, SamplingParams
 
+L = TypeVar("L", bound="LLM")
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -47,70 +50,102 @@ class LLM:
         )
         self.collective_rpc = engine.collective_rpc
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self._startup.tokenizer
+    @classmethod
+    def from_engine_args(cls: type[L], engine_args: EngineArgs) -> L:
+        return cls(**vars(engine_args))
+
+    def get_tokenizer(self) -> HfTokenizer:
+        return self.llm_engine.tokenizer
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return self.plan.ranks.count
 
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._startup.generation.defaults)
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Sequence[Prompt] | None = None,
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the results in the same order.
 
         A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`, and perhaps
-        `multi_modal_data`. Every prompt is checked before any runs.
+        `multi_modal_data`. Every prompt is checked before any runs. Older scripts pass ids as
+        `prompt_token_ids`, which then take the place of `prompts`.
         """
-        several = isinstance(prompts, list | tuple) and not (
-            prompts and isinstance(prompts[0], Integral)
-        )
-        every: Sequence[Any] = prompts if several else [prompts]  # type: ignore[assignment]
-        return self._run(list(map(read_prompt, every)), sampling_params, use_tqdm, lora_request)
+        given: Any = prompts if prompt_token_ids is None else prompt_token_ids
+        several = isinstance(given, list | tuple) and not (given and isinstance(given[0], Integral))
+
+        def read(prompt: Any, _: LoRARequest | None) -> ReadPrompt:
+            own = read_prompt(prompt)
+            own = own._replace(processor_kwargs=own.processor_kwargs or mm_processor_kwargs)
+            return own.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
+
+        every = given if several else [given]
+        requests = self._requests("prompts", every, read, sampling_params, lora_request, priority)
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        *,
+        priority: Sequence[int] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
-        template = self._startup.tool_template if tools else self._startup.chat_template
-        if chat_template is not None:
-            template = ChatTemplate(chat_template, template.variables)
-        several = isinstance(messages, list | tuple) and all(
-            isinstance(conversation, list | tuple) for conversation in messages
-        )
-        conversations: Sequence[Any] = messages if several else [messages]
+        tokenizer, given = self.llm_engine.tokenizer, None
+        if source := chat_template or tokenizer.assigned_template:
+            given = ChatTemplate(source, self._startup.chat_template.variables)
 
-        def prompt(conversation: Any) -> ReadPrompt:
+        def read(conversation: Any, adapter: LoRARequest | None) -> ReadPrompt:
             pictures = pictures_in(conversation)
             check_count(self.plan, len(pictures))
-            text = template.render(
+            text = (given or self._startup.template_for(adapter, bool(tools))).render(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables={"tools": tools or None, **(chat_template_kwargs or {})},
             )
-            return ReadPrompt(text, pictures, mm_processor_kwargs, add_special_tokens=False)
+            prompt = ReadPrompt(text, pictures, mm_processor_kwargs, add_special_tokens=False)
+            return prompt.tokenized(tokenizer, tokenization_kwargs)
 
-        return self._run(list(map(prompt, conversations)), sampling_params, use_tqdm, lora_request)
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(conversation, list | tuple) for conversation in messages
+        )
+        every = messages if several else [messages]
+        requests = self._requests("messages", every, read, sampling_params, lora_request, priority)
+        return self._run(requests, use_tqdm)
 
-    def _run(
-        self, prompts: Sequence[ReadPrompt], params: Params, show_progress: bool, adapters: Adapters
-    ) -> list[RequestOutput]:
+    def _requests(
+        self,
+        name: str,
+        prompts: Sequence[Any],
+        read: Callable[[Any, LoRARequest | None], ReadPrompt],
+        params: Params,
+        adapters: Adapters,
+        priority: Sequence[int] | None,
+    ) -> list[Request]:
+        """A refusal gives the index of each bad prompt in the argument called `name`."""
+        if any(priority or ()):
+            fix = "Leave it out, and put the urgent prompts first."
+            raise bad_field("priority", found=show(priority), expected="0 for each prompt", fix=fix)
         params = self.get_default_sampling_params() if params is None else params
         every = zip(
             prompts,
@@ -118,7 +153,23 @@ class LLM:
             _one_each("lora_request", adapters, LoRARequest | None, len(prompts)),
             strict=True,
         )
-        requests = [prompt.request(self._startup, own, adapter) for prompt, own, adapter in every]
+        requests, first, places = [], None, []
+        for index, (prompt, own, adapter) in enumerate(every):
+            try:
+                requests.append(read(prompt, adapter).request(self._startup, own, adapter))
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                first = first or error
+                places.append(f"{name}[{index}]")
+        if first:
+            problem = first.problems[0]
+            fix = problem.fix + f" Also refused: {listing(places[1:], 8)}." * (len(places) > 1)
+            what = f"{problem.what}, in {places[0]}"
+            raise RequestError(replace(problem, what=what, fix=fix), first.param)
+        return requests
+
+    def _run(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
         with self.llm_engine.lock:
             if self.llm_engine.has_unfinished_requests():
                 found, fix = "requests that llm_engine was given", "Step it until they are over."

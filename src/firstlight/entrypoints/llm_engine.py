@@ -10,7 +10,13 @@ from typing import Any, TypeVar
 
 from firstlight.engine.outputs import Gatherer, RequestOutput, Update
 from firstlight.engine.request import Request
-from firstlight.entrypoints.engine_args import EngineArgs, describe_model, start_engine
+from firstlight.entrypoints.engine_args import (
+    EngineArgs,
+    describe_model,
+    start_engine,
+    tokenizer_of,
+)
+from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.prompts import Prompt, read_prompt
 from firstlight.errors import FirstlightError, bad_field, show
 from firstlight.settings import LoRARequest, SamplingParams
@@ -24,6 +30,7 @@ class LLMEngine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.core = start_engine({"model": model, **options})
         self.model_config = SimpleNamespace(**describe_model(self.core))
+        self.tokenizer = tokenizer_of(self.core)
         self.lock = threading.RLock()
         self._requests: dict[str, Request] = {}
         self._gatherers: dict[Request, tuple[str, Gatherer]] = {}
@@ -32,6 +39,9 @@ class LLMEngine:
     @classmethod
     def from_engine_args(cls: type[E], engine_args: EngineArgs) -> E:
         return cls(**vars(engine_args))
+
+    def get_tokenizer(self) -> HfTokenizer:
+        return self.tokenizer
 
     def add_request(
         self,

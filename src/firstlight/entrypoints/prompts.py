@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from firstlight.engine.parsers.reasoning import thinks_first
 from firstlight.engine.request import Request, make_request
 from firstlight.engine.startup import Startup
+from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.errors import bad_field, show
 from firstlight.inputs.content import Picture
 from firstlight.settings import LoRARequest, SamplingParams
@@ -15,6 +16,7 @@ from firstlight.settings import LoRARequest, SamplingParams
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
 _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
+_TOKENIZING = ("add_special_tokens", "truncation", "max_length")
 
 
 class ReadPrompt(NamedTuple):
@@ -23,6 +25,16 @@ class ReadPrompt(NamedTuple):
     processor_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = True
+
+    def tokenized(self, tokenizer: HfTokenizer, options: Mapping[str, Any] | None) -> ReadPrompt:
+        """`options` are vLLM's `tokenization_kwargs`. Without any, the engine tokenizes."""
+        if not options:
+            return self
+        if not isinstance(self.text, str) or not set(options) <= set(_TOKENIZING):
+            expected = f"text prompts, and no keys but {', '.join(_TOKENIZING)}"
+            raise bad_field("tokenization_kwargs", found=show(options), expected=expected)
+        options = {"add_special_tokens": self.add_special_tokens, **options}
+        return self._replace(text=tokenizer.encode(self.text, **options))
 
     def request(
         self, startup: Startup, params: SamplingParams, adapter: LoRARequest | None

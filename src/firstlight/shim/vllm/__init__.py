@@ -18,21 +18,25 @@ except ModuleNotFoundError:
 [_INSTALLED] = importlib.metadata.distributions(name="vllm", path=[str(Path(__file__).parents[1])])
 __version__ = _INSTALLED.version
 
+_CLEANING = "destroy_model_parallel destroy_distributed_environment cleanup_dist_env_and_memory"
 # Each name comes from `_adapters`, or else from `firstlight`. One with a ! can be imported, as
 # clients do that before they know whether they need it, but not used.
 _MODULES = {
     "": "LLM LLMEngine AsyncLLMEngine EngineArgs AsyncEngineArgs SamplingParams RequestOutput "
-    "CompletionOutput TextPrompt TokensPrompt !PoolingParams",
-    "distributed": "get_tp_group",
+    "CompletionOutput TextPrompt TokensPrompt PromptType !PoolingParams",
+    "distributed": f"get_tp_group {_CLEANING}",
     "distributed.device_communicators.pynccl": "!PyNcclCommunicator",
-    "distributed.parallel_state": "get_tp_group !get_world_group",
+    "distributed.parallel_state": f"get_tp_group !get_world_group {_CLEANING}",
     "distributed.utils": "!StatelessProcessGroup",
     "distributed.weight_transfer.nccl_engine": "NCCLWeightTransferEngine "
     "NCCLTrainerSendWeightsArgs",
     "engine.arg_utils": "EngineArgs AsyncEngineArgs",
     "engine.async_llm_engine": "AsyncLLMEngine",
     "engine.llm_engine": "LLMEngine",
-    "inputs": "TextPrompt TokensPrompt",
+    "entrypoints.llm": "LLM",
+    "inputs": "TextPrompt TokensPrompt PromptType",
+    "inputs.data": "TextPrompt TokensPrompt PromptType",
+    "logger": "init_logger",
     "logprobs": "Logprob",
     "lora.request": "LoRARequest",
     "model_executor.model_loader.utils": "",
@@ -41,8 +45,14 @@ _MODULES = {
     "renderers.hf": "resolve_chat_template",
     "sampling_params": "SamplingParams StructuredOutputsParams GuidedDecodingParams "
     "RequestOutputKind",
+    "sequence": "Logprob",
     "tokenizers": "get_tokenizer",
+    "transformers_utils.tokenizer": "get_tokenizer",
+    "utils": "random_uuid FlexibleArgumentParser get_ip get_open_port",
+    "utils.argparse_utils": "FlexibleArgumentParser",
     "utils.network_utils": "get_ip get_open_port",
+    "v1.engine.async_llm": "AsyncLLM",
+    "v1.engine.llm_engine": "LLMEngine",
 }
 
 

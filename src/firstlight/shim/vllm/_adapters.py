@@ -2,25 +2,61 @@
 
 from __future__ import annotations
 
+import gc
+import logging
 import os
+import secrets
 import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 import firstlight
+from firstlight.checkpoint import HubAccess, locate
+from firstlight.entrypoints.hf_tokenizer import HfTokenizer
+from firstlight.entrypoints.prompts import Prompt
+from firstlight.entrypoints.script_flags import FlexibleArgumentParser as FlexibleArgumentParser
 from firstlight.hardware.cluster import interface_addresses
+from firstlight.inputs.templates import compile_templates, find_templates
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.settings import Settings
 
 TextPrompt = TokensPrompt = dict
+PromptType = Prompt
+AsyncLLM = firstlight.AsyncLLMEngine
+init_logger = logging.getLogger
 _latest = SimpleNamespace(tensor_parallel_size=1)
 
 
-def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", **options: Any) -> Any:
-    import transformers
+def random_uuid() -> str:
+    return secrets.token_hex(8)
 
-    return transformers.AutoTokenizer.from_pretrained(name, **options)
+
+def destroy_model_parallel(shutdown_ray: bool = False) -> None:
+    """Scripts call these to free an engine. Here it keeps nothing once it has been deleted."""
+    gc.collect()
+
+
+destroy_distributed_environment = cleanup_dist_env_and_memory = destroy_model_parallel
+
+
+def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", **options: Any) -> Any:
+    """That of transformers if it is installed, and otherwise Firstlight's likeness of it."""
+    options.setdefault("cache_dir", options.pop("download_dir", None))
+    if find_spec("transformers"):
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(name, **options)
+    access = HubAccess.of(
+        Settings(download_dir=options["cache_dir"], hf_token=options.get("token"))
+    )
+    folder = locate(str(name), options.get("revision"), access, weights=False).folder
+    tokenizer = Tokenizer(folder)
+    templates = compile_templates(find_templates(folder).by_name, tokenizer.special_tokens)
+    return HfTokenizer(tokenizer, templates, str(name))
 
 
 def resolve_chat_template(tokenizer: Any, chat_template: str | None = None, **_: Any) -> str | None:
@@ -30,12 +66,19 @@ def resolve_chat_template(tokenizer: Any, chat_template: str | None = None, **_:
 
 class LLM(firstlight.LLM):
     def get_tokenizer(self) -> Any:
-        """Callers expect that of transformers."""
+        """Callers may use all of transformers' class, so they get it where it is installed."""
+        return self._whole_tokenizer if find_spec("transformers") else super().get_tokenizer()
+
+    @cached_property
+    def _whole_tokenizer(self) -> Any:
         settings = self.plan.settings
-        revision = settings.tokenizer_revision or (
-            None if settings.tokenizer else settings.revision
+        return get_tokenizer(
+            settings.tokenizer or settings.model,
+            revision=settings.tokenizer_revision
+            or (None if settings.tokenizer else settings.revision),
+            download_dir=settings.download_dir,
+            token=settings.hf_token,
         )
-        return get_tokenizer(settings.tokenizer or settings.model, revision=revision)
 
 
 class LLMEngine(firstlight.LLMEngine):
