@@ -134,14 +134,17 @@ def test_what_is_not_there(hub, scratch, refused, go_offline):
     assert "HF_HUB_OFFLINE" in refused("acme/typo")["model-not-found"]
 
 
-def test_a_partial_cache_is_completed_or_refused(hub, refused, go_offline):
+def test_a_partial_cache_is_completed_or_refused(hub, scratch, refused, go_offline):
+    (scratch / "added_tokens.json").write_text("{}")
     LLM(NAME)
     (hub.snapshot / "chat_template.jinja").unlink()
     assert chat_prompt(LLM(NAME)) == "from the file"
-    (hub.snapshot / "chat_template.jinja").unlink()
     go_offline()
+    (hub.snapshot / "added_tokens.json").unlink()
+    assert plan(NAME).ok and "lacks added_tokens.json" in plan(NAME).notes[0]
+    (hub.snapshot / "chat_template.jinja").unlink()
     text = refused(NAME)["download-failed"]
-    assert "no chat_template.jinja" in text and f"name {hub.snapshot}." in text
+    assert "chat_template.jinja" in text and f"name {hub.snapshot}." in text
     assert plan(hub.snapshot).ok
 
 

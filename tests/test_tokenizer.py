@@ -130,7 +130,7 @@ def test_a_tokenizer_saved_as_vocab_and_merges(tmp_path):
 def test_no_space_is_put_after_a_special_token(tmp_path, kind):
     ours = Tokenizer(write(tmp_path, llama2(), "llama", {"tokenizer_class": kind, "legacy": False}))
     assert [ours.token_name(i) for i in ours.encode("hi</s>hi")[-3:]] == ["</s>", "h", "i"]
-    assert ours.notes == [f"Text is split as by transformers' {kind}, not as tokenizer.json says."]
+    assert f"follow transformers' {kind}" in ours.notes[0]
 
 
 def test_files_that_disagree_are_named(tmp_path):

@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -18,15 +18,20 @@ from firstlight.checkpoint.config import read_json
 from firstlight.checkpoint.headers import WeightFiles, find_weights, no_weights, read_headers
 from firstlight.checkpoint.hub import HubAccess, Repository
 from firstlight.checkpoint.tensors import StoredTensor
-from firstlight.errors import FirstlightError, listing, refusal, show, size_text
+from firstlight.errors import FirstlightError, Problem, listing, refusal, show, size_text
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# These mostly repeat what other files say, so a model can start without them.
+_SPARE_FILES = (
+    *("special_tokens_map.json", "added_tokens.json", "video_preprocessor_config.json"),
+    *("quantize_config.json", "quant_config.json"),
+)
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json"),
-    *("quantize_config.json", "quant_config.json", "model*.safetensors.index.json"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("config.json", "generation_config.json", "adapter_config.json", "*.safetensors.index.json"),
+    *("processor_config.json", "preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *_SPARE_FILES,
 )
 _OLDER_TOKENIZER = ("vocab.json", "merges.txt")
 # Folders in a repository's cache that list each commit's files: ours, and `hf download`'s.
@@ -142,30 +147,40 @@ def _small_files(files: Sequence[str]) -> list[str]:
     return [name for name in files if any(fnmatchcase(name, own) for own in patterns)]
 
 
+def _is_whole(cached: Source, weights: bool) -> bool:
+    """Only a commit's list of files can show it."""
+    if cached.files is None or cached.absent(_small_files(cached.files)):
+        return False
+    return not (weights and cached.absent(cached.weights().names))
+
+
+def _without_the_hub(cached: Source, name: str, why: Problem) -> Source:
+    if cached.files is None:
+        note = f"The Hub could not be asked whether {cached.folder} is whole. It is used unchecked."
+        return replace(cached, notes=[note])
+    lacking = cached.absent(_small_files(cached.files))
+    if set(lacking) - set(_SPARE_FILES):
+        raise refusal(
+            "download-failed",
+            f"The cache has only part of {show(name)}",
+            found=f"no {listing(lacking)}; and for the rest, {why.found}",
+            expected="a whole download",
+            fix=f"{why.fix} To make do without, name {shlex.quote(str(cached.folder))}.",
+        )
+    note = f"The cache lacks {listing(lacking)}, and the Hub could not be asked."
+    return replace(cached, notes=[note] if lacking else [])
+
+
 def _from_hub(repository: Repository, revision: str, weights: bool) -> Source:
-    """Only a commit's list of files can show that its copy in the cache is whole."""
     cached = _cached(repository, revision)
-    lacking = cached.absent(_small_files(cached.files)) if cached and cached.files else None
-    if cached and lacking == [] and not (weights and cached.absent(cached.weights().names)):
+    if cached and _is_whole(cached, weights):
         return cached
     try:
         commit, files = repository.list_files(revision)
     except FirstlightError as error:
         if cached is None:
             raise
-        [problem] = error.problems
-        if lacking:
-            raise refusal(
-                "download-failed",
-                f"The cache has only part of {show(repository.name)}",
-                found=f"no {listing(lacking)}; and for the rest, {problem.found}",
-                expected="a whole download",
-                fix=f"{problem.fix} To make do without, name {shlex.quote(str(cached.folder))}.",
-            ) from None
-        if cached.files:
-            return cached
-        note = f"The Hub could not be asked whether {cached.folder} is whole. It is used unchecked."
-        return Source(cached.folder, notes=[note])
+        return _without_the_hub(cached, repository.name, error.problems[0])
     source = Source(repository.cache / "snapshots" / commit, repository, files)
     _remember(repository.cache / _LISTINGS[0] / f"{commit}.json", json.dumps({"files": files}))
     source.fetch(_small_files(files), progress=False)  # a bar would come before the verdict

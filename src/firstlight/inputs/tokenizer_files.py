@@ -200,7 +200,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, Config, list[str]]:
 
     notes = []
     if built is not stored and in_file and _ids(built, sample) != as_stored:
-        notes.append(f"Text is split as by transformers' {kind}, not as tokenizer.json says.")
+        notes.append(f"Token ids follow transformers' {kind}. tokenizer.json alone would differ.")
     stated = sorted((*in_file.items(), *listed.items()), key=lambda pair: pair[0])
     if moved := {show(t.content): i for i, t in stated if built.token_to_id(t.content) != i}:
         tokens = listing((f"{token} ({number})" for token, number in moved.items()), 2)
