@@ -60,7 +60,7 @@ def find_templates(folder: Path) -> StoredTemplates:
     return StoredTemplates(templates | {path.stem: read_text(path) for path in named}, notes)
 
 
-def _given(value: str) -> StoredTemplates:
+def given_template(value: str) -> StoredTemplates:
     """--chat-template takes a file, or the template itself."""
     is_text = "{" in value and not os.path.exists(value)
     return StoredTemplates({"default": value if is_text else read_text(Path(value))}, [])
@@ -70,7 +70,7 @@ def load_templates(
     folder: Path, tokenizer: Tokenizer, override: str | None, defaults: Mapping[str, Any]
 ) -> Templates:
     """`folder` is the tokenizer's or an adapter's, which may name special tokens of its own."""
-    by_name, notes = find_templates(folder) if override is None else _given(override)
+    by_name, notes = find_templates(folder) if override is None else given_template(override)
     tokens = tokenizer.special_tokens | special_tokens(read_tokenizer_config(folder))
     plain = with_tools = ChatTemplate(by_name.get("default"), {**tokens, **defaults})
     plain.check()
