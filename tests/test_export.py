@@ -1,6 +1,8 @@
 """`firstlight export`, against PEFT's merge and transformers' loader."""
 
+import errno
 import json
+import os
 import re
 import shlex
 import shutil
@@ -21,9 +23,10 @@ from firstlight.entrypoints.cli import main
 from firstlight.exporter import files
 from firstlight.exporter.schemes import to_float8
 from tests.support import quantized, vision
-from tests.support.checkpoints import copy_checkpoint, edit_tensors, write_checkpoint
+from tests.support.checkpoints import copy_checkpoint, edit_json, edit_tensors, write_checkpoint
+from tests.support.hub import running_hub
 from tests.support.runs import all_logprobs, logprobs_of, random_tokens
-from tests.support.servers import client_of, serving
+from tests.support.servers import client_of, firstlight, serving
 
 TOKENS = random_tokens(24)
 EXACT = {"dtype": "float32", "quantize_activations": False, "max_model_len": 128}
@@ -317,11 +320,174 @@ def test_a_diverged_adapter_leaves_nothing(tiny, tmp_path, export):
     assert "diverged" in export.said and [path.name for path in tmp_path.iterdir()] == ["adapter"]
 
 
-def test_a_template_that_was_saved_with_the_adapter_wins(tiny, tmp_path, export):
-    adapter, _ = adapt(tiny, tmp_path / "adapter")
-    (adapter / "chat_template.jinja").write_text("tuned {{ messages[0].content }}")
-    llm = LLM(export(tiny, "--lora", adapter), max_model_len=64)
-    assert llm.chat([{"role": "user", "content": "a"}], use_tqdm=False)[0].prompt == "tuned a"
+@pytest.fixture(scope="module")
+def bare_adapter(tiny, tmp_path_factory):
+    return adapt(tiny, tmp_path_factory.mktemp("adapter"))[0]
+
+
+@pytest.fixture
+def adapter(bare_adapter, scratch, tmp_path):
+    """For `scratch`."""
+    folder = shutil.copytree(bare_adapter, tmp_path / "adapter")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(scratch))
+    return folder
+
+
+def put_template(folder, place, text):
+    config = folder / "tokenizer_config.json"
+    if place == "file":
+        (folder / "chat_template.jinja").write_text(text)
+    elif place == "files":
+        put_template(folder, "file", text)
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(f"{text} with tools")
+    elif place == "config":
+        edit_json(config, chat_template=text)
+    elif place == "list":
+        named = {"default": text, "tool_use": f"{text} with tools"}
+        edit_json(config, chat_template=[{"name": n, "template": t} for n, t in named.items()])
+
+
+@pytest.mark.parametrize("base_place", ["config", "files", "list"])
+@pytest.mark.parametrize("place", ["config", "file", "list", None])
+def test_a_template_that_was_saved_with_the_adapter_wins(
+    scratch, adapter, export, base_place, place
+):
+    edit_json(scratch / "tokenizer_config.json", chat_template=..., eos_token="</s>")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(scratch / name, adapter)
+    put_template(scratch, base_place, "base")
+    put_template(adapter, place, "tuned")
+    merged = export(scratch, "--lora", adapter)
+    assert ("The base model's differs" in export.said) == bool(place)
+    llm, messages = LLM(merged, max_model_len=64), [{"role": "user", "content": "a"}]
+    for tools in (None, [{"type": "function", "function": {"name": "f"}}]):
+        before, after = (
+            transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+                messages, tools=tools, tokenize=False
+            )
+            for folder in (adapter if place else scratch, merged)
+        )
+        assert before.startswith("tuned" if place else "base")
+        assert before == after == llm.chat(messages, tools=tools, use_tqdm=False)[0].prompt
+
+
+@pytest.mark.parametrize("has_vocabulary", [True, False])
+def test_no_file_of_the_bases_overrides_the_adapters(scratch, adapter, export, has_vocabulary):
+    if has_vocabulary:
+        shutil.copy(scratch / "tokenizer.json", adapter)
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<s>"}')
+    (adapter / "preprocessor_config.json").write_text('{"size": 1}')
+    (scratch / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    (scratch / "processor_config.json").write_text('{"image_processor": {"size": 2}}')
+    (scratch / "tokenizer.model").write_text("an older vocabulary")
+    merged = export(scratch, "--lora", adapter)
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(merged).eos_token == "<s>"
+    assert (merged / "tokenizer.model").exists() != has_vocabulary
+    assert [path.name for path in merged.glob("*processor*")] == ["preprocessor_config.json"]
+    for name in ("special_tokens_map.json", "processor_config.json"):
+        assert f"Not used: the base model's {name}" in export.said
+
+
+def test_the_generation_config_is_the_one_that_peft_users_get(scratch, adapter, export):
+    edit_json(scratch / "generation_config.json", max_new_tokens=5)
+    (adapter / "generation_config.json").write_text('{"max_new_tokens": 9}')
+    merged = LLM(export(scratch, "--lora", adapter), max_model_len=64)
+    for kind in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM):
+        assert kind.from_pretrained(adapter).generation_config.max_new_tokens == 5
+    assert merged.get_default_sampling_params().max_tokens == 5
+    assert "the adapter's, which differs" in export.said
+
+
+def test_a_gated_model_and_its_adapter_come_from_the_hub(scratch, adapter, tmp_path):
+    (adapter / "chat_template.jinja").write_text("tuned")
+    with running_hub() as hub:
+        hub.folders, hub.token = {"acme/base": scratch, "acme/tuned": adapter}, "hf_secret"
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "unused"), "NO_PROXY": "*"}
+        env = os.environ | env | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
+        flags = [
+            "--hf-token",
+            hub.token,
+            "--download-dir",
+            tmp_path / "kept",
+            "--lora",
+            "acme/tuned",
+        ]
+        result = firstlight("export", "acme/base", *flags, "-o", tmp_path / "out", env=env)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "tuned"
+    assert len(list(tmp_path.glob("kept/models--*"))) == 2
+
+
+@pytest.fixture
+def midway(monkeypatch):
+    """Acts while an export holds one of its first windows of rows."""
+
+    def arrange(act):
+        write, calls = files.write_weights, iter(range(10**6))
+        monkeypatch.setattr(
+            files,
+            "write_weights",
+            lambda folder, pieces, _: write(folder, pieces, lambda _: next(calls) == 2 and act()),
+        )
+
+    return arrange
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "cause"),
+    [
+        (errno.ENOSPC, "disk-full", "a full disk"),
+        (errno.EDQUOT, "disk-full", "a disk quota"),
+        (errno.EFBIG, "disk-full", "the size of one file"),
+        (errno.EIO, "bad-output", "Check that disk"),
+    ],
+)
+def test_a_disk_that_fails_is_named(tiny, tmp_path, export, midway, number, code, cause):
+    def fail():
+        raise OSError(number, os.strerror(number))
+
+    midway(fail)
+    export(tiny, status=2)
+    assert f"[{code}]" in export.said and cause in export.said and "--output" not in export.said
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["model/model", "adapter/adapter_model"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda path: os.truncate(path, 100), "is cut short"),
+        (os.unlink, "cannot be read"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4] + bytes(4)), "changed while"),
+    ],
+)
+def test_a_source_that_changes_is_named(
+    scratch, adapter, tmp_path, export, midway, name, change, cause
+):
+    midway(lambda: change(tmp_path / f"{name}.safetensors"))
+    export(scratch, "--lora", adapter, status=2)
+    assert f"{name}.safetensors {cause}" in export.said and "--output" not in export.said
+    assert sorted(os.listdir(tmp_path)) == ["adapter", "model"]
+
+
+@pytest.mark.parametrize("flags", [[], ["-q", "int8"]])
+def test_rows_that_were_read_outlive_their_file(scratch, tmp_path, flags):
+    """Were they mapped, touching them would be a bus error, or a write's "bad address"."""
+    script = """
+import os, sys, numpy
+from firstlight.entrypoints.cli import main
+def cut(*given, view=numpy.frombuffer, **more):
+    rows = view(*given, **more)
+    if rows.size == 96 * 96:
+        os.truncate(sys.argv[1] + "/model.safetensors", 0)
+    return rows
+numpy.frombuffer = cut
+sys.exit(main(["export", *sys.argv[1:]]))
+"""
+    command = [sys.executable, "-c", script, scratch, "-o", tmp_path / "out", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2 and "[truncated-file]" in result.stderr
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -330,9 +496,9 @@ def test_killed_halfway_it_leaves_nothing_that_looks_complete(tiny, tmp_path, ex
         (tmp_path / "out").mkdir()
     script = f"""
 import os
-from firstlight.exporter.export import Export
+from firstlight.exporter.export import Export, Settings
 calls = iter(range(100))
-export = Export({str(tiny)!r}, {str(tmp_path / "out")!r}, None, "int8", None)
+export = Export(Settings({str(tiny)!r}), {str(tmp_path / "out")!r}, None, "int8")
 export.run(lambda _: next(calls) < 9 or os.kill(os.getpid(), 9))
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9

@@ -514,8 +514,9 @@ def test_an_array_gives_what_its_lines_do(job, monkeypatch):
         (json.dumps(json.loads(line(0)), indent=2), "no request in any; line 1 is '{'"),
         ('{"prompt": "a"}\n{"prompt": "b"}', "2 lines, and no request"),
         ("id,prompt\n1,a", "line 1 is 'id,prompt'"),
+        (" \n", "an empty file"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_of_anything_else_is_refused_whole(job, text, cause):
     job.requests.write_text(text)

@@ -45,7 +45,9 @@ class Requests:
     def __init__(self, path: Path) -> None:
         self.path, self.total, self._checksum = path, 0, 0
         self.count_again()
-        if self.total and not any(map(_is_request, self)):
+        if not self.total:
+            raise self._unusable("an empty file", "Check whatever was to write it.")
+        if not any(map(_is_request, self)):
             first = next(iter(self))
             raise self._unusable(
                 f"{counted(self.total, 'line')}, and no request in any; line {first.number} is "
@@ -138,6 +140,6 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str, bool]]:
 
 def _is_request(line: Line) -> bool:
     try:
-        return {"custom_id", "url", "body"} <= json.loads(line.text).keys()
+        return {"custom_id", "url", "body"}.issubset(json.loads(line.text).keys())
     except (ValueError, RecursionError, AttributeError):
         return False

@@ -19,8 +19,12 @@ from firstlight.settings import Settings
 
 # A fingerprint is a short hash of each, so that a refusal can name the one that differs.
 _PARTS = ("weights", "config", "tokenizer", "chat template", "adapter")
-_CONFIG_FILES = ("config.json", "generation_config.json")
-_CONFIG_FILES += ("processor_config.json", "preprocessor_config.json")
+_CONFIG_FILES = (
+    "config.json",
+    "generation_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+)
 _TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 

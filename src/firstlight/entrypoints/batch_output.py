@@ -237,7 +237,7 @@ class Answers:
         try:
             yield
         except OSError as error:
-            found, expected, fix = write_failure(error, self.path)
+            found, expected, fix = write_failure(error)
             fix = f"{fix} {_GO_ON}" if fix else "Give another file to -o."
             raise self._unusable(found, fix, expected) from None
 

@@ -11,7 +11,7 @@ from firstlight.entrypoints.flags import describe_flags, read_flags
 from firstlight.entrypoints.progress import progress_bar
 from firstlight.errors import counted, refusal, size_text
 from firstlight.planner.report import printable, row
-from firstlight.settings import flag_name, values
+from firstlight.settings import Settings, flag_name, values
 from firstlight.settings.option import Option, read_options
 from firstlight.settings.options import OPTIONS
 
@@ -21,7 +21,7 @@ _OPTIONS = {
     "output": Option(values.text, "A new or empty folder. Also -o."),
     "lora": Option(values.text, "A PEFT adapter to merge in: a folder or a Hub name."),
     "quantization": Option(values.choice("fp8", "int8", "int4"), "fp8, int8 or int4. Also -q."),
-    "revision": OPTIONS["revision"],
+    **{name: OPTIONS[name] for name in ("revision", "download_dir", "hf_token")},
 }
 
 
@@ -37,8 +37,8 @@ def run(words: Sequence[str]) -> int:
     from firstlight.exporter.export import Export
 
     given = read_flags(words, _OPTIONS, "model", {"-o": "--output", "-q": "--quantization"})
-    options = dict.fromkeys(_OPTIONS) | read_options(given, _OPTIONS, flag_name)
-    if lacking := [name for name in ("model", "output") if not options[name]]:
+    options = read_options(given, _OPTIONS, flag_name)
+    if lacking := [name for name in ("model", "output") if name not in options]:
         what, fix = (
             "An export needs a model and a folder",
             "Run `firstlight export MODEL --output DIR`.",
@@ -47,9 +47,10 @@ def run(words: Sequence[str]) -> int:
             "bad-option", what, found=f"no {' or '.join(lacking)}", expected="both", fix=fix
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    export = Export(**options)  # type: ignore[arg-type]
+    output, lora, kind = (options.pop(name, None) for name in ("output", "lora", "quantization"))
+    export = Export(Settings(**options), output, lora, kind)
 
-    _say("model", str(options["model"]))
+    _say("model", options["model"])
     if merge := export.merge:
         changed, replaced = counted(len(merge), "tensor"), len(merge.replacements)
         _say("adapter", f"{merge.folder}: changes {changed}, and replaces {replaced}")

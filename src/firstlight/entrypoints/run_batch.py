@@ -72,7 +72,7 @@ def run(words: Sequence[str]) -> int:
         raise
     finally:
         answers.close(discard_if_empty=not finished)
-    if answers.count == answers.failed > 0:
+    if answers.count == answers.failed:
         raise refusal(
             "batch-file",
             f"No request in {source} could be answered",
@@ -102,7 +102,8 @@ def _answer_the_rest(
     if answers.count == requests.total and not problems:
         if any(fingerprints):
             answers.require_model(Fingerprints(settings))
-        return answers.tidy()
+        answers.tidy()
+        return
 
     startup = prepare(settings, earlier=problems, announce=announce)
     model = Fingerprints(settings)
@@ -116,7 +117,6 @@ def _answer_the_rest(
             answers.sync()
             requests.count_again()
             answers.take_stock()
-    return None
 
 
 def _say(text: str) -> None:

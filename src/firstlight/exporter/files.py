@@ -16,6 +16,7 @@ import numpy as np
 from firstlight.checkpoint.headers import INDEX_FILE, SINGLE_FILE
 from firstlight.checkpoint.tensors import TYPES
 from firstlight.errors import FirstlightError, listing, refusal, show, size_text
+from firstlight.exporter.disk import NO_ROOM, write_failure
 from firstlight.exporter.pieces import Piece
 from firstlight.exporter.schemes import Spec
 
@@ -80,6 +81,16 @@ def _bad_output(output: Path, found: str) -> FirstlightError:
     return refusal("bad-output", what, found=found, expected=expected, fix="Name another --output.")
 
 
+def _failure(output: Path, error: OSError) -> FirstlightError:
+    found, expected, fix = write_failure(error)
+    if fix is None:
+        return _bad_output(output, found)
+    what, fix = f"The export to {output} could not be written", f"{fix} Then run it again."
+    if error.errno in NO_ROOM:
+        return refusal("disk-full", what, found=found, expected=expected, fix=fix)
+    return refusal("bad-output", what, found=found, expected=expected, fix=fix)
+
+
 def _staging(output: Path) -> Path:
     """A folder that exists may be a mount point, which nothing can be renamed onto."""
     return (
@@ -97,11 +108,11 @@ def check_output(output: Path, size: int) -> None:
         left = sum(path.stat().st_size for path in _staging(output).glob("*"))
         free = shutil.disk_usage(place).free + left
     except OSError as error:
-        raise _bad_output(output, str(error.strerror).lower()) from None
+        raise _failure(output, error) from None
     if size > free:
         what, fix = (
             "The export does not fit on the disk",
-            "Free some space, or name another --output.",
+            "Free some space there, or export to a larger disk.",
         )
         found = f"{size_text(free)} free in {place}"
         raise refusal("disk-full", what, found=found, expected=size_text(size), fix=fix)
@@ -128,7 +139,7 @@ def appearing(output: Path) -> Iterator[Path]:
     except BlockingIOError:
         raise _bad_output(output, "another export that is writing it") from None
     except OSError as error:
-        raise _bad_output(output, str(error.strerror).lower()) from None
+        raise _failure(output, error) from None
 
 
 def _publish(staging: Path, output: Path) -> None:

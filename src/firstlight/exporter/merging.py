@@ -13,6 +13,7 @@ import numpy as np
 from firstlight.checkpoint import Config, StoredTensor, read_json
 from firstlight.checkpoint.headers import read_file_header
 from firstlight.errors import Problems, listing, show
+from firstlight.exporter.reading import ReadTensor
 from firstlight.formats import lora
 from firstlight.formats.rows import Floats, widen
 from firstlight.graph.kinds import FLOAT_TYPES
@@ -65,7 +66,7 @@ class Merge:
         }
         self.replacements: dict[str, StoredTensor] = {}
         pairs: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
-        for tensor in read_file_header(folder / lora.WEIGHTS_FILE):
+        for tensor in map(ReadTensor._make, read_file_header(folder / lora.WEIGHTS_FILE)):
             name = tensor.name.removeprefix(_PREFIX)
             if side := _SIDE.fullmatch(name):
                 pairs.setdefault((side[1], bool(side[2])), {})[side[3]] = tensor
