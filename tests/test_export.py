@@ -224,6 +224,13 @@ def test_stored_codes_are_kept_or_widened(tmp_path, export, name):
     assert np.array_equal(first, kept) and quantized.typical_error(again, first) < 0.05
 
 
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_label_that_the_tensors_contradict_is_dropped(scratch, export, key):
+    edit_json(scratch / "config.json", **{key: {"quant_method": "bitsandbytes"}})
+    assert key not in (export(scratch) / "config.json").read_text()
+    assert "no tensor is quantised" in export.said
+
+
 def test_from_a_fine_tune_to_an_answer_about_a_picture(tmp_path, export):
     sizes = BLOCK_EXPERTS | {"head_dim": 32, "num_key_value_heads": 4, "num_hidden_layers": 2}
     base = vision.write_vision_model(tmp_path / "base", "qwen3_vl_moe", torch.bfloat16, text=sizes)

@@ -83,20 +83,21 @@ class Requests:
             with self.path.open("rb") as raw:
                 encoding = json.detect_encoding(raw.read(4))
             with self.path.open(encoding=encoding, errors="firstlight-mark") as file:
-                is_array = _ARRAY.match(file.read(_CHUNK))
-                file.seek(0)
-                for ordinal, (number, text, is_whole) in enumerate(
-                    self._items(file) if is_array else _lines(file)
-                ):
+                if opening := _ARRAY.match(file.read(_CHUNK)):
+                    texts = self._items(file, opening.string)
+                else:
+                    file.seek(0)
+                    texts = _lines(file)
+                for ordinal, (number, text, is_whole) in enumerate(texts):
                     yield Line(number, ordinal, text, is_whole)
         except OSError as error:
             found = (error.strerror or str(error)).lower()
             raise self._unusable(found, "Give a file, which can be read twice, to -i.") from None
 
-    def _items(self, file: TextIO) -> Iterator[tuple[int, str, bool]]:
+    def _items(self, file: TextIO, text: str) -> Iterator[tuple[int, str, bool]]:
         """Of one JSON array. Nothing after a fault in it can be trusted, so that refuses it all."""
-        text, decoder, fix = file.read(_CHUNK), json.JSONDecoder(), "Correct the array."
-        start, number = text.index("["), 1 + text.count("\n", 0, text.index("["))
+        start, decoder = text.index("["), json.JSONDecoder()  # `start` is a bracket or a comma
+        number = 1 + text.count("\n", 0, start)
         while text[start] != "]":
             first = _SPACE.match(text, start + 1).end()  # type: ignore[union-attr]
             try:
@@ -104,19 +105,15 @@ class Requests:
                 if not (after := _AFTER_ITEM.match(text, end)):
                     raise json.JSONDecodeError("Expecting a comma or a closing bracket", text, end)
             except (ValueError, RecursionError) as error:
-                if (held := len(text) - start) < MAX_BODY_BYTES and (
-                    more := file.read(max(held, _CHUNK))
-                ):
+                held = len(text) - start
+                if held < MAX_BODY_BYTES and (more := file.read(max(held, _CHUNK))):
                     text, start = text[start:] + more, 0
                     continue
                 number += text.count("\n", start, getattr(error, "pos", first))
                 reason = getattr(error, "msg", "too large a number, or too deep a nesting").lower()
-                fix += f" A request may take up to {size_text(MAX_BODY_BYTES)}." * bool(
-                    file.read(1)
-                )
-                raise self._unusable(
-                    f"an array that breaks on line {number}: {reason}", fix
-                ) from None
+                found = f"an array that breaks on line {number}: {reason}"
+                fix = f"Correct the array. A request may take up to {size_text(MAX_BODY_BYTES)}."
+                raise self._unusable(found, fix) from None
             yield number + text.count("\n", start, first), json.dumps(item), True
             number, start = number + text.count("\n", start, after.end()), after.end() - 1
         if text[start + 1 :].strip() or any(map(str.strip, iter(lambda: file.read(_CHUNK), ""))):

@@ -49,20 +49,20 @@ class Export:
             problems.extend(
                 _check(replace(base, tokenizer=str(adapter) if has_tokenizer else None))
             )
-            config = read_json(source.folder / "config.json")
+            config, notes = read_json(source.folder / "config.json"), list(source.notes)
             stored = {name: ReadTensor(*own) for name, own in source.read_headers().items()}
             inputs = {own.path for own in stored.values() if own.path.exists()}
             self._watch = Watch([*inputs, adapter / WEIGHTS_FILE] if adapter else inputs)
             if adapter:
                 self.merge = Merge(adapter, build_graph(config, stored))
-            settings = read_quantization(source.folder, config)
+            settings = read_quantization(source.folder, config, stored, notes)
             self.recipe = Recipe(config, settings, stored, self.merge, quantization)
-            self._companions, notes = choose_companions(source.folder, adapter)
+            self._companions, choices = choose_companions(source.folder, adapter)
             size = files.bytes_of(self.recipe.pieces)
         with problems.gather():
             files.check_output(self.output, size)
         Problems(dict.fromkeys(problems)).raise_any()  # the check and the recipe may find the same
-        self.size, self.notes = size, [*source.notes, *self.recipe.notes, *notes]
+        self.size, self.notes = size, [*notes, *self.recipe.notes, *choices]
 
     def run(self, advance: Callable[[int], None]) -> None:
         """`advance` is told of each count of bytes that is written."""

@@ -19,6 +19,8 @@ from firstlight.graph.kinds import Dense
 from firstlight.graph.weights import ExpertWeights, Part, Use, Weight
 from firstlight.models import build_graph
 
+_LABELS = ("quantization_config", "compression_config")
+
 
 class Recipe:
     def __init__(
@@ -71,7 +73,7 @@ class Recipe:
 
     def _config(self, config: Config, quantization: Config, is_tied: bool) -> dict[str, Any]:
         def rewritten(values: Mapping[str, Any]) -> dict[str, Any]:
-            own = {key: value for key, value in values.items() if key != "quantization_config"}
+            own = {key: value for key, value in values.items() if key not in _LABELS}
             own |= {key: self._dtype for key in ("dtype", "torch_dtype") if own.get(key)}
             return own | ({"tie_word_embeddings": is_tied} if "tie_word_embeddings" in own else {})
 
