@@ -141,6 +141,7 @@ def test_a_key_is_never_printed(tiny, capsys, monkeypatch):
         ("serve m --port", ["--port", "no value"]),
         ("serve m --gpu-memory-utilization 90", ["at most 1"]),
         ("serve m --gpu-memory-utilization nan", ["at most 1"]),
+        ("serve m --config nowhere.yaml", ["no such file", "Correct the path"]),
         ("serve m other", ["'other'"]),
         ("serve m -x 2", ["'-x'"]),
         ("serve ./nowhere --port 0", ["no such folder"]),

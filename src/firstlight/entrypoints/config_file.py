@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ MAX_NESTING = 64
 def read_config_file(path: Path) -> Iterator[tuple[str, Any]]:
     """Each key and its value. A plain value stays as it was typed: 0123 is a key, not a number."""
 
-    def refuse(found: str) -> FirstlightError:
+    def refuse(found: str, fix: str = "Correct the file.") -> FirstlightError:
         expected = "YAML with a line such as `max-model-len: 4096` for each flag"
         what = f"The flags in {path} cannot be read"
-        return refusal("bad-config", what, found=found, expected=expected, fix="Correct the file.")
+        return refusal("bad-config", what, found=found, expected=expected, fix=fix)
 
+    if not os.path.exists(path):
+        raise refuse("no such file", "Correct the path after --config.")
     text = read_text(path)
     if len(text) > MAX_CHARACTERS:
         raise refuse(f"more than {MAX_CHARACTERS:,} characters")
