@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from firstlight import LLM, EngineArgs, FirstlightError, SamplingParams
 from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.script_flags import FlexibleArgumentParser
-from firstlight.inputs.templates import compile_templates, find_templates
+from firstlight.inputs.templates import load_templates
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.settings import Settings
 from tests.support.checkpoints import edit_json
@@ -64,8 +64,11 @@ def test_the_tokenizer_gives_the_results_of_transformers(request, model):
     folder = request.getfixturevalue(model)
     if model == "scratch":
         edit_json(folder / "tokenizer_config.json", eos_token="</s>")
-    templates = compile_templates(find_templates(folder).by_name, {})
-    pair = HfTokenizer(Tokenizer(folder), templates, ""), AutoTokenizer.from_pretrained(folder)
+    own = Tokenizer(folder)
+    pair = (
+        HfTokenizer(own, load_templates(folder, own, None, {}), ""),
+        AutoTokenizer.from_pretrained(folder),
+    )
     for tokenizer in pair:
         tokenizer.pad_token_id = tokenizer.eos_token_id
     names = {"TEXTS": TEXTS, "CHAT": CHAT, "TRIMS": TRIMS, "np": np, "torch": torch}

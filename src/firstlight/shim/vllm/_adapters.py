@@ -20,7 +20,7 @@ from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.prompts import Prompt
 from firstlight.entrypoints.script_flags import FlexibleArgumentParser as FlexibleArgumentParser
 from firstlight.hardware.cluster import interface_addresses
-from firstlight.inputs.templates import compile_templates, find_templates
+from firstlight.inputs.templates import load_templates
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.settings import Settings
 
@@ -55,7 +55,7 @@ def get_tokenizer(name: str, *, tokenizer_mode: str = "auto", **options: Any) ->
     )
     folder = locate(str(name), options.get("revision"), access, weights=False).folder
     tokenizer = Tokenizer(folder)
-    templates = compile_templates(find_templates(folder).by_name, tokenizer.special_tokens)
+    templates = load_templates(folder, tokenizer, None, {})
     return HfTokenizer(tokenizer, templates, str(name))
 
 
