@@ -9,6 +9,7 @@ import torch
 
 from firstlight import LLM, FirstlightError
 from firstlight.comm.transfer import Transfer
+from tests.support.checkpoints import copy_checkpoint, edit_tensors
 from tests.support.runs import generate
 from tests.support.servers import eventually, serving_here
 from tests.support.training import held_model, saved
@@ -116,3 +117,49 @@ def test_weights_from_a_trainer(server, trained):
         assert update.status == 200 and not waiting.done()
         server.post("/finish_weight_update", json={})
         assert waiting.result() == expected != before
+
+
+def poisoned(tiny, folder):
+    folder = copy_checkpoint(tiny, folder)
+    edit_tensors(folder, lambda t: t["model.layers.1.mlp.down_proj.weight"][0, :1].fill_(torch.nan))
+    return folder
+
+
+def reloading(folder):
+    return {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_weights_that_hold_a_nan_fail_their_call_and_health(server, tiny, tmp_path, asleep):
+    before, call = server.text(), reloading(poisoned(tiny, tmp_path / "nan"))
+    if asleep:  # with no cache, they cannot be tried until it wakes
+        for path in ("/sleep", "/wake_up?tags=weights", "/collective_rpc"):
+            server.post(path, json=call).raise_for_status()
+    failed = server.post("/wake_up" if asleep else "/collective_rpc", json=call)
+    for reply in (failed, server.get("/health"), server.ask()):
+        assert reply.status_code == 503 and "NaN" in reply.json()["error"]["message"]
+    assert server.post("/collective_rpc", json=reloading(tiny)).is_success
+    assert server.get("/health").is_success and server.text() == before
+
+
+def test_health_fails_once_a_request_shows_that_the_first_weights_hold_a_nan(tiny, tmp_path):
+    with serving_here(LLM(poisoned(tiny, tmp_path / "nan")).llm_engine.core) as url:
+        assert httpx.post(f"{url}/v1/completions", json=ASKED).status_code == 500
+        eventually(lambda: httpx.get(f"{url}/health").status_code == 503)
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_waking_from_a_checkpoint_that_has_changed(scratch, tiny, monkeypatch, is_cut):
+    """One that was only saved over is no fault of the call's: a reload is what comes next."""
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    with serving_here(LLM(scratch).llm_engine.core) as url, httpx.Client(base_url=url) as server:
+        server.post("/sleep?level=2")
+        whole = (file := scratch / "model.safetensors").read_bytes()
+        file.write_bytes(whole[: -9 if is_cut else None])
+        woken = server.post("/wake_up")
+        assert woken.is_success != is_cut and ("model.safetensors" in woken.text) == is_cut
+        assert server.get("/health").status_code == 503
+        assert server.post("/v1/completions", json=ASKED).status_code == 503
+        assert server.post("/collective_rpc", json=reloading(tiny)).is_success
+        assert server.get("/health").is_success
+        assert server.post("/v1/completions", json=ASKED).is_success

@@ -7,7 +7,7 @@ import pytest
 
 from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.planner.memory import blocks_to_run
-from firstlight.scheduler import Scheduler, Sequence
+from firstlight.scheduler import Quota, Scheduler, Sequence
 
 
 def audit(scheduler):
@@ -33,7 +33,7 @@ def run_step(step, cache, window):
         assert all(cache[slot(sequence, p)] == content(sequence, p) for p in range(first, end))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_load(seed):
     rng = random.Random(seed)
     window, budget = rng.choice([None, None, 1, 33, 70]), rng.choice([1, 17, 64, 500])
@@ -47,11 +47,15 @@ def test_random_load(seed):
     )
     themes = [rng.choices(range(9), k=longest) for _ in range(2)]
     arrivals, lengths, cache = 14, {}, {}
+    clients = rng.choice([[None], [1, 1, 1, 2], range(9)])
     while arrivals or lengths:
         if arrivals and rng.random() < 0.3:
             arrivals -= 1
             sequence = Sequence(
-                rng.choice(themes)[: rng.randrange(1, 170)], salt=rng.choice([b"", b"", b"x"])
+                rng.choice(themes)[: rng.randrange(1, 170)],
+                salt=rng.choice([b"", b"", b"x"]),
+                client=rng.choice(clients),
+                images=rng.choice([(), (0, 9, 40, 41)]),
             )
             lengths[sequence] = min(longest, len(sequence.tokens) + rng.randrange(1, 70))
             scheduler.add(sequence)
@@ -59,7 +63,7 @@ def test_random_load(seed):
             scheduler.remove(aborted := rng.choice(list(lengths)))
             del lengths[aborted]
         preemptions = scheduler.preemptions
-        step = scheduler.schedule()
+        step = scheduler.schedule(rng.choice([None, Quota(rng.choice([1, 32]), 1)]))
         assert step or not lengths, f"stuck after {preemptions} preemptions"
         assert len(step) <= most and sum(end - start for _, start, end in step) <= budget
         assert all(start < end for _, start, end in step)
@@ -107,3 +111,81 @@ def test_blocks_that_hold_nothing_are_used_before_untouched_ones():
     for first in range(50):
         started(scheduler, range(first, first + 64))
     assert len(scheduler.pool.holders) == 2
+
+
+class Driver:
+    """Runs a scheduler, and notes the step in which each sequence got its first token."""
+
+    def __init__(self, quota=None, **sizes):
+        self.scheduler = Scheduler(
+            **{"blocks": 999, "max_sequences": 8, "step_tokens": 999} | sizes
+        )
+        self.quota, self.steps, self.first_token, self.lengths = quota, [], {}, {}
+
+    def add(self, client, prompt=5, outputs=1, new_tokens=50, **fields):
+        tokens = random.Random(len(self.lengths)).choices(range(999), k=prompt)
+        added = [Sequence(list(tokens), client=client, **fields) for _ in range(outputs)]
+        for sequence in added:
+            self.lengths[sequence] = prompt + new_tokens
+            self.scheduler.add(sequence)
+        return added
+
+    def run(self, steps=10**4):
+        while steps and (self.scheduler.running or self.scheduler.waiting):
+            steps -= 1
+            self.steps.append(self.scheduler.schedule(self.quota and Quota(*self.quota)))
+            audit(self.scheduler)
+            for sequence, _, end in self.steps[-1]:
+                if end == len(sequence.tokens):
+                    self.first_token.setdefault(sequence, len(self.steps))
+                    sequence.tokens.append(0)
+                    if len(sequence.tokens) == self.lengths[sequence]:
+                        self.scheduler.remove(sequence)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"blocks": 6}, {"step_tokens": 6}, {"max_sequences": 64}])
+@pytest.mark.parametrize("wide_clients", [1, 2])
+def test_a_short_request_starts_within_steps_of_arriving_behind_wide_ones(sizes, wide_clients):
+    driver = Driver(**sizes)
+    for client in range(wide_clients):
+        driver.add(client, outputs=100, new_tokens=25)
+    driver.run(9)
+    [short] = driver.add("short", prompt=2, new_tokens=3)
+    driver.run()
+    assert driver.first_token[short] - 9 <= 3 and len(driver.first_token) == len(driver.lengths)
+
+
+def test_narrow_clients_are_first_come_first_served_and_never_preempted_for_a_seat():
+    driver = Driver()
+    order = [s for client in range(9) for s in driver.add(client, outputs=3, new_tokens=4 + client)]
+    driver.run()
+    assert list(driver.first_token) == order and not driver.scheduler.preemptions
+
+
+def test_a_quota_cuts_a_long_prompt_and_a_wide_client_but_never_a_stream():
+    driver = Driver(quota=(32, 1), max_sequences=256)
+    [stream] = driver.add("stream", new_tokens=90)
+    driver.run(1)
+    driver.add("wide", prompt=1, outputs=200, new_tokens=2)
+    driver.add("long", prompt=700, new_tokens=1)
+    driver.run(60)
+    assert all(stream in (work.sequence for work in step) for step in driver.steps)
+    assert max(sum(end - start for _, start, end in step) for step in driver.steps) <= 1 + 2 * 32
+    assert len(driver.first_token) == 202
+
+
+def test_a_short_prompt_shares_steps_with_a_long_one_but_its_like_does_not():
+    driver = Driver(quota=(32, 1))
+    [long] = driver.add("long", prompt=1000)
+    driver.run(2)
+    [short], [other] = driver.add("short", prompt=40), driver.add("other", prompt=900)
+    driver.run()
+    first = driver.first_token
+    assert first[short] <= 2 + 3 and first[long] <= 1040 / 32 + 2 and first[other] > 1900 / 32
+
+
+def test_a_quota_limits_the_images_that_a_step_encodes():
+    driver = Driver(quota=(500, 2))
+    driver.add("a", prompt=100, new_tokens=1, images=(5, 20, 35, 50, 65))
+    driver.run()
+    assert [work[1:] for [work] in driver.steps] == [(0, 35), (35, 65), (65, 100)]

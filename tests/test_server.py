@@ -173,10 +173,9 @@ def test_the_prefix_cache_is_reported_and_salted(client):
         ({"prompt": [10**30]}, "prompt", "0 to 319"),
         ({"prompt": ["a"] * 9000}, "prompt", "8,192"),
         ({"temperature": "hot"}, "temperature", "'hot'"),
-        ({"temprature": 0}, "temprature", "Did you mean temperature?"),
         ({"logprobs": 21}, "logprobs", "--max-logprobs"),
         ({"logit_bias": {"a": 1}}, "logit_bias", "'a'"),
-        ({"best_of": 3}, "best_of", "does not support"),
+        ({"use_beam_search": True}, "use_beam_search", "does not support"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "stream"),
     ],
 )

@@ -12,10 +12,8 @@ from types import SimpleNamespace
 
 import openai
 import psutil
-import uvicorn
 
-from firstlight.engine.background import BackgroundEngine
-from firstlight.entrypoints.openai.app import create_app
+from firstlight.entrypoints.openai.server import Server
 
 COMMAND = [sys.executable, "-m", "firstlight"]
 
@@ -49,26 +47,24 @@ def serving(model, *flags, prefix=(), **options):
 @contextlib.contextmanager
 def serving_here(engine):
     """In this process, so that a test can reach into the engine. Gives the server's address."""
-    background, ready = BackgroundEngine(engine), threading.Event()
-    server = uvicorn.Server(
-        uvicorn.Config(create_app(background), log_level="error", lifespan="off")
-    )
-
-    async def run():
-        background.start()
-        ready.set()
-        await server.serve([listener])
-        await background.stop()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=asyncio.run, args=[run()], daemon=True)
+    ready = threading.Event()
+    server = Server(engine, ready.set)
+    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+        url = Url(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])], daemon=True)
         thread.start()
-        ready.wait()
+        ready.wait(60)
+        url.server = server
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield url
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join(30)
+            engine.pace = None
+
+
+class Url(str):
+    """It also has the `server`."""
 
 
 def client_of(url, key="unused"):

@@ -13,9 +13,12 @@ from functools import partial
 from typing import TypeVar
 
 from firstlight.engine.engine import Engine
+from firstlight.engine.job import Job as Job
 from firstlight.engine.outputs import Update
+from firstlight.engine.pace import Pace
 from firstlight.engine.request import Request
-from firstlight.errors import FirstlightError, Problem, show
+from firstlight.errors import FirstlightError, Problem, bad_field, counted, show
+from firstlight.inputs.allowance import UNLIMITED, Allowance
 
 logger = logging.getLogger("firstlight")
 
@@ -25,47 +28,6 @@ _WATCHES = 10  # within one stall timeout
 _STOP_SECONDS = 5
 
 
-class Job:
-    """The updates of some requests. Iterating gives a list of all that came since the last one."""
-
-    def __init__(self, requests: list[Request]) -> None:
-        self.requests = requests
-        self.cancelled = False
-        self.choices_left = sum(request.params.n for request in requests)
-        self._pending: list[Update] = []
-        self._failure: Problem | None = None
-        self._changed = asyncio.Event()
-
-    def deliver(self, update: Update) -> None:
-        if update.failure:
-            return self.fail(update.failure)
-        self._pending.append(update)
-        self.choices_left -= update.finish_reason is not None
-        return self._changed.set()
-
-    def fail(self, problem: Problem) -> None:
-        self._failure = problem
-        self._changed.set()
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        self._changed.set()
-
-    def __aiter__(self) -> Job:
-        return self
-
-    async def __anext__(self) -> list[Update]:
-        while not self._pending and self.choices_left and not (self._failure or self.cancelled):
-            self._changed.clear()
-            await self._changed.wait()
-        if self._pending:
-            updates, self._pending = self._pending, []
-            return updates
-        if self._failure:
-            raise FirstlightError(self._failure)
-        raise StopAsyncIteration
-
-
 class BackgroundEngine:
     """Every method is for the event loop's thread. `on_death` is called there if a step crashes."""
 
@@ -73,9 +35,13 @@ class BackgroundEngine:
         self.startup = engine.startup
         self.failure: Problem | None = None
         self.stall: Problem | None = None
-        self.unfinished = 0  # outputs, running or waiting
+        self.unfinished = 0  # outputs
+        self._booked = 0  # places, for outputs that run or are in the queue
         self.engine, self._on_death = engine, on_death
-        self._steps = 0
+        self._steps, settings = 0, engine.startup.plan.settings
+        # A launcher's ranks each schedule for themselves, and must all do so alike.
+        if settings.distributed_executor_backend != "external_launcher":
+            engine.pace = Pace()
         # Reasons not to step. Requests are still taken, and wait.
         self.holds: frozenset[str] = frozenset()
         self._is_called = False
@@ -145,43 +111,65 @@ class BackgroundEngine:
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
-    def check_room(self) -> None:
+    @property
+    def ailment(self) -> Problem | None:
+        """Why it cannot answer, unless that is by its owner's wish."""
+        # While weights are arriving, some are missing for good reason.
+        is_meant = self.engine.ledger.asleep or self.holds or self._is_called
+        return self.failure or self.stall or (None if is_meant else self.engine.ledger.obstacle())
+
+    def check_room(self, outputs: int = 1) -> int:
+        """Raises unless a prompt with so many outputs can be taken. Gives the places to spare."""
+        ledger, settings = self.engine.ledger, self.startup.plan.settings
         if problem := self.failure or self._draining:
             raise FirstlightError(problem)
-        # While weights are arriving, some are missing for good reason.
-        ledger = self.engine.ledger
         if (ledger.asleep or not (self.holds or self._is_called)) and (
             problem := ledger.obstacle()
         ):
             raise FirstlightError(problem)
-        limit = self.startup.plan.settings.max_queued_requests
+        limit, scheduler = settings.max_queued_requests, self.engine.scheduler
+        if outputs > (most := settings.max_num_seqs + limit):
+            expected = f"at most {most:,}, which can run or wait at once"
+            fix = "Ask for fewer, or start with a higher --max-queued-requests."
+            raise bad_field("n", found=f"{outputs:,}", expected=expected, fix=fix)
         # Those that the next step will start are not waiting for anything.
-        starting = (
-            0 if self.engine.scheduler.is_blocked else self.startup.plan.settings.max_num_seqs
-        )
-        if (
-            waiting := self.unfinished - max(starting, len(self.engine.scheduler.running))
-        ) >= limit:
+        starting = len(scheduler.running) if scheduler.is_blocked else settings.max_num_seqs
+        waiting = self._booked - starting
+        if waiting + outputs > limit:
             what, fix = "The server is too busy", "Try again shortly."
-            found, expected = f"{waiting:,} waiting", f"fewer than {limit:,}"
+            found = f"{counted(max(0, waiting), 'output')} waiting"
+            expected = f"room for {outputs:,} more in a queue of {limit:,}"
             raise FirstlightError(Problem("queue-full", what, found, expected, fix))
+        return max(0, -waiting) + (limit - max(0, waiting)) // 2
 
-    def submit(self, requests: list[Request]) -> Job:
-        """The caller must `release` the job, whether or not it finished."""
-        self.check_room()
-        job = Job(requests)
+    def submit(self, requests: list[Request], allowance: Allowance = UNLIMITED) -> Job:
+        """The caller must `release` the job, whether or not it finished.
+
+        A wide job takes only enough places to keep the engine full, and at most half of those that
+        are free. Its later prompts enter the queue as earlier ones finish.
+        """
+        outputs = requests[0].params.n
+        spare = self.check_room(outputs)
+        enough = outputs + self.startup.plan.settings.max_num_seqs
+        job = Job(requests, max(outputs, min(enough, spare)), allowance)
         self.unfinished += job.choices_left
-        self._jobs.update(dict.fromkeys(requests, job))
-        self._commands.put(partial(_each, self.engine.add, requests))
+        self._booked += job.booked
+        self._feed(job)
         return job
 
     def release(self, job: Job) -> None:
         if not job.cancelled:
             job.cancel()
             self.unfinished -= job.choices_left
-            for request in job.requests:
+            self._booked -= job.booked
+            for request in job.sent:
                 del self._jobs[request]
-            self._commands.put(partial(_each, self.engine.abort, job.requests))
+            self._commands.put(partial(_each, self.engine.abort, job.sent))
+
+    def _feed(self, job: Job) -> None:
+        if requests := job.next_requests():
+            self._jobs.update(dict.fromkeys(requests, job))
+            self._commands.put(partial(_each, partial(self.engine.add, client=job), requests))
 
     async def _watch(self) -> None:
         """A slow step still moves the runner's count on. Watches are counted, not timed, so a
@@ -235,8 +223,14 @@ class BackgroundEngine:
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
             if job := self._jobs.get(update.request):
+                choices_left, booked = job.choices_left, job.booked
                 job.deliver(update)
-                self.unfinished -= update.finish_reason is not None
+                self.unfinished -= choices_left - job.choices_left
+                self._booked -= booked - job.booked
+                if job.failure:
+                    self.release(job)
+                elif update.finish_reason:
+                    self._feed(job)
 
     def _die(self, problem: Problem) -> None:
         if self.failure:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence as Listing
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice, takewhile
 
 from firstlight.engine.drafts import Drafter
 from firstlight.engine.grammar import Constraint
-from firstlight.engine.outputs import Logprob, Logprobs, Update
+from firstlight.engine.logprobs import FlatLogprobs, Spell, logprobs_of
+from firstlight.engine.outputs import Update
 from firstlight.engine.request import Request
 from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Times
 from firstlight.engine.text import Detokenizer, StopStrings
+from firstlight.engine.thinking_budget import ThinkingBudget
 from firstlight.errors import FirstlightError, Problem
 from firstlight.graph.batch import Chunk, Draw, Drawn
+from firstlight.inputs.chat import THINK_OPEN
 from firstlight.scheduler import Sequence
 
 Tokens = Listing[int]
@@ -35,38 +40,57 @@ def uniform(seed: int, position: int) -> float:
 
 
 class Choice:
+    """While it waits it is small and quick to make: siblings share their prompt and its hashes."""
+
     def __init__(
-        self, request: Request, index: int, seed: int, startup: Startup, may_run_ahead: bool
+        self,
+        request: Request,
+        index: int,
+        seed: int,
+        startup: Startup,
+        may_run_ahead: bool,
+        sequence: Sequence,
     ) -> None:
-        self.request, self.index, tokenizer = request, index, startup.tokenizer
-        adapter = request.adapter.identity if request.adapter else None
-        self.sequence = Sequence(list(request.prompt_token_ids), salt=request.salt, adapter=adapter)
-        if request.illustrations:
-            self.sequence.marks = request.illustrations.marks()
-        lookup = startup.plan.lookup
-        self._drafter = lookup and Drafter(self.sequence.tokens, lookup)
-        self._may_run_ahead = may_run_ahead and not lookup
+        self.request, self.index, self.sequence = request, index, sequence
+        self._rules, self._startup, self._seed = request.rules, startup, seed
+        self._drafter: Drafter | None = None
+        self._may_run_ahead = may_run_ahead and not startup.plan.lookup
         self.last_draw = 0  # its place among the draws of its latest step
         self.times = Times(request.arrived)
         # Set where its grammar gave out. The step still runs, as others may share its blocks.
         self.failure: Problem | None = None
-        self._seed, self._tokenizer, self._vocab_size = (
-            seed,
-            tokenizer,
-            startup.plan.graph.vocab_size,
-        )
-        grammar = request.grammar
+        grammar, tokenizer = request.rules.grammar, startup.tokenizer
         self._constraint = Constraint(grammar, tokenizer, request.thinking) if grammar else None
         self.prompt_length = len(request.prompt_token_ids)
-        self._prompt_logprobs: list[Logprobs | None] | None = None
-        if request.prompt_logprobs is not None and index == 0:
-            self._prompt_logprobs = [None]
-            self.sequence.reusable = 0  # a cached token has no logits
-        params = request.params
-        self._text = Detokenizer(
-            tokenizer, request.prompt_token_ids, params.skip_special_tokens, request.markers
-        )
-        self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
+        self._prompt_logprobs: FlatLogprobs | None = None
+        if request.rules.prompt_logprobs is not None and index == 0:
+            self._prompt_logprobs = FlatLogprobs(self._spell)
+            self._prompt_logprobs.add_position(())
+            sequence.reusable = 0  # a cached token has no logits
+
+    @property
+    def _spell(self) -> Spell:
+        return self._startup.tokenizer.token_text if self.request.params.detokenize else _unspelt
+
+    @cached_property
+    def _text(self) -> Detokenizer:
+        request, skips = self.request, self.request.params.skip_special_tokens
+        tokenizer = self._startup.tokenizer
+        return Detokenizer(tokenizer, request.prompt_token_ids, skips, request.markers)
+
+    @cached_property
+    def _stops(self) -> StopStrings:
+        params = self.request.params
+        return StopStrings(params.stop or (), params.include_stop_str_in_output)
+
+    @cached_property
+    def _thinking(self) -> ThinkingBudget | None:
+        """None once no reasoning is left to count."""
+        request, tokenizer = self.request, self._startup.tokenizer
+        if (tokens := request.params.thinking_token_budget) is None:
+            return None
+        ending = tokenizer.decode(request.prompt_token_ids[-8:]).rstrip()
+        return ThinkingBudget(tokens, tokenizer, request.thinking or ending.endswith(THINK_OPEN))
 
     @property
     def written(self) -> int:
@@ -87,7 +111,7 @@ class Choice:
         if self._prompt_logprobs is not None:
             # After a preemption, the rows that were scored already are not scored again.
             rows = range(max(start, len(self._prompt_logprobs) - 1), min(end, len(tokens) - 1))
-            top = self.request.prompt_logprobs
+            top = self._rules.prompt_logprobs
             draws = [Draw(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
         if end == len(tokens):
             draws.append(self._next_draw(end - 1 - start))
@@ -95,13 +119,11 @@ class Choice:
 
     def draft(self, price: float) -> list[int]:
         """Guesses at the tokens after the next one's row, up to any that would end the output."""
-        if not self._drafter or self.failure:
+        if not self._drafter or self.failure or self._thinking:
             return []
-        request = self.request
-        tokens = islice(self._drafter.draft(price), request.max_tokens - self.written - 1)
-        return list(
-            takewhile(lambda t: not (self._is_eos(t) or t in request.stop_token_ids), tokens)
-        )
+        stops = self._rules.stop_token_ids
+        tokens = islice(self._drafter.draft(price), self.request.max_tokens - self.written - 1)
+        return list(takewhile(lambda t: not (self._is_eos(t) or t in stops), tokens))
 
     def extend(self, chunk: Chunk, draft: list[int]) -> None:
         """Adds a row for each guess, with the draw that would be made if all so far were right."""
@@ -126,34 +148,43 @@ class Choice:
         except FirstlightError as error:
             self.failure, draw = error.problems[0], Draw(offset)
         # The next draw can be described without this one's token, unless it depends on the text.
-        sampling = self.request.sampling
+        sampling, bad_words = self._rules.sampling, self._rules.bad_words
         penalised = sampling.frequency_penalty or sampling.presence_penalty or draw.prompt_ids
         is_last = self.written + len(ahead) + 1 >= self.request.max_tokens
-        is_tied = penalised or self._constraint or is_last
-        self.sequence.runs_ahead = self._may_run_ahead and not is_tied
+        follows_text = self._constraint or self._thinking or (bad_words and bad_words.reach)
+        self.sequence.runs_ahead = self._may_run_ahead and not (
+            penalised or follows_text or is_last
+        )
         return draw
 
     def _draw(self, offset: int, ahead: Tokens, constraint: Constraint | None) -> Draw:
         """For the token after the sequence's own and those `ahead` of them."""
-        request, tokens = self.request, self.sequence.tokens
-        sampling = request.sampling
-        draw = Draw(offset, sampling, top_logprobs=request.logprobs)
+        rules, tokens = self._rules, self.sequence.tokens
+        sampling = rules.sampling
+        draw = Draw(offset, sampling, top_logprobs=rules.logprobs)
+        if self._thinking and (forced := self._thinking.forced) is not None:
+            draw.sampling = replace(sampling, allowed=[forced])
+            return draw
         if sampling.temperature:
             draw.uniform = uniform(self._seed, len(tokens) + len(ahead))
-        is_early = self.written + len(ahead) < request.params.min_tokens
-        if is_early or (constraint and constraint.is_thinking):
-            draw.banned = list(request.eos_token_ids | request.stop_token_ids)
+        is_early = self.written + len(ahead) < rules.params.min_tokens
+        banned = rules.endings if is_early or (constraint and constraint.is_thinking) else []
+        if words := rules.bad_words:
+            latest = tokens[max(self.prompt_length, len(tokens) - words.reach) :]
+            banned = banned + words.banned_after([*latest, *ahead])
         if constraint:
-            draw.mask, draw.banned = constraint.mask(self._vocab_size, list(draw.banned)), ()
+            draw.mask = constraint.mask(self._startup.plan.graph.vocab_size, banned)
+        else:
+            draw.banned = banned
         if sampling.repetition_penalty != 1:
-            draw.prompt_ids = request.prompt_token_ids
+            draw.prompt_ids = self.request.prompt_token_ids
         if draw.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
             draw.output_ids = [*tokens[self.prompt_length :], *ahead]
         return draw
 
     def _is_eos(self, token: int) -> bool:
         is_heeded = bool(self._constraint) or not self.request.params.ignore_eos
-        return is_heeded and token in self.request.eos_token_ids
+        return is_heeded and token in self._rules.eos_token_ids
 
     def has_drawn(self, row: int) -> bool:
         """In a pipeline, a sequence can be preempted and redone before its first answer arrives."""
@@ -164,28 +195,39 @@ class Choice:
 
     def record(self, draw: Draw, drawn: Drawn) -> Update | None:
         if draw.given is not None and self._prompt_logprobs is not None:
-            self._prompt_logprobs.append(self._logprobs(drawn))
+            self._prompt_logprobs.add_position(_entries(drawn))
             self.sequence.reusable = len(self._prompt_logprobs) - 1
             return None
-        update = Update(self.request, self.index, drawn.token)
-        if self.written == 0 and self.index == 0:
-            update.cached_tokens = self.sequence.reused
-            update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
-            self.sequence.reusable = None
+        update = Update(self.request, self.index, drawn.token, times=self.times)
+        if self.written == 0:
+            self._begin(update)
         if draw.top_logprobs is not None:
-            update.logprobs = self._logprobs(drawn)
+            update.logprobs = logprobs_of(_entries(drawn), self._spell)
         self.sequence.tokens.append(drawn.token)
         self._write(update)
         if self._constraint and not update.finish_reason:
             self._constraint.advance(drawn.token)
+        if self._thinking:
+            self._thinking.advance(drawn.token)
+            self._thinking = None if self._thinking.is_over else self._thinking
         return update
+
+    def _begin(self, update: Update) -> None:
+        """From its first token on, it differs from its siblings."""
+        sequence, lookup = self.sequence, self._startup.plan.lookup
+        sequence.tokens, sequence.hashes = list(sequence.tokens), list(sequence.hashes)
+        self._drafter = lookup and Drafter(sequence.tokens, lookup)
+        if self.index == 0:
+            update.cached_tokens = sequence.reused
+            update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+            sequence.reusable = None
 
     def _write(self, update: Update) -> None:
         """Fills in the token's text, and whether it ends the output."""
         request, params, token = self.request, self.request.params, update.token
         if self._is_eos(token):
             update.finish_reason = "stop"
-        elif token in request.stop_token_ids:
+        elif token in self._rules.stop_token_ids:
             update.finish_reason, update.stop_reason = "stop", token
         elif self.written == request.max_tokens:
             update.finish_reason = "length"
@@ -195,18 +237,23 @@ class Choice:
         text = "" if hidden else self._text.push(token)
         if update.finish_reason:
             text += self._text.flush()
-        update.text, stop = self._stops.push(text, active=self.written > params.min_tokens)
+        is_unseen = (
+            not hidden and token in self._rules.stop_markers and token not in request.markers
+        )
+        unseen = self._startup.tokenizer.token_name(token) if is_unseen else ""
+        is_active = self.written > params.min_tokens
+        update.text, stop = self._stops.push(text, active=is_active, unseen=unseen)
         if stop is not None:
             update.finish_reason, update.stop_reason = "stop", stop
         elif update.finish_reason:
             update.text += self._stops.flush()
 
-    def _logprobs(self, drawn: Drawn) -> Logprobs:
-        def entry(token: int, logprob: float, rank: int) -> Logprob:
-            text = self._tokenizer.token_text(token) if self.request.params.detokenize else None
-            return Logprob(logprob, rank, text)
 
-        entries = {drawn.token: entry(drawn.token, drawn.logprob, drawn.rank)}
-        for rank, token in enumerate(drawn.top_ids, 1):
-            entries[token] = entry(token, drawn.top_logprobs[rank - 1], rank)
-        return entries
+def _entries(drawn: Drawn) -> list[tuple[int, float, int]]:
+    """The token's own logprob and rank, and then the likeliest tokens'."""
+    top = zip(drawn.top_ids, drawn.top_logprobs, range(1, len(drawn.top_ids) + 1), strict=True)
+    return [(drawn.token, drawn.logprob, drawn.rank), *top]
+
+
+def _unspelt(token: int) -> None:
+    return None

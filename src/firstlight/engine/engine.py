@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sized
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 from firstlight.engine.adapters import Slots
 from firstlight.engine.choice import Choice
 from firstlight.engine.ledger import Ledger
 from firstlight.engine.outputs import Update
+from firstlight.engine.pace import Pace
 from firstlight.engine.pictures import Features
 from firstlight.engine.request import Request
 from firstlight.engine.speculator import Speculator
@@ -21,9 +23,8 @@ from firstlight.engine.stats import Stats
 from firstlight.errors import FirstlightError, Problem, bad_field, show
 from firstlight.executor import Runner, launch
 from firstlight.formats.targets import Target
-from firstlight.graph.batch import NO_TOKEN, Chunk, Drawn
-from firstlight.scheduler import Scheduler, Sequence
-from firstlight.scheduler.scheduler import Work
+from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Drawn
+from firstlight.scheduler import Quota, Scheduler, Sequence, Work
 
 _Started = list[tuple[Choice, Chunk]]
 
@@ -31,6 +32,7 @@ _Started = list[tuple[Choice, Chunk]]
 class _Step(NamedTuple):
     started: _Started
     drafted: int | None  # rows; None if the step could have none
+    quota: Quota | None
     began: float
     wait: Callable[[], list[Drawn]]
 
@@ -58,12 +60,14 @@ class Engine:
         self.features = Features(runner.encode, plan.memory.kept_tokens)
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
-        self._unfinished: dict[Request, set[Choice]] = {}
+        self._unfinished: dict[Request, dict[Choice, None]] = {}
         self._under_way: deque[_Step] = deque()
         self._longest: dict[Request, int] = {}
         self.ledger = Ledger(plan, runner)
         self._speculator = Speculator(plan, self.scheduler, self.stats)
         self._newcomers: list[tuple[Request, int]] = []
+        self.pace: Pace | None = None  # without one, steps are as long as the plan allows
+        self._suspects_weights = False
 
     @property
     def busy(self) -> bool:
@@ -77,16 +81,23 @@ class Engine:
                 (waiting if sequence in self.scheduler.waiting else running).add(lora.name)
         return sorted(running), sorted(waiting)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, client: Hashable = None) -> None:
+        """Requests of one `client` run in order, and give way to others if they are many."""
         seed = request.params.seed
         seed = self._seeds.getrandbits(64) if seed is None else int(seed)
-        self._unfinished[request], self._longest[request] = set(), 0
+        self._unfinished[request], self._longest[request] = {}, 0
         self._newcomers.append((request, seed))
+        shared: dict[str, Any] = {"salt": request.salt, "client": client, "hashes": []}
+        if request.adapter:
+            shared["adapter"] = request.adapter.identity
+        if images := request.illustrations:
+            shared |= {"marks": images.marks, "images": images.firsts}
         for index in range(request.params.n):
-            choice = Choice(request, index, seed + index, self.startup, self.runner.runs_ahead)
-            self._choices[choice.sequence] = choice
-            self._unfinished[request].add(choice)
-            self.scheduler.add(choice.sequence)
+            sequence = Sequence(request.prompt_token_ids, **shared)
+            given = (seed + index, self.startup, self.runner.runs_ahead, sequence)
+            choice = self._choices[sequence] = Choice(request, index, *given)
+            self._unfinished[request][choice] = None
+            self.scheduler.add(sequence)
 
     def abort(self, request: Request, reason: str = "abort") -> None:
         for choice in list(self._unfinished.get(request, ())):
@@ -94,6 +105,7 @@ class Engine:
 
     def step(self) -> list[Update]:
         updates: list[Update] = []
+        pace = self.pace
         try:
             if newcomers := self._newcomers:
                 self._newcomers = []
@@ -104,17 +116,20 @@ class Engine:
             return [self._fail(choice, error.problems[0]) for choice in every]
         try:
             while len(self._under_way) < self.runner.depth + self.runner.runs_ahead:
-                if not (started := self._start(self.scheduler.schedule(), updates)):
+                quota = (
+                    pace.quota(self.scheduler.decoding(), self.features.seconds) if pace else None
+                )
+                if not (started := self._start(self.scheduler.schedule(quota), updates)):
                     break
                 drafted = self._speculator.draft(started)
                 for choice, chunk in started:
                     if choice.request.illustrations:
                         self.features.fill(chunk, choice.request.illustrations)
                 began, wait = time.monotonic(), self.runner.start([c for _, c in started])
-                self._under_way.append(_Step(started, drafted, began, wait))
+                self._under_way.append(_Step(started, drafted, quota, began, wait))
             if not self._under_way:
                 return updates
-            started, drafted, began, wait = self._under_way.popleft()
+            started, drafted, quota, began, wait = self._under_way.popleft()
             answers = iter(wait())
         except BaseException:
             # The prefix cache now lists blocks that may never have been written.
@@ -123,6 +138,8 @@ class Engine:
             raise
         now = time.monotonic()
         self._speculator.observe(len(started), drafted, now - began)
+        if pace and quota:
+            pace.observe(quota.used, now - began)
         for choice, chunk in started:
             own = list(zip(chunk.draws, answers, strict=False))
             if drafted and len(own) > 1:
@@ -133,6 +150,7 @@ class Engine:
                 ):
                     continue
                 if drawn.token == NO_TOKEN:
+                    self._suspects_weights = True
                     updates.append(self._fail(choice, choice.failure or self._not_finite(choice)))
                 elif choice.failure:
                     updates.append(self._fail(choice, choice.failure))
@@ -141,12 +159,14 @@ class Engine:
                     self.stats.token(choice.times, now, choice.prompt_length)
                     if update.finish_reason:
                         self._retire(choice, update.finish_reason)
+        if self._suspects_weights and not (self.busy and self._under_way):
+            with contextlib.suppress(FirstlightError):  # the ledger keeps it, for all that follows
+                self._try_weights()
         return updates
 
     def reset_prefix_cache(self) -> None:
         """Requests that are running are computed again, and lose nothing."""
-        while self._under_way:
-            self._under_way.popleft().wait()
+        self._drain()
         self.scheduler.forget_all()
         self.features.forget_all()
 
@@ -160,6 +180,7 @@ class Engine:
 
     def wake_up(self, tags: Collection[str] | None) -> None:
         self.ledger.wake(tags, len(self.scheduler.pool.holders))
+        self.check_weights()
 
     def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> set[str]:
         """A collection is checked whole before anything changes, and an iterator pair by pair."""
@@ -184,6 +205,34 @@ class Engine:
         folder = self.ledger.checked_folder(path)
         self.reset_prefix_cache()
         self.ledger.reload(folder)
+        self.check_weights()
+
+    def check_weights(self) -> None:
+        """Raises if weights that have changed cannot answer. That shows only once all are awake."""
+        if self.ledger.is_untried:
+            self.reset_prefix_cache()
+            self._try_weights()
+
+    def _try_weights(self) -> None:
+        """Computes one ordinary token. If even that fails, the fault is no request's."""
+        self._drain()
+        self._suspects_weights, pool = False, self.scheduler.pool
+        if not pool.free:
+            return
+        tokens, block = (
+            self.startup.tokenizer.encode("a", add_special_tokens=False),
+            pool.allocate(),
+        )
+        token = min(tokens[-1] if tokens else 0, self.startup.plan.graph.vocab_size - 1)
+        try:
+            [drawn] = self.runner.start([Chunk([token], 0, [block], [Draw(0)])])()
+        finally:
+            pool.release(block)
+        self.ledger.record_trial(drawn.token != NO_TOKEN)
+
+    def _drain(self) -> None:
+        while self._under_way:
+            self._under_way.popleft().wait()
 
     def _start(self, work: list[Work], updates: list[Update]) -> _Started:
         """Leaves out, and fails, the work of an adapter that cannot be loaded."""
@@ -206,6 +255,7 @@ class Engine:
                     choice.prompt_length * self.scheduler.prefix_caching
                 )
                 self.stats.prefix_cache_hits += start
+            self.stats.computed_tokens += max(0, min(end, choice.prompt_length) - start)
             started.append((choice, chunk := choice.chunk(start, end, slot)))
             draws += len(chunk.draws)
             choice.last_draw = draws - 1
@@ -217,7 +267,7 @@ class Engine:
         del self._choices[choice.sequence]
         self.stats.finish(reason, choice.times, choice.prompt_length, choice.written)
         self._longest[request] = max(self._longest[request], choice.written)
-        self._unfinished[request].remove(choice)
+        del self._unfinished[request][choice]
         if not self._unfinished[request]:
             del self._unfinished[request]
             self.stats.longest_outputs.add(self._longest.pop(request))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,10 @@ class Ledger:
         self._is_kept, self._is_to_warn = True, plan.binding.dtype != "float32"
         self._trained: set[str] = set()  # since the checkpoint
         self._absent: set[str] = set()
+        self._has_changed = False  # since they were last tried
+        # Why the weights gave no numbers, and why those that are absent cannot be read.
+        self._fault: Problem | None = None
+        self._unreadable: Problem | None = None
         # A folder may have been saved over since, so it is matched anew. A Hub's commit cannot be.
         folder = os.path.expanduser(plan.settings.model)
         self._folder = Path(folder).absolute() if os.path.isdir(folder) else None
@@ -57,14 +62,33 @@ class Ledger:
                 expected="all of them, as the checkpoint's would undo the training",
                 fix="Send them with load_weights, or go back to a checkpoint by reload_weights.",
             )
-        return None
+        return self._unreadable if self._absent else self._fault
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether new weights are all there and awake, and have yet to compute anything."""
+        return self._has_changed and not (self.asleep or self._absent)
+
+    def record_trial(self, is_finite: bool) -> None:
+        self._has_changed, self._fault = False, None
+        if not is_finite:
+            is_half = self._plan.footprint.cache_dtype == "float16"
+            self._fault = Problem(
+                "bad-weights",
+                "The weights cannot answer any request",
+                found="infinite or NaN logits for a prompt of one letter",
+                expected="finite logits",
+                fix="Load weights that hold no NaN or infinity."
+                + " If these hold none, use --dtype bfloat16." * is_half,
+            )
+            raise FirstlightError(self._fault)
 
     def complete(self) -> None:
         """Raises the obstacle, or reads from the checkpoint what is absent."""
         if problem := self.obstacle():
             raise FirstlightError(problem)
         if self._absent:
-            self._runner.reload(self._absent, None)
+            self._read_again(self._absent)
             count, first = counted(len(self._absent), "tensor"), min(self._absent)
             logger.warning(
                 "Read again from the checkpoint, as not sent after sleep: %s, such as %s.",
@@ -72,6 +96,14 @@ class Ledger:
                 first,
             )
             self._absent = set()
+
+    def _read_again(self, names: Collection[str]) -> None:
+        try:
+            self._runner.reload(names, None)
+        except FirstlightError as error:
+            # Whatever the cause, nothing can be answered until it is put right.
+            self._unreadable = replace(error.problems[0], code="weights-lost")
+            raise
 
     def sleep(self, level: int) -> None:
         self.asleep, self._is_kept = frozenset(TAGS), level == 1 and self._is_kept
@@ -91,6 +123,18 @@ class Ledger:
                 raise
             self.asleep -= set(parts)
             self._is_kept |= "weights" in parts
+        if not self.asleep and self._absent - self._trained:
+            self._check_checkpoint()
+
+    def _check_checkpoint(self) -> None:
+        """Raises if it is damaged. One that was only saved over awaits `reload`, or an update."""
+        try:
+            self._read_again(())
+        except FirstlightError:
+            if self.checked_folder(None) is None:
+                raise
+        else:
+            self._unreadable = None
 
     def check(self, name: object, dtype: object, shape: Sequence[int] | None) -> list[Target]:
         self._require_weights()
@@ -103,6 +147,7 @@ class Ledger:
         """Until they are loaded, nothing runs."""
         self._trained.update(names := set(names))
         self._absent.update(names)
+        self._has_changed, self._fault = True, None
 
     def update(self, targets: list[Target], tensor: Any) -> None:
         names, is_wide = [target.name for target in targets], str(tensor.dtype).endswith("float32")
@@ -121,9 +166,9 @@ class Ledger:
         if not (isinstance(path, str | os.PathLike) and os.path.isdir(os.path.expanduser(path))):
             raise bad_update(path, "no such folder", "a checkpoint's folder", "Check the path.")
         source, binding = locate(os.fspath(path), None), self._plan.binding
-        config = read_json(source.folder / "config.json")
-        stored_format = read_format(read_quantization(source.folder, config))
-        contents = match(self._plan.graph, source.read_headers(), stored_format)
+        config, stored = read_json(source.folder / "config.json"), source.read_headers()
+        stored_format = read_format(read_quantization(source.folder, config, stored))
+        contents = match(self._plan.graph, stored, stored_format)
         if bind(contents, binding.dtype, self._plan.settings.quantization).kinds != binding.kinds:
             fix = "Start a new engine for it, or send its tensors with load_weights."
             raise bad_update(path, stored_format.name, "the quantisation that was planned", fix)
@@ -133,6 +178,7 @@ class Ledger:
         self.distrust(self._targets.names)
         self._runner.reload(None, folder)
         self._trained, self._absent, self._folder = set(), set(), folder
+        self._unreadable = None
 
     def _require_weights(self) -> None:
         if "weights" in self.asleep:

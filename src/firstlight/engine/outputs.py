@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from firstlight.engine.logprobs import FlatLogprobs
+from firstlight.engine.logprobs import Logprob as Logprob
+from firstlight.engine.logprobs import Logprobs as Logprobs
 from firstlight.engine.request import Request
+from firstlight.engine.stats import Times
 from firstlight.errors import Problem
 from firstlight.settings import LoRARequest, RequestOutputKind
-
-
-@dataclass(slots=True)
-class Logprob:
-    logprob: float
-    rank: int | None = None
-    decoded_token: str | None = None
-
-
-# The token at a position comes first, and then the likeliest others.
-Logprobs = dict[int, Logprob]
 
 
 @dataclass(slots=True)
@@ -33,9 +27,52 @@ class Update:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     # These come with the first update of choice 0, which precedes every other choice's.
-    prompt_logprobs: list[Logprobs | None] | None = None
+    prompt_logprobs: FlatLogprobs | None = None
     cached_tokens: int | None = None
     failure: Problem | None = None
+    times: Times | None = None
+
+
+@dataclass
+class RequestMetrics:
+    """Under vLLM's names. `arrival_time` is on the wall clock, and each `_ts` is monotonic."""
+
+    arrival_time: float
+    queued_ts: float
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    num_generation_tokens: int = 0
+
+    def add(self, times: Times) -> None:
+        self.scheduled_ts = self.scheduled_ts or times.scheduled
+        self.first_token_ts = self.first_token_ts or times.first_token
+        self.last_token_ts = max(self.last_token_ts, times.last_token)
+        self.num_generation_tokens += 1
+
+    @property
+    def first_token_latency(self) -> float:
+        return max(0.0, self.first_token_ts - self.queued_ts)
+
+    # Its older names, whose times are all on the wall clock.
+
+    @property
+    def time_in_queue(self) -> float:
+        return self.scheduled_ts - self.queued_ts
+
+    @property
+    def first_scheduled_time(self) -> float:
+        return self.arrival_time + self.time_in_queue
+
+    @property
+    def first_token_time(self) -> float:
+        return self.arrival_time + self.first_token_latency
+
+    @property
+    def last_token_time(self) -> float:
+        return self.arrival_time + self.last_token_ts - self.queued_ts
+
+    finished_time = last_token_time
 
 
 @dataclass
@@ -56,7 +93,7 @@ class CompletionOutput:
         self.token_ids.append(update.token)
         self.finish_reason, self.stop_reason = update.finish_reason, update.stop_reason
         if update.logprobs is not None:
-            self.logprobs = self.logprobs or []
+            self.logprobs = [] if self.logprobs is None else self.logprobs
             self.logprobs.append(update.logprobs)
             logprob = update.logprobs[update.token].logprob
             self.cumulative_logprob = (self.cumulative_logprob or 0.0) + logprob
@@ -72,12 +109,14 @@ class RequestOutput:
     finished: bool = False
     num_cached_tokens: int = 0
     lora_request: LoRARequest | None = None
+    metrics: RequestMetrics | None = field(default=None, compare=False)
 
     @classmethod
     def empty(cls, request_id: str, request: Request) -> RequestOutput:
         outputs = [CompletionOutput(index) for index in range(request.params.n)]
         prompt = (request.prompt, request.prompt_token_ids, None)
-        return cls(request_id, *prompt, outputs, lora_request=request.lora_request)
+        metrics = RequestMetrics(time.time() - time.monotonic() + request.arrived, request.arrived)
+        return cls(request_id, *prompt, outputs, lora_request=request.lora_request, metrics=metrics)
 
     def snapshot(self) -> RequestOutput:
         """A copy that later tokens do not change."""
@@ -87,15 +126,17 @@ class RequestOutput:
             )
             for own in self.outputs
         ]
-        return replace(self, outputs=outputs)
+        return replace(self, outputs=outputs, metrics=self.metrics and replace(self.metrics))
 
     def add(self, update: Update) -> None:
         self.outputs[update.index].add(update)
         if update.cached_tokens is not None:
-            self.prompt_logprobs = update.prompt_logprobs
+            self.prompt_logprobs = list(update.prompt_logprobs or ()) or None
             self.num_cached_tokens = update.cached_tokens
+        if self.metrics and update.times:
+            self.metrics.add(update.times)
         if update.finish_reason:
-            self.finished = all(output.finished() for output in self.outputs)
+            self.finished = all(output.finished() for output in reversed(self.outputs))
 
 
 class Gatherer:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firstlight.errors import FirstlightError, RequestError, bad_field, counted
 from firstlight.graph.batch import Chunk, View
 from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
+from firstlight.inputs import allowance
 from firstlight.inputs.content import Picture
 from firstlight.inputs.framing import Framing, adjusted
 from firstlight.inputs.tokenizer import Tokenizer
@@ -37,6 +40,15 @@ class Illustrations:
     spans: list[Span]
     positions: list[list[int]] | None
 
+    @property
+    def size(self) -> int:
+        return sum(len(span.view.rgb) for span in self.spans)
+
+    @cached_property
+    def firsts(self) -> tuple[int, ...]:
+        return tuple(span.first for span in self.spans)
+
+    @cached_property
     def marks(self) -> dict[int, bytes]:
         """For the prefix cache: what each block shows."""
         marks: dict[int, bytes] = {}
@@ -65,18 +77,23 @@ def _views(
     plan: Plan, pictures: Sequence[Picture], options: Mapping[str, Any] | None
 ) -> Iterator[list[list[View]]]:
     from firstlight.inputs.media import Media
-    from firstlight.inputs.pictures import as_rgb, open_picture, views_of
+    from firstlight.inputs.pictures import PendingImage
 
     assert plan.framing
-    framing, pixels = _requested(plan.framing, options), 0
+    framing, pending = _requested(plan.framing, options), list[PendingImage]()
     media = Media(plan.settings.allowed_local_media_path, plan.settings.allowed_media_domains)
+    pixels = scaled = 0
     for source, is_coarse in pictures:
-        picture = open_picture(media.read(source) if isinstance(source, str) else source)
-        if (pixels := pixels + picture.width * picture.height) > MAX_PIXELS_IN_A_PROMPT:
+        own = framing.within(min(framing.most, _COARSE_PIXELS)) if is_coarse else framing
+        pending.append(PendingImage(media.read(source) if isinstance(source, str) else source, own))
+        if (pixels := pixels + pending[-1].pixels) > MAX_PIXELS_IN_A_PROMPT:
             expected, fix = f"at most {MAX_PIXELS_IN_A_PROMPT:,} in all", "Send smaller pictures."
             raise bad_field("image", found=f"{pixels:,} pixels or more", expected=expected, fix=fix)
-        own = framing.within(min(framing.most, _COARSE_PIXELS)) if is_coarse else framing
-        yield views_of(as_rgb(picture), own)
+        scaled += pending[-1].scaled_pixels
+        if scaled >= plan.memory.max_model_len * framing.cell**2:
+            break  # they overfill the context already
+    allowance.current().keep_images(3 * scaled)
+    return (image.views() for image in pending)
 
 
 def _requested(planned: Framing, options: Mapping[str, Any] | None) -> Framing:
@@ -183,6 +200,7 @@ class Features:
     def __init__(self, encode: Callable[[View], Floats], tokens: int) -> None:
         self._encode, self._room = encode, tokens
         self._kept: OrderedDict[bytes, Floats] = OrderedDict()
+        self.seconds = 0.0  # that the latest view took
 
     def forget_all(self) -> None:
         self._room += sum(map(len, self._kept.values()))
@@ -207,7 +225,9 @@ class Features:
         if span.digest not in self._kept:
             while self._kept and self._room < span.end - span.first:
                 self._room += len(self._kept.popitem(last=False)[1])
+            began = time.monotonic()
             self._kept[span.digest] = self._encode(span.view)
+            self.seconds = time.monotonic() - began
             self._room -= span.end - span.first
         self._kept.move_to_end(span.digest)
         return self._kept[span.digest]

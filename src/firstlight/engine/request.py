@@ -6,40 +6,37 @@ import hashlib
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
+from firstlight.engine.logprobs import FLAT_BYTES
+from firstlight.engine.params import Rules, check_params, checked_ids
 from firstlight.engine.pictures import Illustrations, illustrate
 from firstlight.engine.startup import Startup
-from firstlight.errors import RequestError, bad_field, show
+from firstlight.errors import RequestError, bad_field
 from firstlight.formats.lora import Adapter
-from firstlight.graph.batch import Sampling
+from firstlight.inputs import allowance
 from firstlight.inputs.content import Picture
-from firstlight.settings import LoRARequest, SamplingParams
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.settings import LoRARequest, SamplingParams, Settings
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
-# Text is refused unread beyond this many characters for each token of context. Real text has
-# about four, and tokenizing takes some hundred bytes of memory for each.
+# Text is refused unread beyond this many characters for each token of context. Real text has four.
 MAX_CHARACTERS_PER_TOKEN = 64
 _ALWAYS_READ_CHARACTERS = 65_536
-_GREEDY_BELOW = 1e-5
+# What the tokenizers library takes while it works, as measured on prose, Chinese and digits.
+_WORK_A_BYTE, _WORK_A_TOKEN = 64, 280
+_PIECE_CHARACTERS = 2**14
+# A token in a list of its own; a request's objects; those of each output.
+_TOKEN_BYTES, _REQUEST_BYTES, _OUTPUT_BYTES = 40, 1536, 1536
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     prompt: str | None
     prompt_token_ids: list[int]
-    params: SamplingParams
-    sampling: Sampling
+    rules: Rules
     max_tokens: int
-    logprobs: int | None
-    prompt_logprobs: int | None
-    eos_token_ids: frozenset[int]
-    stop_token_ids: frozenset[int]
     salt: bytes
-    grammar: LLMatcher | None
     # Whether the output begins within reasoning, which a grammar waits out. None: it may.
     thinking: bool | None
     # Special tokens that are shown all the same, for a parser's sake.
@@ -49,12 +46,29 @@ class Request:
     illustrations: Illustrations | None
     arrived: float = field(default_factory=time.monotonic)
 
+    @property
+    def params(self) -> SamplingParams:
+        return self.rules.params
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.rules.logprobs
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that it holds before it has any output, apart from its images."""
+        tokens, top = len(self.prompt_token_ids), self.rules.prompt_logprobs
+        scores = 0 if top is None else (top + 2) * FLAT_BYTES
+        positions = 3 * _TOKEN_BYTES * bool(self.illustrations and self.illustrations.positions)
+        own = _REQUEST_BYTES + self.params.n * _OUTPUT_BYTES + 4 * len(self.prompt or "")
+        return own + tokens * (_TOKEN_BYTES + scores + positions)
+
     def fingerprint(self, seed: int) -> bytes:
         """All that its tokens depend on, as any process would write it."""
         pictures = [span.digest for span in self.illustrations.spans] if self.illustrations else []
         adapter = self.lora_request and self.lora_request.path
         # Clients make these from sets, whose order differs between processes.
-        stops = sorted(self.params.stop or ()), sorted(self.stop_token_ids)
+        stops = sorted(self.params.stop or ()), sorted(self.rules.stop_token_ids)
         params = vars(self.params) | {"stop": stops, "stop_token_ids": None}
         return ascii((self.prompt_token_ids, params, seed, pictures, adapter, self.salt)).encode()
 
@@ -62,7 +76,7 @@ class Request:
 def make_request(
     startup: Startup,
     prompt: str | Sequence[int],
-    params: SamplingParams,
+    params: SamplingParams | Rules,
     *,
     add_special_tokens: bool = True,
     cache_salt: str | None = None,
@@ -75,13 +89,15 @@ def make_request(
 ) -> Request:
     """Raises RequestError. Any thread may call it. A prompt that is to be truncated keeps its end,
     or with `keep_start` its start."""
-    params = params.clone()
-    plan = startup.plan
+    rules = params if isinstance(params, Rules) else check_params(startup, params, lora_request)
+    params, plan = rules.params, startup.plan
     vocab, context = plan.graph.vocab_size, plan.memory.max_model_len
     if isinstance(prompt, str):
         if len(prompt) > readable_characters(context):
             raise _too_long(f"{len(prompt):,} characters", context)
-        text, prompt = prompt, startup.tokenizer.encode(prompt, add_special_tokens)
+        most = context if params.truncate_prompt_tokens is None else None
+        text, prompt = prompt, tokenize(startup.tokenizer, prompt, add_special_tokens, most)
+        startup.tokenizer.check_embedded(prompt, vocab)
     else:
         text = None
     illustrations = None
@@ -103,49 +119,49 @@ def make_request(
     if len(prompt) == 0:
         raise bad_field("prompt", found="no tokens", expected="at least one", fix="Send some text.")
     token_ids = checked_ids("prompt", prompt, vocab)
-
-    eos_ids = startup.eos_token_ids
-    stop_ids = frozenset(checked_ids("stop_token_ids", params.stop_token_ids or (), vocab))
-    allowed = checked_ids("allowed_token_ids", params.allowed_token_ids or (), vocab)
-    endings = eos_ids | stop_ids
-    if params.min_tokens and all(token in endings for token in allowed or range(vocab)):
-        found = f"{params.min_tokens}, though every allowed token ends the output"
-        raise bad_field("min_tokens", found=found, expected="0, or another token to choose")
-
-    bias = params.logit_bias or {}
-    sampling = Sampling(
-        temperature=0.0 if params.temperature < _GREEDY_BELOW else float(params.temperature),
-        top_k=int(params.top_k) if 0 < params.top_k < vocab else 0,
-        top_p=float(params.top_p),
-        min_p=float(params.min_p),
-        repetition_penalty=float(params.repetition_penalty),
-        frequency_penalty=float(params.frequency_penalty),
-        presence_penalty=float(params.presence_penalty),
-        allowed=allowed,
-        bias_ids=checked_ids("logit_bias", bias, vocab),
-        bias_values=[float(value) for value in bias.values()],
-        scores_processed=plan.settings.logprobs_mode.startswith("processed"),
-        scores_logits=plan.settings.logprobs_mode.endswith("logits"),
-    )
-    limit = plan.settings.max_logprobs
-    return Request(
+    request = Request(
         prompt=text,
         prompt_token_ids=token_ids,
-        params=params,
-        sampling=sampling,
+        rules=rules,
         max_tokens=min(params.max_tokens or context, context - len(token_ids)),
-        logprobs=_logprob_count("logprobs", params.logprobs, vocab, limit),
-        prompt_logprobs=_logprob_count("prompt_logprobs", params.prompt_logprobs, vocab, limit),
-        eos_token_ids=eos_ids,
-        stop_token_ids=stop_ids,
         salt=hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b"",
         adapter=None if lora_request is None else startup.adapters.find(lora_request),
         lora_request=lora_request,
         illustrations=illustrations,
         thinking=thinking,
         markers=frozenset(t for t in map(startup.tokenizer.token_id, markers) if t is not None),
-        grammar=startup.grammars.compile(wanted) if (wanted := params.structured_outputs) else None,
     )
+    allowance.current().keep(request.size, "its prompts")
+    return request
+
+
+def tokenize(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None = None
+) -> list[int]:
+    """Within the request's memory. A long text is first counted in pieces, which takes little,
+    and is refused if it is far beyond the `context`."""
+    own = allowance.current()
+    size = count = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    if size * (_WORK_A_BYTE + _WORK_A_TOKEN) > own.workspace / 4:
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            with own.working(len(piece) * (_WORK_A_BYTE + _WORK_A_TOKEN), "tokenizing"):
+                count += len(tokenizer.encode(piece, add_special_tokens=False))
+            if context and count > 2 * context:
+                raise _too_long(f"{count:,} tokens or more", context)
+    with own.working(size * _WORK_A_BYTE + count * _WORK_A_TOKEN, "tokenizing"):
+        return tokenizer.encode(text, add_special_tokens)
+
+
+def running_bytes(requests: Sequence[Request], settings: Settings) -> int:
+    """What they add while they run: each sequence has its own copy of these lists of ids."""
+    rules, longest = requests[0].rules, max(len(own.prompt_token_ids) for own in requests)
+    sampling, sequences = rules.sampling, len(requests) * rules.params.n
+    ids = len(sampling.allowed) + 3 * len(sampling.bias_ids)
+    ids += len(rules.endings) * bool(rules.params.min_tokens)
+    ids += longest * (3 + (sampling.repetition_penalty != 1))
+    return 4 * ids * min(sequences, settings.max_num_seqs)
 
 
 def readable_characters(context: int) -> int:
@@ -156,24 +172,3 @@ def _too_long(found: str, context: int) -> RequestError:
     # Clients recognise this error by the words "maximum context length".
     expected = f"room for output, as this model's maximum context length is {context} tokens"
     return bad_field("prompt", found=found, expected=expected, fix="Shorten the prompt.")
-
-
-def checked_ids(param: str, values: Iterable[object], vocab: int) -> list[int]:
-    checked = []
-    for value in values:
-        whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-        if not whole or not 0 <= (token := int(value)) < vocab:  # type: ignore[call-overload]
-            expected = f"token ids from 0 to {vocab - 1}"
-            raise bad_field(param, found=show(value), expected=expected, fix=f"Correct {param}.")
-        checked.append(token)
-    return checked
-
-
-def _logprob_count(param: str, asked: int | None, vocab: int, limit: int) -> int | None:
-    if asked is None:
-        return None
-    count = vocab if asked == -1 else int(asked)
-    if count > limit != -1:
-        fix = "Ask for fewer, or start with a larger --max-logprobs."
-        raise bad_field(param, found=show(asked), expected=f"0 to {limit}", fix=fix)
-    return min(count, vocab)

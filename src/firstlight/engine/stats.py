@@ -38,6 +38,7 @@ class Stats:
 
     def __init__(self, max_model_len: int) -> None:
         self.prompt_tokens = self.generation_tokens = 0
+        self.computed_tokens = 0  # of prompts, as each step computes them
         self.prefix_cache_queries = self.prefix_cache_hits = 0
         self.drafts = self.draft_tokens = self.accepted_tokens = 0
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))

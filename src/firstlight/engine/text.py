@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
 
 from firstlight.inputs.tokenizer import Tokenizer
 
@@ -69,11 +70,16 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self._stops, self._include = stops, include
         self._reach = max(map(len, stops), default=1) - 1
-        self._held = ""
+        self._held, self._is_shown = "", b""  # a byte for each character
 
-    def push(self, text: str, *, active: bool = True) -> tuple[str, str | None]:
-        """Returns the text that is safe to show, and the stop string that ended it, if any."""
-        old, held = len(self._held), self._held + text
+    def push(self, text: str, *, active: bool = True, unseen: str = "") -> tuple[str, str | None]:
+        """Returns the text that is safe to show, and the stop string that ended it, if any.
+
+        `unseen` comes after `text`. It is matched, but shown only as part of an included stop.
+        """
+        old = len(self._held)
+        held = self._held = self._held + text + unseen
+        self._is_shown += b"\1" * len(text) + b"\0" * len(unseen)
         found = [
             (at + len(stop), at, stop)
             for stop in (self._stops if active else ())
@@ -81,12 +87,15 @@ class StopStrings:
         ]
         if found:
             # The one that is complete first, so that how the text was split does not matter.
-            end, start, stop = min(found)
-            self._held = ""
-            return held[: end if self._include else start], stop
-        safe = max(0, len(held) - self._reach)
-        self._held = held[safe:]
-        return held[:safe], None
+            _, start, stop = min(found)
+            before, self._held = self._take(start), ""
+            return before + stop * self._include, stop
+        return self._take(max(0, len(held) - self._reach)), None
 
     def flush(self) -> str:
-        return self._held
+        return self._take(len(self._held))
+
+    def _take(self, count: int) -> str:
+        text, is_shown = self._held[:count], self._is_shown[:count]
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
+        return "".join(compress(text, is_shown)) if 0 in is_shown else text

@@ -18,7 +18,7 @@ from firstlight.entrypoints.batch_input import Line, Requests
 from firstlight.entrypoints.batch_model import Fingerprints
 from firstlight.entrypoints.batch_output import Answers, row_id
 from firstlight.entrypoints.flags import describe_flags, from_environment, read_engine_flags
-from firstlight.entrypoints.openai import protocol
+from firstlight.entrypoints.openai import bodies, encoding, protocol
 from firstlight.entrypoints.openai.chat_completions import ChatReply
 from firstlight.entrypoints.openai.completions import CompletionReply
 from firstlight.entrypoints.openai.reply import Reply
@@ -129,6 +129,7 @@ class _Pending:
     custom_id: Any
     reply: Reply
     choices_left: int
+    size: int
 
 
 class _Batch:
@@ -138,17 +139,14 @@ class _Batch:
         self._engine, self._service, self._answers, self._model = engine, service, answers, model
         self._model_name = _model_name(service.settings)
         self._pending: dict[Request, _Pending] = {}
-        self._written = 0
+        self._written = self._held = 0
 
     def run(self, requests: Requests) -> None:
         engine, answers = self._engine, self._answers
         lines = (line for line in requests.while_unchanged() if line.ordinal not in answers.done)
         with progress_bar(requests.total, True, answers.count) as advance:
             while True:
-                # Only enough is read ahead to refill the engine, so memory is flat.
-                while len(engine.scheduler.waiting) < self._service.settings.max_num_seqs and (
-                    line := next(lines, None)
-                ):
+                while self._has_room and (line := next(lines, None)):
                     self._start(line)
                 updates = engine.step() if engine.busy else []
                 for update in updates:
@@ -166,18 +164,30 @@ class _Batch:
                 if not engine.busy and not updates:
                     return
 
+    @property
+    def _has_room(self) -> bool:
+        """Only enough is read ahead to refill the engine, within the plan's memory for requests."""
+        plan = self._service.startup.plan
+        is_full = len(self._engine.scheduler.waiting) >= plan.settings.max_num_seqs
+        return not is_full and self._held < plan.requests.held + plan.requests.images
+
     def _start(self, line: Line) -> None:
         custom_id = None
         try:
             if not line.is_whole:
                 raise too_large()
-            fields = protocol.read_object(line.text.encode(errors="surrogatepass"))
+            fields = bodies.read_object(line.text.encode(errors="surrogatepass"))
             custom_id = fields.get("custom_id")
             reply = self._reply_for(fields, line)
         except FirstlightError as error:
             self._write_error(line, custom_id, error)
             return
-        pending = _Pending(line, custom_id, reply, sum(r.params.n for r in reply.requests))
+        size = 3 * len(line.text)  # as it came, parsed, and with its files decoded
+        size += sum(
+            r.size + (r.illustrations.size if r.illustrations else 0) for r in reply.requests
+        )
+        pending = _Pending(line, custom_id, reply, sum(r.params.n for r in reply.requests), size)
+        self._held += size
         for request in reply.requests:
             self._pending[request] = pending
             self._engine.add(request)
@@ -194,7 +204,9 @@ class _Batch:
                 found = show(fields[name]) if name in fields else "no value"
                 raise bad_field(name, found=found, expected=expected, fix="Correct the line.")
         kind, make_reply = _ROUTES[str(url)]
-        body = protocol.convert_body(fields["body"], kind)
+        body = bodies.convert_body(
+            fields["body"], kind, self._service.settings.strict_request_fields
+        )
         if body.stream:
             raise bad_field("stream", found="true", expected="no stream in a batch")
         if body.seed is None:
@@ -206,10 +218,13 @@ class _Batch:
         for request in pending.reply.requests:
             del self._pending[request]
             self._engine.abort(request)
+        self._held -= pending.size
         if error:
             self._write_error(pending.line, pending.custom_id, error)
         else:
-            self._write(pending.line, pending.custom_id, 200, pending.reply.whole(), None)
+            whole = pending.reply.whole()
+            body = {key: encoding.settled(value) for key, value in whole.items()}
+            self._write(pending.line, pending.custom_id, 200, body, None)
 
     def _write_error(self, line: Line, custom_id: Any, error: FirstlightError) -> None:
         body = explain(error)

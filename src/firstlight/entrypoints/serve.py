@@ -6,7 +6,6 @@ import json
 import shlex
 import socket
 import sys
-import textwrap
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,15 +16,15 @@ from firstlight.entrypoints.port import Ports
 from firstlight.errors import FirstlightError, Problem
 from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.planner.report import announce
-from firstlight.settings import INERT_OPTIONS, OPTIONS, Settings, flag_name
+from firstlight.settings import OPTIONS, Settings, flag_name
 
 
 def usage() -> str:
-    inert = "Accepted for vLLM's sake, with no effect: " + ", ".join(map(flag_name, INERT_OPTIONS))
     return (
         "usage: firstlight serve MODEL [options]\n\n"
         f"{describe_flags((OPTIONS | CONFIG).items(), Settings())}\n\n"
-        f"{textwrap.fill(inert, 80, break_on_hyphens=False)}"
+        "vLLM's other flags are accepted with a notice, or refused with a reason and an\n"
+        "alternative. docs/flags.md lists them."
     )
 
 

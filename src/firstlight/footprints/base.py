@@ -41,7 +41,7 @@ class Holding:
 
 
 def process_reserves(reading_bytes: int) -> dict[str, int]:
-    return {"loading": reading_bytes, "Python and requests": 240 * 2**20}
+    return {"loading": reading_bytes, "Python": 176 * 2**20}
 
 
 def round_up(count: int, unit: int) -> int:

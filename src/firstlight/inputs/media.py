@@ -5,26 +5,31 @@ from __future__ import annotations
 import binascii
 import contextlib
 import http.client
+import io
 import ipaddress
 import os
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from firstlight import __version__
 from firstlight.checkpoint.config import regular_size
 from firstlight.errors import RequestError, bad_field, listing, show, size_text
+from firstlight.inputs import allowance
 
 MAX_BYTES = 32 * 2**20
 FETCH_SECONDS = 15.0
 _MOST_REDIRECTS = 5
+_PIECE_BYTES = 2**16
 _REDIRECTS = (301, 302, 303, 307, 308)
 # An address in these stands for the IPv4 address in its last 32 bits.
 _CARRIERS = [ipaddress.ip_network(net) for net in ("::/96", "::ffff:0:0/96", "64:ff9b::/96")]
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _AS_DATA = "Send the picture as a data: URL"
 
 
@@ -40,6 +45,26 @@ def _refused(found: str, expected: str, fix: str = "") -> RequestError:
 def _within_limit(size: int) -> None:
     if size > MAX_BYTES:
         raise _refused("a larger file", f"at most {size_text(MAX_BYTES)}")
+
+
+def _read_all(read: Callable[[int], bytes]) -> bytes:
+    """The request pays for each piece as it comes."""
+    content = io.BytesIO()
+    while piece := read(_PIECE_BYTES):
+        _within_limit(content.tell() + len(piece))
+        allowance.current().keep(len(piece), "its image files")
+        content.write(piece)
+    return content.getvalue()
+
+
+def _decoded(url: str) -> bytes:
+    with allowance.current().working(4 * len(url), "a data: URL"):
+        head, _, data = url.partition(",")
+        content = unquote_to_bytes(data)
+        if head.lower().endswith(";base64"):
+            content = binascii.a2b_base64(content.translate(_URL_SAFE) + b"==")
+        allowance.current().keep(len(content), "its image files")
+        return content
 
 
 def is_public(text: str) -> bool:
@@ -60,13 +85,7 @@ class Media:
     def read(self, url: str) -> bytes:
         try:
             if url[:5].lower() == "data:":
-                head, _, data = url.partition(",")
-                content = unquote_to_bytes(data)
-                if head.lower().endswith(";base64"):
-                    content = binascii.a2b_base64(
-                        content.replace(b"-", b"+").replace(b"_", b"/") + b"=="
-                    )
-                return content
+                return _decoded(url)
             parts = urlsplit(url)
             return self._read_file(parts) if parts.scheme == "file" else self._fetch(url)
         except RequestError:
@@ -84,7 +103,8 @@ class Media:
             fix = "start the server with --allowed-local-media-path FOLDER"
             raise _refused(show(parts.geturl()), "a file within the allowed folder", fix)
         _within_limit(regular_size(path))
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return _read_all(file.read)
 
     def _fetch(self, url: str) -> bytes:
         deadline = time.monotonic() + FETCH_SECONDS
@@ -122,7 +142,11 @@ class Media:
         host, is_secure = parts.hostname or "", parts.scheme == "https"
         port = parts.port or (443 if is_secure else 80)
         # It connects to the very address that was checked: the name could resolve anew to another.
-        with _connect(self._addresses(host, port), port, deadline) as plain, plain.dup() as twin:
+        with (
+            _connect(self._addresses(host, port), port, deadline) as plain,
+            plain.dup() as twin,
+            allowance.current().interrupting(partial(_hang_up, twin)),
+        ):
             # A socket's own timeout begins again with every byte that a slow server sends.
             timer = threading.Timer(deadline - time.monotonic(), _hang_up, [twin])
             timer.start()
@@ -143,8 +167,7 @@ class Media:
                     if response.status != 200:
                         raise _refused(f"status {response.status} from {show(host)}", "200")
                     _within_limit(response.length or 0)
-                    _within_limit(len(body := response.read(MAX_BYTES + 1)))
-                    return body
+                    return _read_all(response.read)
             finally:
                 timer.cancel()
                 connection.close()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from firstlight.errors import Problem, size_text
 from firstlight.footprints import CudaFootprint, Footprint
 from firstlight.footprints.base import Holding, tower_bytes
+from firstlight.footprints.requests import least_request_bytes, usual_request_bytes
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
@@ -24,6 +25,8 @@ _STEP_TOKENS = (2048, 1024, 512, 256, 128, 64, 32)
 # Smaller steps are slower, so a context that nobody asked for must gain this much from one.
 _WORTH_A_SMALLER_STEP = 1.1
 _KEPT_FEATURES = 8192
+# A CPU's memory is also its desktop's, so unless it is asked to, the cache takes only this much.
+_CPU_CACHE_SHARE = 1 / 4
 MIN_MODEL_LEN = 2
 # What a refusal reckons with, and a suggestion aims for, where the length was left unset.
 USEFUL_LENGTH = 2048
@@ -74,6 +77,7 @@ class Fit:
     placement: Placement
     longest: int  # that --max-model-len could be
     least_bytes: int  # for one sequence of the ranks' length, on the fullest device
+    request_bytes: int  # on a CPU, they are among the first rank's reserves
     notes: tuple[str, ...]
     problem: Problem | None
 
@@ -138,6 +142,11 @@ class Fitter:
             self.kept_tokens = max(self.view_tokens, min(in_a_prompt, _KEPT_FEATURES))
             if not self.on_cards:
                 self.reserves["picture features"] = 4 * self.kept_tokens * graph.given_width
+        self.usual_requests = usual_request_bytes(bool(framing), self.on_cards)
+        self.requests = settings.request_memory_bytes or (
+            self.usual_requests if self.on_cards else least_request_bytes(bool(framing))
+        )
+        self.first_device = placement.devices[placement.of_rank[0]]
         self.encoder = cache(self._encoder)
         self.notes: list[str] = []
         self.seated: dict[Device, Counter[Seat]] = {}
@@ -145,9 +154,13 @@ class Fitter:
             self.seated.setdefault(placement.devices[index], Counter())[seat] += 1
         # One stands for all the devices that differ only in name.
         self.kinds = {
-            (frozenset(own.items()), *d[1:]): d for d, own in self.seated.items()
+            (frozenset(own.items()), self._serves(d), *d[1:]): d for d, own in self.seated.items()
         }.values()
         self.activations, self.costs = cache(self._activations), cache(self._costs)
+
+    def _serves(self, device: Device) -> bool:
+        """Whether requests are held in its memory."""
+        return device == self.first_device and not self.on_cards
 
     def _budget(self, device: Device) -> int:
         share, free = self.settings.gpu_memory_utilization, device.free_bytes
@@ -181,7 +194,8 @@ class Fitter:
         seats = self.seated[device].items()
         return _Need(
             sum(ranks * self.weights[seat.holding] for seat, ranks in seats),
-            sum(ranks * self._working(seat, step_tokens) for seat, ranks in seats),
+            sum(ranks * self._working(seat, step_tokens) for seat, ranks in seats)
+            + self.requests * self._serves(device),
             sum(ranks * self.block[seat.holding] for seat, ranks in seats) * blocks,
             device,
             self._budget(device),
@@ -236,12 +250,34 @@ class Fitter:
             enough = best if settings.max_model_len else best / _WORTH_A_SMALLER_STEP
             step_tokens = next(s for s in choices if self.longest(s, self.wanted) >= enough)
             length = self.longest(step_tokens, self.wanted)
-            blocks = min(self.blocks(step_tokens), self.usable_blocks(length))
-            self._note_choices(length, step_tokens, choices[0], blocks)
         least = self.fullest(choices[-1], blocks_to_run(length, self.graph.window, choices[-1]))
+        if not problem:
+            blocks = self._share_the_rest(length, step_tokens)
+            self._note_choices(length, step_tokens, choices[0], blocks)
         ranks = self._ranks(length, step_tokens, blocks)
         footprints, notes = tuple(s.footprint for s in self.seats), tuple(dict.fromkeys(self.notes))
-        return Fit(ranks, footprints, self.placement, longest, least.total, notes, problem)
+        sizes = (longest, least.total, self.requests)
+        return Fit(ranks, footprints, self.placement, *sizes, notes, problem)
+
+    def _share_the_rest(self, length: int, step_tokens: int) -> int:
+        """Between requests and the cache, once one sequence fits. Gives the count of blocks."""
+        settings, asked = self.settings, self.asked_blocks()
+        one, usable = (
+            blocks_to_run(length, self.graph.window, step_tokens),
+            self.usable_blocks(length),
+        )
+        if not (self.on_cards or settings.request_memory_bytes):
+            need = self._need(self.first_device, step_tokens, min(asked or one, usable))
+            self.requests = min(
+                self.usual_requests, self.requests + (need.budget - need.total) // 2
+            )
+            self.costs = cache(self._costs)
+        blocks = min(self.blocks(step_tokens), usable)
+        if self.on_cards or asked is not None or settings.gpu_memory_utilization is not None:
+            return blocks
+        needs = [need for need in self.costs(step_tokens) if need.cache]
+        share = min(int(need.budget * _CPU_CACHE_SHARE) // need.cache for need in needs)
+        return min(blocks, max(one, share))
 
     def _ranks(self, length: int, step_tokens: int, blocks: int) -> tuple[Memory, ...]:
         spare = {}
@@ -249,9 +285,11 @@ class Fitter:
             need = self._need(device, step_tokens, blocks)
             spare[device] = (need.budget - need.total) // seats.total()
 
-        def memory(seat: Seat, device: int) -> Memory:
+        def memory(rank: int, seat: Seat, device: int) -> Memory:
             own = seat.holding
+            requests = {"requests": self.requests} if rank == 0 and not self.on_cards else {}
             total = self.weights[own] + blocks * self.block[own] + self._working(seat, step_tokens)
+            total += sum(requests.values())
             return Memory(
                 max_model_len=length,
                 step_tokens=step_tokens,
@@ -259,7 +297,7 @@ class Fitter:
                 block_bytes=self.block[own],
                 weights_bytes=self.weights[own],
                 activations=self.activations(seat, step_tokens),
-                reserves=self.reserves,
+                reserves=self.reserves | requests,
                 budget_bytes=max(0, total + spare[self.placement.devices[device]]),
                 token_bytes=float(self.read[own]),
                 encoder=self.encoder(seat),
@@ -267,7 +305,7 @@ class Fitter:
                 kept_tokens=self.kept_tokens,
             )
 
-        return tuple(map(memory, self.seats, self.placement.of_rank))
+        return tuple(map(memory, range(len(self.seats)), self.seats, self.placement.of_rank))
 
     def _note_choices(self, length: int, step_tokens: int, usual_step: int, blocks: int) -> None:
         if self.settings.max_model_len is None:
@@ -298,6 +336,8 @@ class Fitter:
             )
         remedies = {
             "lower --kv-cache-memory-bytes": asked is not None and weights + working < budget,
+            "lower --request-memory-bytes": bool(self.settings.request_memory_bytes)
+            and self._serves(device),
             "raise --gpu-memory-utilization": budget < device.free_bytes,
             "lower --max-num-batched-tokens": step_tokens > _STEP_TOKENS[-1],
             "use --quantization int8 or int4": self.may_quantize,

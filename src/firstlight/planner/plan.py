@@ -12,6 +12,7 @@ from firstlight.errors import FirstlightError, Problem, Problems, counted
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
 from firstlight.footprints.base import TORCH_RESERVE, round_up
 from firstlight.footprints.links import exchange_bytes
+from firstlight.footprints.requests import RequestSizes
 from firstlight.formats import Binding, Contents, assume, bind, match, read_format
 from firstlight.formats.binding import natural_dtype
 from firstlight.graph.adapters import AdapterSlots
@@ -55,6 +56,10 @@ class Plan:
     @property
     def ranks(self) -> Ranks:
         return _ranks(self.settings)
+
+    @property
+    def requests(self) -> RequestSizes:
+        return RequestSizes.of(self.fit.request_bytes, has_images=self.framing is not None)
 
     @cached_property
     def lookup(self) -> Lookup | None:

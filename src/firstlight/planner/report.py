@@ -9,7 +9,7 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 from typing import NamedTuple, TextIO
 
 from firstlight.errors import FirstlightError, Problem, counted, size_text
@@ -119,6 +119,14 @@ def _pictures(plan: Plan) -> str:
     return (
         f"pictures of up to {tokens:,} tokens, or {tokens * framing.cell**2 / 1e6:.2g} megapixels"
     )
+
+
+def _requests(plan: Plan) -> str:
+    sizes, where = plan.requests, " of the host's memory" * isinstance(plan.target, Gpus)
+    parts = {"held": sizes.held, "of images": sizes.images, "to work in": sizes.workspace}
+    listed = ", ".join(f"{size // 2**20:,} MiB {name}" for name, size in parts.items() if size)
+    total = size_text(plan.fit.request_bytes)
+    return f"up to {total}{where}: {listed}, and {sizes.connections:,} connections"
 
 
 def _span(sizes: Iterable[int]) -> str:
@@ -276,7 +284,8 @@ class _Page:
                 f"at most {rate:,.{int(rate < 10)}f} tokens/s for one request: "
                 f"{size_text(round(read))} a token at {bytes_per_second / 1e9:,.0f} GB/s"
             )
-        return [*row("context", context), *least, *row("decode", speed)]
+        rows = (row("context", context), least, row("requests", _requests(plan)))
+        return [*chain(*rows), *row("decode", speed)]
 
     def alternatives(self, verdict: Verdict) -> Iterator[list[str]]:
         for index, remedy in enumerate(verdict.alternatives):

@@ -1,5 +1,7 @@
 """Decides which tokens each step computes. It deals in counts and ids, never tensors."""
 
-from firstlight.scheduler.scheduler import Scheduler, Sequence, Work
+from firstlight.scheduler.budget import Quota
+from firstlight.scheduler.scheduler import Scheduler, Work
+from firstlight.scheduler.sequence import Sequence
 
-__all__ = ["Scheduler", "Sequence", "Work"]
+__all__ = ["Quota", "Scheduler", "Sequence", "Work"]

@@ -30,6 +30,11 @@ class BlockPool:
     def free(self) -> int:
         return self.capacity - len(self.holders) + len(self._empty) + len(self._idle)
 
+    @property
+    def usage(self) -> float:
+        """The share that sequences hold."""
+        return 1 - self.free / self.capacity
+
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()

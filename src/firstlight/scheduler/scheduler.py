@@ -3,57 +3,30 @@
 There is no prefill or decode phase. A sequence has some tokens and has computed some of them, and
 each step spends a budget on closing the gaps. Chunked prompts, prefix hits and resuming after
 preemption are all that one case.
+
+Two rules keep one client from holding up the rest: a wide client, which is one with many sequences,
+gives way to others; and a short prompt may share its steps with a long one that came first.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable
 from itertools import islice
 from typing import NamedTuple
 
 from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
-from firstlight.scheduler.blocks import BlockPool, chain_hash
+from firstlight.scheduler.blocks import BlockPool
+from firstlight.scheduler.budget import Budget, Quota
+from firstlight.scheduler.sequence import Sequence
+from firstlight.scheduler.waiting import Waiting
 
 # With fewer, a step spends more on reading its weights than on using them.
-_LEAST_PIPELINE_TOKENS = 96
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    """Its owner appends to `tokens`, and sets the five fields after it."""
-
-    tokens: list[int]
-    # How many leading tokens may come from the prefix cache. None: all that can.
-    reusable: int | None = None
-    # Sequences share cached prefixes only if their salts are equal.
-    salt: bytes = b""
-    # By block, what its tokens stand for, where their ids alone do not say.
-    marks: Mapping[int, bytes] = field(default_factory=dict)
-    # It takes one of the slots for adapters, and shares prefixes only with its own kind.
-    adapter: bytes | None = None
-    # Its next token may be computed before its owner has appended it.
-    runs_ahead: bool = False
-    computed: int = 0
-    # How many tokens the prefix cache supplied when it first ran.
-    reused: int | None = None
-    # Entries before `first_held` fell out of the window and are no longer this sequence's.
-    blocks: list[int] = field(default_factory=list)
-    first_held: int = 0
-    remembered: int = 0  # of its blocks, by the prefix cache
-    hashes: list[bytes] = field(default_factory=list)
-
-    def prefix_hash(self, block: int) -> bytes:
-        while len(self.hashes) <= block:
-            start = len(self.hashes) * BLOCK_TOKENS
-            parent = self.hashes[-1] if self.hashes else self._root()
-            parent += self.marks.get(len(self.hashes), b"")
-            self.hashes.append(chain_hash(parent, self.tokens[start : start + BLOCK_TOKENS]))
-        return self.hashes[block]
-
-    def _root(self) -> bytes:
-        return chain_hash(chain_hash(self.salt, []) + chain_hash(self.adapter or b"", []), [])
+LEAST_EFFICIENT_TOKENS = 96
+# Up to this many sequences of a client run together, and so share their prompt's blocks.
+_NARROW = 16
+# A prompt is short beside one that has this many times as much left.
+_SHORTER = 4
 
 
 class Work(NamedTuple):
@@ -76,7 +49,7 @@ class Scheduler:
     ) -> None:
         self.pool = BlockPool(blocks)
         self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = Waiting()
         self.preemptions = 0
         # Whether the last step left any sequence waiting.
         self.is_blocked = False
@@ -85,46 +58,53 @@ class Scheduler:
         self._window, self._depth = window, depth
         self._max_adapters = max_adapters
         self.prefix_caching = prefix_caching
+        self._most_running = min(max_sequences, step_tokens)
+        self._narrow = min(_NARROW, max(1, self._most_running // 2))
+        # Each client's sequences, those of them that run, and the clients that are wide.
+        self._sizes, self._shares = Counter[Hashable](), Counter[Hashable]()
+        self._wide: dict[Hashable, None] = {}
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.waiting.append(sequence)
+        self._resize(sequence.client, 1)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
             self.is_blocked &= bool(self.waiting)
         else:
-            self.running.remove(sequence)
-            self._release(sequence, len(sequence.blocks))
+            self._stop(sequence)
+        self._resize(sequence.client, -1)
 
-    def schedule(self) -> list[Work]:
+    def decoding(self) -> int:
+        """How many sequences of narrow clients get a token from each step."""
+        return sum(s.backlog <= 1 and s.client not in self._wide for s in self.running)
+
+    def schedule(self, quota: Quota | None = None) -> list[Work]:
         """The next step. Its tokens count as computed from now on, so it must then be run, after
         any earlier step. A sequence sits out until its last step has given it a token, unless
         it runs ahead."""
         for sequence in self.running:
             self._release(sequence, self._first_visible_block(sequence.computed))
+        self._make_way()
         step: list[Work] = []
-        budget, seats = self._portions()
+        tokens, seats = self._portions()
+        budget = Budget(tokens, quota or Quota(), list(self._wide) if quota else [])
         preemptions, index = self.preemptions, 0
-        while budget and len(step) < seats and index < len(self.running):
+        while budget.tokens and len(step) < seats and index < len(self.running):
             sequence = self.running[index]
-            ahead = sequence.runs_ahead and sequence.computed == len(sequence.tokens)
-            end = min(len(sequence.tokens) + ahead, sequence.computed + budget)
+            shared = sequence.backlog > 1 and self._is_overtaken(index)
+            end = budget.reach(sequence, len(self.running) - index - 1, shared)
             if blocks_for(end) - len(sequence.blocks) > self.pool.free:
-                self._preempt_newest()
+                self._preempt(self.running[-1])
                 continue
             index += 1
             if end > sequence.computed:
-                budget -= end - sequence.computed
-                step.append(self._advance(sequence, end))
+                step.append(self._advance(sequence, end, budget))
         # Whatever was just preempted is first in line, and would only be preempted again.
-        while budget and len(step) < seats and self.waiting and self.preemptions == preemptions:
-            sequence = next(iter(self.waiting))
-            if len(self.running) == self._max_sequences or not self._admit(sequence):
-                break
-            end = min(len(sequence.tokens), sequence.computed + budget)
-            budget -= end - sequence.computed
-            step.append(self._advance(sequence, end))
+        if self.waiting and self.preemptions == preemptions:
+            self._admit(step, seats, budget)
+        budget.close()
         self.is_blocked = bool(self.waiting)
         return step
 
@@ -137,19 +117,94 @@ class Scheduler:
             sequence.blocks.append(self.pool.allocate())
         return count
 
+    def forget_all(self) -> None:
+        """Nothing in the cache is valid any more. Sequences will compute theirs again."""
+        while self.running:
+            self._preempt(self.running[-1])
+        self.pool.forget_all()
+
+    def _admit(self, step: list[Work], seats: int, budget: Budget) -> None:
+        prompts = [sequence for sequence in self.running if sequence.backlog > 1]
+        while budget.tokens and budget.prompt_tokens and len(step) < seats:
+            sequence = self._next_in_line()
+            if not (sequence and budget.has_row_for(sequence.client)):
+                return
+            if (hits := self._could_start(sequence, prompts)) is None:
+                return
+            self._start(sequence, hits)
+            if (end := budget.reach(sequence)) > sequence.computed:
+                step.append(self._advance(sequence, end, budget))
+            prompts += [sequence] * (sequence.backlog > 0)
+
+    def _rank(self, sequence: Sequence) -> int:
+        """Lower ranks start first."""
+        return self._shares[sequence.client] if sequence.client in self._wide else 0
+
+    def _next_in_line(self) -> Sequence | None:
+        first = next((head for head in self.waiting.heads() if not self._rank(head)), None)
+        return first or min(self.waiting.heads(), key=self._rank, default=None)
+
+    def _make_way(self) -> None:
+        """Preempts wide clients, down to one sequence each, until those of rank 0 can start."""
+        if not any(self._shares[client] > 1 for client in self._wide):
+            return
+        heads = (head for head in self.waiting.heads() if not self._rank(head))
+        due = list(islice(heads, self._most_running))
+        while due and self._shares[widest := max(self._wide, key=self._shares.__getitem__)] > 1:
+            has_seats = len(self.running) + len(due) <= self._most_running
+            if has_seats and self._has_blocks(due[0], self._cached_prefix(due[0])):
+                return
+            self._preempt(next(s for s in reversed(self.running) if s.client == widest))
+
+    def _is_overtaken(self, index: int) -> bool:
+        """Whether a shorter prompt wants a part of the step."""
+        if any(later.backlog > 1 for later in self.running[index + 1 :]):
+            return True
+        prompts = [sequence for sequence in self.running if sequence.backlog > 1]
+        newcomer = self._next_in_line()
+        return newcomer is not None and self._could_start(newcomer, prompts) is not None
+
+    def _could_start(self, sequence: Sequence, prompts: list[Sequence]) -> list[int] | None:
+        """Its cached blocks, if it can start while those `prompts` are unfinished."""
+        if len(self.running) == self._max_sequences:
+            return None
+        if sequence.adapter is not None:
+            # Those behind it wait too, or a popular adapter could keep it out for ever.
+            in_use = {other.adapter for other in self.running} - {None, sequence.adapter}
+            if len(in_use) >= self._max_adapters:
+                return None
+        # A client's own sequences keep their order, so that they can share their prompts.
+        if any(other.client == sequence.client for other in prompts):
+            return None
+        hits = self._cached_prefix(sequence)
+        backlog = len(sequence.tokens) - len(hits) * BLOCK_TOKENS
+        if any(_SHORTER * backlog > other.backlog for other in prompts):
+            return None
+        return hits if self._has_blocks(sequence, hits) else None
+
+    def _has_blocks(self, sequence: Sequence, hits: list[int]) -> bool:
+        """For its whole prompt, so as not to waste half of one."""
+        computed, end = len(hits) * BLOCK_TOKENS, len(sequence.tokens)
+        if self._window is not None:
+            end = min(end, computed + self._step_tokens)
+        visible = hits[self._first_visible_block(computed) :]
+        idle_hits = sum(self.pool.holders[block] == 0 for block in visible)
+        return blocks_for(end) - len(hits) + idle_hits <= self.pool.free
+
     def _portions(self) -> tuple[int, int]:
         """A step's tokens and sequences. A pipeline's work is cut so that every stage has some."""
         if self._depth == 1:
             return self._step_tokens, self._max_sequences
         active = [*self.running, *islice(self.waiting, self._max_sequences - len(self.running))]
-        backlog = sum(len(sequence.tokens) - sequence.computed for sequence in active)
-        tokens = max(_LEAST_PIPELINE_TOKENS, -(-backlog // (2 * self._depth)))
+        backlog = sum(sequence.backlog for sequence in active)
+        tokens = max(LEAST_EFFICIENT_TOKENS, -(-backlog // (2 * self._depth)))
         return min(tokens, self._step_tokens), -(-len(active) // self._depth)
 
     def _first_visible_block(self, position: int) -> int:
         return 0 if self._window is None else max(0, position + 1 - self._window) // BLOCK_TOKENS
 
-    def _advance(self, sequence: Sequence, end: int) -> Work:
+    def _advance(self, sequence: Sequence, end: int, budget: Budget) -> Work:
+        budget.spend(sequence, end)
         start, sequence.computed = sequence.computed, end
         while len(sequence.blocks) < blocks_for(end):
             sequence.blocks.append(self.pool.allocate())
@@ -172,44 +227,36 @@ class Scheduler:
             hits.append(block)
         return hits
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Starts a sequence only if its whole prompt has room, so as not to waste half of one."""
-        if sequence.adapter is not None:
-            # Those behind it wait too, or a popular adapter could keep it out for ever.
-            in_use = {other.adapter for other in self.running} - {None, sequence.adapter}
-            if len(in_use) >= self._max_adapters:
-                return False
-        hits = self._cached_prefix(sequence)
-        computed = len(hits) * BLOCK_TOKENS
-        first_held = self._first_visible_block(computed)
-        end = len(sequence.tokens)
-        if self._window is not None:
-            end = min(end, computed + self._step_tokens)
-        idle_hits = sum(self.pool.holders[block] == 0 for block in hits[first_held:])
-        if blocks_for(end) - len(hits) + idle_hits > self.pool.free:
-            return False
-        for block in hits[first_held:]:
+    def _start(self, sequence: Sequence, hits: list[int]) -> None:
+        sequence.blocks, sequence.computed = hits, len(hits) * BLOCK_TOKENS
+        sequence.first_held = self._first_visible_block(sequence.computed)
+        for block in hits[sequence.first_held :]:
             self.pool.share(block)
-        sequence.blocks, sequence.first_held, sequence.computed = hits, first_held, computed
         sequence.remembered = len(hits)
         if sequence.reused is None:
-            sequence.reused = computed
-        del self.waiting[sequence]
+            sequence.reused = sequence.computed
+        self.waiting.remove(sequence)
         self.running.append(sequence)
-        return True
+        self._shares[sequence.client] += 1
 
-    def forget_all(self) -> None:
-        """Nothing in the cache is valid any more. Sequences will compute theirs again."""
-        while self.running:
-            self._preempt_newest()
-        self.pool.forget_all()
-
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._shares[sequence.client] -= 1
         self._release(sequence, len(sequence.blocks))
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.prepend(sequence)
         self.preemptions += 1
+
+    def _resize(self, client: Hashable, change: int) -> None:
+        size = self._sizes[client] = self._sizes[client] + change
+        if size > self._narrow:
+            self._wide[client] = None
+        else:
+            self._wide.pop(client, None)
+        if not size:
+            del self._sizes[client], self._shares[client]
 
     def _release(self, sequence: Sequence, end: int) -> None:
         if end > sequence.first_held:

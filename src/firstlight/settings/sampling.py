@@ -16,6 +16,8 @@ from firstlight.settings.constraints import StructuredOutputsParams
 MAX_N = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_LENGTH = 256
 
 _Rule = tuple[Callable[[Any], bool], str]
 
@@ -29,7 +31,7 @@ class RequestOutputKind(Enum):
 
 
 def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def _is_finite(value: Any) -> bool:
@@ -50,15 +52,18 @@ def _optional(rule: _Rule) -> _Rule:
 
 
 def _is_ids(value: Any) -> bool:
-    return isinstance(value, list | tuple | set) and all(map(_is_whole, value))
+    return isinstance(value, list | tuple | set) and all(_is_whole(v) for v in value)
 
 
-def _is_stops(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) <= MAX_STOP_STRINGS
-        and all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in value)
-    )
+def _strings(most: int, longest: int) -> _Rule:
+    def test(value: Any) -> bool:
+        return (
+            isinstance(value, list | tuple)
+            and len(value) <= most
+            and all(isinstance(text, str) and 0 < len(text) <= longest for text in value)
+        )
+
+    return test, f"up to {most:,} strings of 1 to {longest:,} characters"
 
 
 def _is_bias(value: Any) -> bool:
@@ -78,7 +83,9 @@ _RULES: dict[str, _Rule] = {
     "top_k": _whole(-1),
     "min_p": _number(lambda v: 0 <= v <= 1, "from 0 to 1"),
     "seed": _optional(_whole(-(2**63), 2**64 - 1)),
-    "stop": (_is_stops, f"up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH:,} characters"),
+    "stop": _strings(MAX_STOP_STRINGS, MAX_STOP_LENGTH),
+    "bad_words": _strings(MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH),
+    "thinking_token_budget": _optional(_whole(0)),
     "stop_token_ids": (_is_ids, "a list of token ids"),
     "ignore_eos": _SWITCH,
     "max_tokens": _optional(_whole(1)),
@@ -130,6 +137,8 @@ class SamplingParams:
     guided_decoding: StructuredOutputsParams | None = None  # its older name
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     spaces_between_special_tokens: bool = True  # it matters only to tokenizers that are not read
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         if self.guided_decoding is not None:
@@ -140,6 +149,10 @@ class SamplingParams:
             self.stop = [] if self.stop is None else [self.stop]
         if self.stop_token_ids is None:
             self.stop_token_ids = []
+        if self.bad_words is None:
+            self.bad_words = []
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if self.seed == -1:
             self.seed = None
         for name, (test, expected) in _RULES.items():

@@ -2,68 +2,47 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from firstlight import __version__
 from firstlight.engine.background import BackgroundEngine
-from firstlight.entrypoints.openai import protocol, tokens
+from firstlight.entrypoints.openai import bodies, protocol, tokens
 from firstlight.entrypoints.openai.chat_completions import ChatReply
 from firstlight.entrypoints.openai.completions import CompletionReply
-from firstlight.entrypoints.openai.generating import CLIENT_LEFT, Generating, json_response
-from firstlight.entrypoints.openai.guard import Guard, HttpStats
+from firstlight.entrypoints.openai.generating import Generating, LongJson
+from firstlight.entrypoints.openai.guard import MODEL_ROUTE, Guard, HttpStats
 from firstlight.entrypoints.openai.reply import Reply
 from firstlight.entrypoints.openai.schema import Endpoint, openapi
-from firstlight.entrypoints.openai.service import (
-    MAX_BODY_BYTES,
-    Service,
-    error_json,
-    explain,
-    too_large,
-)
+from firstlight.entrypoints.openai.service import Json, Service, error_json
+from firstlight.entrypoints.openai.threads import Threads
+from firstlight.entrypoints.openai.visits import Visit, Visits, json_response
 from firstlight.errors import FirstlightError, show
+from firstlight.inputs import allowance
 from firstlight.inputs.content import pictures_in
 
-# A larger body is read on another thread, so that tokenizing it holds up nobody's stream.
-_INLINE_BYTES = 8192
+# A body this small is parsed sooner than a thread would wake.
+_INLINE_BYTES = 2**11
+# Beyond these, a body goes to the threads for large work: to be parsed, and to be prepared.
+_LARGE_JSON_BYTES, _LARGE_TEXT_BYTES, _MANY_VALUES = 2**20, 2**15, 1000
 _POST = ("POST",)
-
-
-def _failure(error: FirstlightError) -> Response:
-    explained = explain(error)
-    return json_response(explained, explained["error"]["code"])
-
-
-async def _read(request: Request) -> bytes:
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and (len(declared) > 18 or int(declared) > MAX_BODY_BYTES):
-        raise too_large()
-    data = bytearray()
-    async for part in request.stream():
-        data += part
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large()
-    return bytes(data)
 
 
 class _Routes:
     def __init__(self, engine: BackgroundEngine) -> None:
         self._engine, self._service = engine, Service(engine.startup)
-        self._created = int(time.time())
-        # Of their own, so that a queue of slow grammars or URLs keeps no other request waiting.
-        self._compilers = ThreadPoolExecutor(4, "prepare")
-        self._fetchers = ThreadPoolExecutor(8, "pictures")
+        self._created, self._threads = int(time.time()), Threads()
+        plan = engine.startup.plan
+        self.visits = Visits(allowance.RequestMemory(plan.requests), plan.settings.read_timeout)
         self.http = HttpStats()
         self.endpoints = [
             self._posted(
@@ -77,48 +56,64 @@ class _Routes:
                 "/detokenize", "Token ids to text", protocol.DetokenizeBody, tokens.detokenize
             ),
             Endpoint("/v1/models", "The model and its adapters", self.models),
+            Endpoint(MODEL_ROUTE, "One of those", self.model),
             Endpoint("/health", "Whether the engine is alive and moving", self.health),
             Endpoint("/ping", "The same, as SageMaker asks it", self.health, None, ("GET", "POST")),
             Endpoint("/load", "How many outputs are unfinished", self.load),
             Endpoint("/metrics", "Prometheus metrics", self.metrics),
             Endpoint("/version", "Firstlight's version", self.version),
-            Endpoint("/openapi.json", "This description", self.schema),
         ]
+        if not plan.settings.disable_fastapi_docs:
+            self.endpoints.append(Endpoint("/openapi.json", "This description", self.schema))
         if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
             from firstlight.entrypoints.openai.dev import DevRoutes
 
-            self.endpoints += DevRoutes(engine, _read).endpoints
+            self.endpoints += DevRoutes(engine, self._threads).endpoints
 
     def _posted(
         self, path: str, summary: str, kind: Any, answer: Callable[[Any, Service], Any]
     ) -> Endpoint:
         async def route(request: Request) -> Response:
+            visit: Visit = request.scope["visit"]
             if isinstance(answer, type):
                 self._engine.check_room()
-            data = await _read(request)
-            small = len(data) <= _INLINE_BYTES
-            body = (
-                protocol.read_body(data, kind)
-                if small
-                else await asyncio.to_thread(protocol.read_body, data, kind)
-            )
-            pool = self._compilers if body.is_slow_to_prepare() else None
-            pool = self._fetchers if pictures_in(getattr(body, "messages", ())) else pool
-            if small and not pool:
-                result = answer(body, self._service)
-            else:
-                result = await asyncio.get_running_loop().run_in_executor(
-                    pool, answer, body, self._service
-                )
-            return (
-                Generating(self._engine, result)
-                if isinstance(result, Reply)
-                else json_response(result)
-            )
+            body, work = await self._read(visit, kind)
+            visit.offer_id(getattr(body, "request_id", None))
+            result = await self._threads.run(work, answer, body, self._service)
+            if not isinstance(result, Reply):
+                return LongJson(self._threads, result)
+            result.name(visit.id)
+            return Generating(self._threads, self._engine, result)
 
         return Endpoint(path, summary, route, kind, _POST)
 
-    async def models(self, _: Request) -> Response:
+    async def _read(self, visit: Visit, kind: Any) -> tuple[Any, str]:
+        """The body, and the kind of work that preparing it is."""
+        data = await visit.read()
+        visit.end_with_client()
+
+        def parse() -> tuple[Any, str]:
+            strict = self._service.settings.strict_request_fields
+            body = bodies.convert_body(bodies.read_object(data), kind, strict)
+            is_large = data.count(b",") > _MANY_VALUES
+            if pictures_in(getattr(body, "messages", None) or ()):
+                work = "images"
+            else:
+                work = "grammar" if body.is_slow_to_prepare() else "text"
+                is_large |= len(data) > _LARGE_TEXT_BYTES
+            return body, "large " * is_large + work
+
+        if len(data) <= _INLINE_BYTES:
+            # It is paid for as part of the visit, as the event loop must never wait for memory.
+            with allowance.using(allowance.UNLIMITED):
+                return parse()
+        parsed = await self._threads.run(
+            "large " * (len(data) > _LARGE_JSON_BYTES) + "parsing", parse
+        )
+        allowance.current().give_back(len(data))
+        return parsed
+
+    def _model_cards(self) -> list[Json]:
         settings = self._service.settings
         card = {
             "object": "model",
@@ -128,12 +123,23 @@ class _Routes:
         }
         names, adapters = settings.model_names, self._service.adapters.values()
         cards = [{"id": name, **card, "root": settings.model, "parent": None} for name in names]
-        cards += [{"id": a.name, **card, "root": a.path, "parent": names[0]} for a in adapters]
-        return json_response({"object": "list", "data": cards})
+        return cards + [
+            {"id": a.name, **card, "root": a.path, "parent": names[0]} for a in adapters
+        ]
+
+    async def models(self, _: Request) -> Response:
+        return json_response({"object": "list", "data": self._model_cards()})
+
+    async def model(self, request: Request) -> Response:
+        if not (name := request.path_params["model"]):
+            return await self.models(request)
+        self._service.model_named(name)
+        return json_response(next(card for card in self._model_cards() if card["id"] == name))
 
     async def health(self, _: Request) -> Response:
-        problem = self._engine.failure or self._engine.stall
-        return _failure(FirstlightError(problem)) if problem else Response()
+        if problem := self._engine.ailment:
+            raise FirstlightError(problem)
+        return Response()
 
     async def load(self, _: Request) -> Response:
         return json_response({"server_load": self._engine.unfinished})
@@ -141,7 +147,7 @@ class _Routes:
     async def metrics(self, _: Request) -> Response:
         from firstlight.entrypoints.openai import metrics
 
-        text = metrics.exposition(self._engine.engine, self.http)
+        text = metrics.exposition(self._engine.engine, self.http, self.visits.memory)
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def version(self, _: Request) -> Response:
@@ -153,30 +159,36 @@ class _Routes:
     async def unknown(self, request: Request, error: Any) -> Response:
         known = ", ".join(f"{endpoint.methods[0]} {endpoint.path}" for endpoint in self.endpoints)
         message = f"No route for {request.method} {show(request.scope['path'])}; expected {known}."
+        self.visits.failed += 1
+        request.scope["visit"].log(error.status_code, "There is no such route.")
         return json_response(error_json(error.status_code, message), error.status_code)
 
 
 def create_app(engine: BackgroundEngine) -> Starlette:
-    async def refused(_: Request, error: Any) -> Response:
-        return _failure(error)
-
-    async def gone(_: Request, error: Any) -> Response:
-        return Response(status_code=CLIENT_LEFT)
-
     routes, settings = _Routes(engine), engine.startup.plan.settings
     paths = {endpoint.path for endpoint in routes.endpoints}
-    middleware = [Middleware(Guard, settings.api_key, paths, routes.http)]
+    middleware = [Middleware(Guard, settings.api_key, paths, routes.http, routes.visits)]
     if origins := settings.allowed_origins:
         from starlette.middleware.cors import CORSMiddleware
 
         # Outermost, as a browser asks for permission without the key.
-        middleware.insert(0, Middleware(CORSMiddleware, origins, ["*"], ["*"]))
-    return Starlette(
-        routes=[Route(e.path, e.handle, methods=list(e.methods)) for e in routes.endpoints],
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["X-Request-Id"],
+        )
+        middleware.insert(0, cors)
+    app = Starlette(
+        # A model's name may have slashes in it.
+        routes=[
+            Route(e.path.replace("}", ":path}"), e.handle, methods=list(e.methods))
+            for e in routes.endpoints
+        ],
         middleware=middleware,
-        exception_handlers={
-            FirstlightError: refused,
-            HTTPException: routes.unknown,
-            ClientDisconnect: gone,
-        },
+        exception_handlers={HTTPException: routes.unknown},
     )
+    app.state.visits = routes.visits
+    return app

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from firstlight.engine.params import check_params
 from firstlight.engine.parsers.reasoning import thinks_first
 from firstlight.engine.request import make_request
 from firstlight.entrypoints.openai.protocol import CompletionBody
@@ -31,11 +33,12 @@ class CompletionReply(Reply):
             prompt_logprobs=body.logprobs if scores_prompt else body.prompt_logprobs,
             structured_outputs=body.constraint(),
         )
+        rules = check_params(startup, params, adapter)
         requests = [
             make_request(
                 startup,
                 prompt,
-                params,
+                rules,
                 add_special_tokens=body.add_special_tokens,
                 cache_salt=body.cache_salt,
                 lora_request=adapter,
@@ -58,40 +61,43 @@ class CompletionReply(Reply):
             if body.return_token_ids:
                 fields["token_ids"] = []
         text, tokens = piece.text, piece.token_ids
-        logprobs: list[Logprobs | None] = list(piece.logprobs or ())
+        runs: list[Iterable[Logprobs | None]] = [piece.logprobs or ()]
         if first and body.echo:
             prompt = output.prompt
             text = (
                 self.tokenizer.decode(output.prompt_token_ids) if prompt is None else prompt
             ) + text
             tokens = output.prompt_token_ids + tokens
-            logprobs = (output.prompt_logprobs or []) + logprobs
+            runs.insert(0, output.prompt_logprobs or ())
         if first and body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if first and body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = prompt_logprobs_json(output)
         key = (output.request_id, piece.index)
-        scored = None if body.logprobs is None else self._logprobs(key, tokens, logprobs)
+        scored = None if body.logprobs is None else self._logprobs(key, tokens, runs)
         return fields | {"text": text, "logprobs": scored}
 
     def _logprobs(
-        self, choice: tuple[str, int], tokens: Sequence[int], positions: Sequence[Logprobs | None]
+        self, choice: tuple[str, int], tokens: Sequence[int], runs: list[Iterable[Logprobs | None]]
     ) -> Json:
-        offsets, chosen, tops = [], [], []
-        for token, entries in zip(tokens, positions, strict=True):
-            offsets.append(self._offsets[choice])
-            # Counting the bytes that begin a character is right even where a token splits one.
-            self._offsets[choice] += sum(
-                b & 0xC0 != 0x80 for b in self.tokenizer.token_bytes(token)
-            )
-            chosen.append(finite(entries[token].logprob) if entries else None)
-            top: Json = {}
-            for other, entry in (entries or {}).items():
-                top.setdefault(self.token_name(other), finite(entry.logprob))
-            tops.append(top or None)
+        """`runs` together have a position for each token."""
+        *offsets, self._offsets[choice] = accumulate(
+            (self._characters(token) for token in tokens), initial=self._offsets[choice]
+        )
+        positions = zip(tokens, chain(*runs), strict=True)
         return {
-            "tokens": list(map(self.token_name, tokens)),
-            "token_logprobs": chosen,
-            "top_logprobs": tops,
+            "tokens": map(self.token_name, tokens),
+            "token_logprobs": (own and finite(own[token].logprob) for token, own in positions),
+            "top_logprobs": (own and self._top(own) for own in chain(*runs)),
             "text_offset": offsets,
         }
+
+    def _characters(self, token: int) -> int:
+        """Counting the bytes that begin a character is right even where a token splits one."""
+        return sum(byte & 0xC0 != 0x80 for byte in self.tokenizer.token_bytes(token))
+
+    def _top(self, entries: Logprobs) -> Json:
+        top: Json = {}
+        for token, entry in entries.items():
+            top.setdefault(self.token_name(token), finite(entry.logprob))
+        return top

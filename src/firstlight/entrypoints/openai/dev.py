@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import importlib.util
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
@@ -15,9 +15,10 @@ from starlette.responses import Response
 from firstlight.engine.background import BackgroundEngine
 from firstlight.entrypoints.engine_args import describe_model
 from firstlight.entrypoints.llm_engine import reload_path
-from firstlight.entrypoints.openai.generating import json_response
-from firstlight.entrypoints.openai.protocol import read_object
+from firstlight.entrypoints.openai.bodies import read_object
 from firstlight.entrypoints.openai.schema import Endpoint
+from firstlight.entrypoints.openai.threads import Threads
+from firstlight.entrypoints.openai.visits import json_response
 from firstlight.errors import FirstlightError, RequestError, bad_field, show
 
 if TYPE_CHECKING:
@@ -55,10 +56,8 @@ class CallBody(msgspec.Struct):
 
 
 class DevRoutes:
-    def __init__(
-        self, engine: BackgroundEngine, read: Callable[[Request], Awaitable[bytes]]
-    ) -> None:
-        self._engine, self._core, self._read = engine, engine.engine, read
+    def __init__(self, engine: BackgroundEngine, threads: Threads) -> None:
+        self._engine, self._core, self._threads = engine, engine.engine, threads
         self._transfer: Transfer | None = None
 
         def posted(path: str, summary: str, act: Any, body: type | None = None) -> Endpoint:
@@ -110,14 +109,15 @@ class DevRoutes:
             posted("/init_weight_transfer_engine", "Join a trainer", self._join, InitBody),
             posted("/start_weight_update", "Hold requests", lambda _: engine.hold("update", True)),
             posted("/update_weights", "Receive tensors", self._update, UpdateBody),
-            posted(
-                "/finish_weight_update", "Go on with them", lambda _: engine.hold("update", False)
-            ),
+            posted("/finish_weight_update", "Go on with them", self._finish_update),
         ]
 
     async def _body(self, request: Request, kind: type[S]) -> S:
+        data = await request.scope["visit"].read()
         try:
-            return msgspec.convert(read_object(await self._read(request)), kind)
+            return await self._threads.run(
+                "parsing", lambda: msgspec.convert(read_object(data), kind)
+            )
         except msgspec.ValidationError as error:
             raise bad_field(
                 "body", found=str(error)[:200], expected="what /openapi.json says"
@@ -172,6 +172,14 @@ class DevRoutes:
                 "update_info", found="no trainer", expected="one that has joined", fix=fix
             )
         await self._engine.call(lambda: self._receive(transfer, body.update_info))
+        if "update" not in self._engine.holds:
+            await self._engine.call(self._core.check_weights)
+
+    async def _finish_update(self, _: Request) -> None:
+        try:
+            await self._engine.call(self._core.check_weights)
+        finally:
+            await self._engine.hold("update", False)
 
     def _receive(self, transfer: Transfer, info: UpdateInfo) -> None:
         ledger, types = (

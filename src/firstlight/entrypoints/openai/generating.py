@@ -1,76 +1,94 @@
-"""The life of one request that generates, from its submission to its last byte."""
+"""Sends answers: a JSON value, or a reply as the engine generates it."""
 
 from __future__ import annotations
 
-import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from firstlight.engine.background import BackgroundEngine, Job
+from firstlight.engine.background import BackgroundEngine
+from firstlight.entrypoints.openai import encoding
 from firstlight.entrypoints.openai.reply import Reply
-from firstlight.entrypoints.openai.service import Json, explain
-from firstlight.errors import FirstlightError
+from firstlight.entrypoints.openai.threads import Threads
+from firstlight.entrypoints.openai.visits import DONE, EVENT_STREAM
+from firstlight.inputs import allowance
 
 logger = logging.getLogger("firstlight.requests")
 
-CLIENT_LEFT = 499
+# So many values take about a millisecond, which is less than waking a thread is worth.
+_INLINE_EFFORT = 512
 
 
-def json_response(value: Any, status: int = 200) -> Response:
-    retry = {"Retry-After": "1"} if status == 429 else None
-    return Response(msgspec.json.encode(value), status, retry, media_type="application/json")
+class _Writing(Response):
+    """Each piece is made only once the client has taken the last."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+
+    async def _next(self, parts: Iterator[bytes], is_long: bool) -> bytes:
+        if is_long:
+            return await self._threads.run("writing", encoding.next_piece, parts)
+        return encoding.next_piece(parts)
+
+    async def _write(self, send: Send, parts: Iterator[bytes], is_long: bool) -> None:
+        while piece := await self._next(parts, is_long):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            if len(piece) < encoding.PIECE_BYTES:
+                return
+
+    async def _write_json(self, send: Send, value: Any, is_long: bool) -> None:
+        parts, headers = encoding.parts(value), [(b"content-type", b"application/json")]
+        piece = await self._next(parts, is_long)
+        if is_whole := len(piece) < encoding.PIECE_BYTES:
+            headers.append((b"content-length", b"%d" % len(piece)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": piece, "more_body": not is_whole})
+        if not is_whole:
+            await self._write(send, parts, is_long=True)
+            await send({"type": "http.response.body"})
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+class LongJson(_Writing):
+    def __init__(self, threads: Threads, value: Any) -> None:
+        super().__init__(threads)
+        self._value = value
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._write_json(send, self._value, is_long=True)
 
 
-class Generating(Response):
-    """Runs a reply's requests for as long as its client is there."""
+class Generating(_Writing):
+    """Runs a reply's requests until they end, or its task is cancelled."""
 
-    def __init__(self, engine: BackgroundEngine, reply: Reply) -> None:
+    def __init__(self, threads: Threads, engine: BackgroundEngine, reply: Reply) -> None:
+        super().__init__(threads)
         self._engine, self._reply = engine, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def release_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self._engine.release(job)
-
-        job = self._engine.submit(self._reply.requests)
-        watcher = asyncio.create_task(release_on_disconnect())
+        reply, own, streams = self._reply, allowance.current(), self._reply.body.stream
+        job = self._engine.submit(reply.requests, own)
         try:
-            if self._reply.body.stream:
-                await self._stream(job, send)
+            if streams:
+                headers = [(b"content-type", EVENT_STREAM), (b"cache-control", b"no-cache")]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+            async for updates in job:
+                if streams:
+                    is_long = reply.effort(updates) > _INLINE_EFFORT
+                    await self._write(send, encoding.events(reply.chunks(updates)), is_long)
+                else:
+                    for update in updates:
+                        reply.add(update)
+                own.give_back(len(updates) * (job.update_bytes - reply.kept_bytes))
+            if streams:
+                ending = b"".join(chain(encoding.events(reply.last_chunks()), [DONE]))
+                await send({"type": "http.response.body", "body": ending})
             else:
-                await (await self._gather(job))(scope, receive, send)
+                await self._write_json(send, reply.whole(), reply.effort() > _INLINE_EFFORT)
         finally:
-            watcher.cancel()
             self._engine.release(job)
             if logger.isEnabledFor(logging.INFO):
-                logger.info(self._reply.summary())
-
-    async def _gather(self, job: Job) -> Response:
-        async for updates in job:
-            for update in updates:
-                self._reply.add(update)
-        if job.cancelled:
-            return Response(status_code=CLIENT_LEFT)
-        return json_response(self._reply.whole())
-
-    async def _stream(self, job: Job, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            async for updates in job:
-                events = _events(self._reply.chunks(updates))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            ending = _events(self._reply.last_chunks())
-        except FirstlightError as error:
-            ending = _events([explain(error)])
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+                logger.info(reply.summary())

@@ -9,13 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from firstlight.engine.stats import Histogram
-from firstlight.entrypoints.openai.service import explain
+from firstlight.entrypoints.openai.visits import Visits
 from firstlight.errors import Problem, RequestError
 
+MODEL_ROUTE = "/v1/models/{model}"
 _METHODS = ("GET", "HEAD", "POST", "OPTIONS")
 _UNAUTHORIZED = Problem(
     "unauthorized",
@@ -43,30 +43,29 @@ def _digest(key: bytes) -> bytes:
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, keys: Sequence[str], paths: Collection[str], stats: HttpStats
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        paths: Collection[str],
+        stats: HttpStats,
+        visits: Visits,
     ) -> None:
-        self._app, self._paths, self._stats = app, paths, stats
+        self._app, self._paths, self._stats, self._visits = app, paths, stats, visits
         self._keys = [_digest(key.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.monotonic(), 500
+        started = time.monotonic()
+        status = await self._visits.run(self._admit, scope, receive, send)
+        method = scope["method"] if scope["method"] in _METHODS else "other"
+        route = scope["path"] if scope["path"] in self._paths else "none"
+        route = MODEL_ROUTE if scope["path"].startswith(MODEL_ROUTE.partition("{")[0]) else route
+        self._stats.answers[method, route, f"{status // 100}xx"] += 1
+        self._stats.seconds[method, route].add(time.monotonic() - started)
 
-        async def noting_the_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        app = self._app
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._keys and scope["path"] != "/health" and not self._bears_a_key(scope):
-            challenge = {"WWW-Authenticate": "Bearer"}
-            app = JSONResponse(explain(RequestError(_UNAUTHORIZED)), 401, challenge)
-        try:
-            await app(scope, receive, noting_the_status)
-        finally:
-            method = scope["method"] if scope["method"] in _METHODS else "other"
-            route = scope["path"] if scope["path"] in self._paths else "none"
-            self._stats.answers[method, route, f"{status // 100}xx"] += 1
-            self._stats.seconds[method, route].add(time.monotonic() - started)
+            raise RequestError(_UNAUTHORIZED)
+        await self._app(scope, receive, send)
 
     def _bears_a_key(self, scope: Scope) -> bool:
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")

@@ -19,6 +19,7 @@ from firstlight.engine.engine import Engine
 from firstlight.engine.stats import Histogram
 from firstlight.entrypoints.openai.guard import HttpStats
 from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.inputs.allowance import RequestMemory
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LABELS = ("model_name", "engine")
@@ -41,8 +42,8 @@ def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
 
 
 class _Figures(Collector):
-    def __init__(self, engine: Engine, http: HttpStats) -> None:
-        self._engine, self._http = engine, http
+    def __init__(self, engine: Engine, http: HttpStats, memory: RequestMemory) -> None:
+        self._engine, self._http, self._memory = engine, http, memory
         self._labels = (engine.startup.plan.settings.model_names[0], "0")
 
     def collect(self) -> Iterator[Metric]:
@@ -54,7 +55,7 @@ class _Figures(Collector):
     def _numbers(self) -> Iterator[Metric]:
         scheduler, stats = self._engine.scheduler, self._engine.stats
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        used = 1 - scheduler.pool.free / scheduler.pool.capacity
+        used = scheduler.pool.usage
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Outputs being computed.", len(scheduler.running)),
             (gauge, "num_requests_waiting", "Outputs waiting to run.", len(scheduler.waiting)),
@@ -133,10 +134,11 @@ class _Figures(Collector):
         for route, histogram in self._http.seconds.items():
             seconds.add_metric(route, _buckets(histogram), histogram.total)
         yield from (answers, seconds)
+        yield GaugeMetricFamily("request_memory_bytes", "Held by requests.", self._memory.used)
 
 
-def exposition(engine: Engine, http: HttpStats) -> bytes:
+def exposition(engine: Engine, http: HttpStats, memory: RequestMemory) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Figures(engine, http))
+    registry.register(_Figures(engine, http, memory))
     ProcessCollector(registry=registry)
     return generate_latest(registry)

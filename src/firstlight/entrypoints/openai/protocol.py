@@ -1,39 +1,19 @@
-"""Request bodies. Each field is honoured, or refused by name."""
+"""The fields of each route's request."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
-from firstlight.errors import Problem, RequestError, bad_field, show, suggestion
+from firstlight.errors import bad_field, show
 from firstlight.settings import SamplingParams, StructuredOutputsParams
 
-MAX_NESTING = 64
 MAX_CHOICES = 8192
 MAX_TOOLS = 512
 
-# They describe a request, and never change its answer.
-_DESCRIPTIVE = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-    | {"request_id", "guided_decoding_backend"}
-)
-# Features that a route may lack, with the values that ask for nothing. Clients send those unasked.
-_OFF: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "best_of": (1,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "bad_words": ([],),
-    "priority": (0,),
-    "spaces_between_special_tokens": (True, False),
-    **dict.fromkeys(("mm_processor_kwargs", "thinking_token_budget", "logprob_token_ids"), ()),
-}
 # Each route sets these itself, since the two spell them differently, or has no such field.
 _OWN_PARAMS: tuple[str, ...] = ("logprobs", "detokenize", "structured_outputs", "guided_decoding")
 _OWN_PARAMS += ("output_kind", "spaces_between_special_tokens")
@@ -48,7 +28,7 @@ class JsonSchemaFormat(msgspec.Struct):
     strict: bool | None = None  # a schema is always enforced
 
 
-class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
+class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
     structures: list[dict[str, Any]] | None = None
@@ -65,7 +45,7 @@ class ResponseFormat(msgspec.Struct, forbid_unknown_fields=True):
         return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
 
 
-class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+class StructuredOutputs(msgspec.Struct):
     json: dict[str, Any] | str | None = None
     regex: str | None = None
     choice: list[str] | None = None
@@ -87,7 +67,7 @@ class NamedToolChoice(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None  # padding that clients discard
@@ -117,6 +97,8 @@ class Body(ModelBody, kw_only=True):
     allowed_token_ids: list[int] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -125,7 +107,8 @@ class Body(ModelBody, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    request_id: Any = None
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
@@ -245,66 +228,3 @@ def functions(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
             raise bad_field("tools", found=show(tool), expected=expected, fix="Correct that tool.")
         found.append(function)
     return found
-
-
-B = TypeVar("B", bound=ModelBody)
-
-
-def read_body(data: bytes, kind: type[B]) -> B:
-    return convert_body(read_object(data), kind)
-
-
-def convert_body(fields: Mapping[str, Any], kind: type[B]) -> B:
-    given = {name: value for name, value in fields.items() if value is not None}
-    for name, value in given.items():
-        if name in kind.__struct_fields__:
-            continue
-        if name in _OFF and value not in _OFF[name]:
-            what, fix = f"Firstlight does not support {name} here", "Leave it out."
-            raise RequestError(
-                Problem("unsupported-field", what, show(value), "no value", fix), name
-            )
-        if name not in (*_OFF, *_DESCRIPTIVE):
-            fix = suggestion(name, kind.__struct_fields__).strip() or "Leave it out."
-            problem = Problem("unknown-field", "Unknown field", show(name), "a known one", fix)
-            raise RequestError(problem, name[:120])
-    try:
-        # Not strict, as vLLM is not: "5" and 5.0 are both the integer 5.
-        body = msgspec.convert(given, kind, strict=False, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise _invalid(str(error), given) from None
-    if isinstance(body, Body) and body.stream_options is not None and not body.stream:
-        raise bad_field("stream_options", found="no stream", expected="stream set to true")
-    return body
-
-
-def read_object(data: bytes) -> dict[str, Any]:
-    def malformed(found: str) -> RequestError:
-        expected = f"a JSON object, nested at most {MAX_NESTING} deep"
-        what, fix = "The request's body cannot be read", "Check its quotes and brackets."
-        return RequestError(Problem("invalid-json", what, found, expected, fix))
-
-    try:
-        value = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
-    except RecursionError:
-        raise malformed("deeper nesting") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise malformed(str(error)) from None
-    if not isinstance(value, dict):
-        raise malformed(show(value))
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        inner = (item for o in level for item in (o.values() if type(o) is dict else o))
-        if not (level := [item for item in inner if type(item) in (dict, list)]):
-            return value
-    raise malformed("deeper nesting")
-
-
-def _invalid(message: str, given: Mapping[str, Any]) -> RequestError:
-    if missing := re.fullmatch(r"Object missing required field `(\w+)`", message):
-        return bad_field(missing[1], found="no value", expected="one", fix="It is required.")
-    name = re.findall(r"`\$\.(\w+)", message)[-1]
-    reason = message.rpartition(" - at ")[0].replace("`", "")
-    wanted = re.match(r"Expected ([^,]+)", reason)
-    expected = wanted[1].removesuffix(" | null") if wanted else f"a valid value ({reason[:200]})"
-    return bad_field(name, found=show(given[name]), expected=expected, fix=f"Correct {name}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,9 @@ def openapi(endpoints: Sequence[Endpoint], needs_key: bool) -> Json:
             "default": {"description": "An error", "content": content[ErrorResponse]},
         }
         described: Json = {"summary": endpoint.summary, "responses": answers}
+        for name in re.findall(r"\{(\w+)\}", endpoint.path):
+            parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            described.setdefault("parameters", []).append(parameter)
         if endpoint.body:
             described["requestBody"] = {"required": True, "content": content[endpoint.body]}
         if needs_key and endpoint.path != "/health":

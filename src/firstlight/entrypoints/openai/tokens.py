@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import sys
+
+from firstlight.engine.params import checked_ids
 from firstlight.engine.pictures import illustrate
-from firstlight.engine.request import checked_ids, readable_characters
+from firstlight.engine.request import readable_characters
+from firstlight.engine.request import tokenize as tokenize_text
 from firstlight.entrypoints.openai.chat_completions import render
 from firstlight.entrypoints.openai.protocol import DetokenizeBody, TokenizeBody
 from firstlight.entrypoints.openai.service import Json, Service
 from firstlight.errors import bad_field
+from firstlight.inputs import allowance
 from firstlight.inputs.content import pictures_in
 
 # Clients count tokens to learn by how much a text is too long.
 _ALWAYS_READ_CHARACTERS = 2**20
+# For each token: as a number and in the reply; and while it is turned into text.
+_TOKEN_BYTES, _DECODING_BYTES = 48, 320
 
 
 def tokenize(body: TokenizeBody, service: Service) -> Json:
@@ -24,15 +31,19 @@ def tokenize(body: TokenizeBody, service: Service) -> Json:
         found, expected = f"{len(text):,} characters", f"at most {limit:,}"
         raise bad_field("prompt", found=found, expected=expected, fix="Send it in pieces.")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenizer.encode(text, special)
+    tokens = tokenize_text(tokenizer, text, special)
     if pictures := pictures_in(body.messages or ()):
         plan = service.startup.plan
         tokens, _ = illustrate(plan, tokenizer, tokens, pictures, body.mm_processor_kwargs)
-    names = list(map(tokenizer.token_name, tokens)) if body.return_token_strs else None
+    allowance.current().keep(_TOKEN_BYTES * len(tokens), "its tokens")
+    names = map(tokenizer.token_name, tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 
 
 def detokenize(body: DetokenizeBody, service: Service) -> Json:
     service.model_named(body.model)
     tokens = checked_ids("tokens", body.tokens, service.startup.plan.graph.vocab_size)
-    return {"prompt": service.startup.tokenizer.decode(tokens)}
+    with allowance.current().working(_DECODING_BYTES * len(tokens), "decoding its tokens"):
+        text = service.startup.tokenizer.decode(tokens)
+        allowance.current().keep(2 * sys.getsizeof(text), "its text")
+    return {"prompt": text}

@@ -1,0 +1,34 @@
+"""Sizes a server's steps by the clock, so that a long prompt or a wide request stops nobody."""
+
+from __future__ import annotations
+
+from firstlight.scheduler import Quota
+from firstlight.scheduler.scheduler import LEAST_EFFICIENT_TOKENS
+
+# While others wait for their next token; and otherwise, so that a newcomer or an abort is heard.
+_SHARED_SECONDS, _ALONE_SECONDS = 0.15, 2.0
+_LEAST_SHARED_TOKENS = 32
+
+
+class Pace:
+    """Learns the machine's speed from the steps that it has sized. On a GPU it seldom binds."""
+
+    def __init__(self) -> None:
+        self._tokens_a_second = 0.0
+        self._seconds = _ALONE_SECONDS
+
+    def quota(self, decoding: int, image_seconds: float) -> Quota:
+        """Prompts get at least as many rows as `decoding`, so that a busy server still admits."""
+        self._seconds = _SHARED_SECONDS if decoding else _ALONE_SECONDS
+        least = max(_LEAST_SHARED_TOKENS, decoding) if decoding else LEAST_EFFICIENT_TOKENS
+        tokens = int(self._seconds * self._tokens_a_second)
+        if tokens > LEAST_EFFICIENT_TOKENS:
+            tokens -= tokens % LEAST_EFFICIENT_TOKENS  # the kernels' block of rows
+        images = int(self._seconds / image_seconds) if image_seconds else 0
+        return Quota(max(least, tokens), max(1, images))
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """A step that is small and quick is mostly overhead, and so no sign of a lower speed."""
+        rate = tokens / max(seconds, 1e-6)
+        is_slow = tokens >= _LEAST_SHARED_TOKENS and seconds > self._seconds
+        self._tokens_a_second = rate if is_slow else max(rate, self._tokens_a_second)
