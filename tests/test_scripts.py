@@ -2,15 +2,16 @@
 
 import argparse
 import dataclasses
-import os
+import runpy
 import sys
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from firstlight import LLM, EngineArgs, FirstlightError, SamplingParams
+from firstlight.entrypoints.as_vllm import SHIM
 from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.script_flags import FlexibleArgumentParser
 from firstlight.inputs.templates import load_templates
@@ -78,8 +79,9 @@ def test_the_tokenizer_gives_the_results_of_transformers(request, model):
 
 
 def test_what_is_set_on_the_tokenizer_reaches_chat_only_if_it_is_the_template(tiny):
-    llm = LLM(tiny, max_model_len=64)
+    llm = LLM.from_engine_args(EngineArgs(tiny, max_model_len=64))
     tokenizer = llm.get_tokenizer()
+    assert tokenizer is llm.llm_engine.get_tokenizer() and llm.get_world_size() == 1
     text = tokenizer.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True)
     assert llm.chat(CHAT[:1], ONE, False)[0].prompt == text
     tokenizer.eos_token, tokenizer.chat_template = "a", "{{ messages[0].content }}{{ eos_token }}"
@@ -135,6 +137,16 @@ def test_engine_flags_join_a_scripts_own(capsys):
         EngineArgs("m", max_model_length=5)
 
 
+def test_the_shim_gives_the_tokenizer_of_transformers_where_that_is_installed(scratch):
+    edit_json(scratch / "tokenizer_config.json", eos_token="</s>")
+    # Importing the package would take the name vllm in this process.
+    llm = runpy.run_path(SHIM / "vllm/_adapters.py")["LLM"](scratch, max_model_len=64)
+    assert isinstance(llm.get_tokenizer(), PreTrainedTokenizerBase)
+    assert llm.chat(CHAT[:1], ONE, False)[0].prompt != "Hi!"
+    llm.get_tokenizer().chat_template = "{{ messages[0].content }}!"
+    assert llm.chat(CHAT[:1], ONE, False)[0].prompt == "Hi!"
+
+
 def test_a_vllm_script_runs_without_transformers(tiny):
     script = """
 import sys; sys.modules["transformers"] = None
@@ -155,4 +167,4 @@ del llm
 destroy_model_parallel()
 """
     command = [*COMMAND, "as-vllm", sys.executable, "-c", script, "--model", tiny]
-    assert succeeds(command, env=os.environ).split() == "True 2 True 2 2 16 True".split()  # noqa: SIM905
+    assert succeeds(command) == "True 2\nTrue 2\n2 16 True\n"

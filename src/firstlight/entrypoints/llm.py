@@ -110,8 +110,8 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
-        tokenizer, given = self.llm_engine.tokenizer, None
-        if source := chat_template or tokenizer.assigned_template:
+        given = None
+        if source := chat_template or self._assigned_template():
             given = ChatTemplate(source, self._startup.chat_template.variables)
 
         def read(conversation: Any, adapter: LoRARequest | None) -> ReadPrompt:
@@ -124,7 +124,7 @@ class LLM:
                 variables={"tools": tools or None, **(chat_template_kwargs or {})},
             )
             prompt = ReadPrompt(text, pictures, mm_processor_kwargs, add_special_tokens=False)
-            return prompt.tokenized(tokenizer, tokenization_kwargs)
+            return prompt.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
 
         several = isinstance(messages, list | tuple) and all(
             isinstance(conversation, list | tuple) for conversation in messages
@@ -132,6 +132,10 @@ class LLM:
         every = messages if several else [messages]
         requests = self._requests("messages", every, read, sampling_params, lora_request, priority)
         return self._run(requests, use_tqdm)
+
+    def _assigned_template(self) -> str | None:
+        """Scripts set `chat_template` on the tokenizer, and expect `chat` to use it."""
+        return self.llm_engine.tokenizer.assigned_template
 
     def _requests(
         self,

@@ -9,7 +9,7 @@ import secrets
 import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -65,20 +65,29 @@ def resolve_chat_template(tokenizer: Any, chat_template: str | None = None, **_:
 
 
 class LLM(firstlight.LLM):
+    _whole_tokenizer: Any = None
+
     def get_tokenizer(self) -> Any:
         """Callers may use all of transformers' class, so they get it where it is installed."""
-        return self._whole_tokenizer if find_spec("transformers") else super().get_tokenizer()
+        if not find_spec("transformers"):
+            return super().get_tokenizer()
+        if self._whole_tokenizer is None:
+            settings = self.plan.settings
+            own = None if settings.tokenizer else settings.revision
+            self._whole_tokenizer = get_tokenizer(
+                settings.tokenizer or settings.model,
+                revision=settings.tokenizer_revision or own,
+                download_dir=settings.download_dir,
+                token=settings.hf_token,
+            )
+            self._stored_template = self._whole_tokenizer.chat_template
+        return self._whole_tokenizer
 
-    @cached_property
-    def _whole_tokenizer(self) -> Any:
-        settings = self.plan.settings
-        return get_tokenizer(
-            settings.tokenizer or settings.model,
-            revision=settings.tokenizer_revision
-            or (None if settings.tokenizer else settings.revision),
-            download_dir=settings.download_dir,
-            token=settings.hf_token,
-        )
+    def _assigned_template(self) -> str | None:
+        whole = self._whole_tokenizer
+        if whole is None or whole.chat_template == self._stored_template:
+            return super()._assigned_template()
+        return str(whole.chat_template)
 
 
 class LLMEngine(firstlight.LLMEngine):
