@@ -95,6 +95,8 @@ def test_a_bad_prompt_among_many_is_named_by_its_index(llm):
         llm.generate(["a", [5] * 300, "b", None])
     with pytest.raises(FirstlightError, match=r"in messages\[2\]"):
         llm.chat([CHAT, CHAT, [{"content": "no role"}]])
+    with pytest.raises(FirstlightError, match=r"Invalid stop_token_ids\n"):
+        llm.generate(["a", "b"], SamplingParams(stop_token_ids=[10**6]))
 
 
 def test_the_other_keywords_of_generate(llm):
@@ -108,6 +110,14 @@ def test_the_other_keywords_of_generate(llm):
     for options in ({"priority": [1]}, {"tokenization_kwargs": {"padding": True}}):
         with pytest.raises(FirstlightError, match=f"Invalid {next(iter(options))}"):
             ids("a", **options)
+
+
+def test_outputs_carry_their_times(llm):
+    [output] = llm.generate("a", SamplingParams(max_tokens=3, ignore_eos=True), use_tqdm=False)
+    metrics = output.metrics
+    assert metrics.num_generation_tokens == 3 and metrics.first_token_latency > 0
+    assert metrics.queued_ts <= metrics.scheduled_ts <= metrics.first_token_ts
+    assert metrics.first_token_ts < metrics.last_token_ts
 
 
 def test_engine_flags_join_a_scripts_own(capsys):

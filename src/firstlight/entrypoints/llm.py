@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 from firstlight.engine.outputs import RequestOutput
+from firstlight.engine.params import check_params
 from firstlight.engine.pictures import check_count
 from firstlight.engine.request import Request
 from firstlight.entrypoints.engine_args import EngineArgs
@@ -157,10 +158,15 @@ class LLM:
             _one_each("lora_request", adapters, LoRARequest | None, len(prompts)),
             strict=True,
         )
+        shared = None
+        if isinstance(params, SamplingParams) and isinstance(adapters, LoRARequest | None):
+            shared = check_params(self._startup, params, adapters)
         requests, first, places = [], None, []
         for index, (prompt, own, adapter) in enumerate(every):
             try:
-                requests.append(read(prompt, adapter).request(self._startup, own, adapter))
+                requests.append(
+                    read(prompt, adapter).request(self._startup, shared or own, adapter)
+                )
             except RequestError as error:
                 if len(prompts) == 1:
                     raise

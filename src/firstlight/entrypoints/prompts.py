@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from firstlight.engine.params import Rules
 from firstlight.engine.parsers.reasoning import thinks_first
 from firstlight.engine.request import Request, make_request
 from firstlight.engine.startup import Startup
@@ -37,9 +38,9 @@ class ReadPrompt(NamedTuple):
         return self._replace(text=tokenizer.encode(self.text, **options))
 
     def request(
-        self, startup: Startup, params: SamplingParams, adapter: LoRARequest | None
+        self, startup: Startup, params: SamplingParams | Rules, adapter: LoRARequest | None
     ) -> Request:
-        if not isinstance(params, SamplingParams):
+        if not isinstance(params, SamplingParams | Rules):
             raise bad_field("sampling_params", found=show(params), expected="a SamplingParams")
         if not isinstance(self.processor_kwargs, Mapping | None):
             raise bad_field(
