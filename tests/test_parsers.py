@@ -2,12 +2,13 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 
 from firstlight.engine.parsers import MessageParser, forced
 from firstlight.engine.parsers.dialects import DIALECTS, dialect_for_template
-from firstlight.engine.parsers.reasoning import ReasoningParser, is_thinking_after
+from firstlight.engine.parsers.reasoning import Start, is_thinking_after, start_of
 
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object", "m": ["string", "null"]}
 TOOLS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}
@@ -46,6 +47,11 @@ CASES = [
     ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "cut sh', None, []),
     ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "\\ud800"}}</tool_call>', None, []),
     ("hermes", "  1 < 2 <tool_ca", None, []),
+    ("hermes", f"Well.\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>", "Well.", [CALL_F, CALL_G]),
+    ("hermes", '{\n "arguments": {},\n "name": "g"\n}</tool_call>', "", [CALL_G]),
+    ("hermes", f"Write {G} or {{x}} <b>", None, []),
+    ("hermes", f'{{"name": "f", <tool_call>{G}</tool_call>', '{"name": "f",', [CALL_G]),
+    ("qwen3_xml", "So " + xml("g").removeprefix("<tool_call>") + xml("g"), "So", [CALL_G] * 2),
     (
         "llama3_json",
         '<|python_tag|>{"name": "f", "parameters": {"s": "é"}}; ' + G,
@@ -82,9 +88,13 @@ CASES = [
 ]
 
 
+def new_parser(dialect):
+    return (forced.Required if dialect == "required" else DIALECTS[dialect])(TOOLS)
+
+
 def parse(dialect, thinking, pieces):
-    calls = (forced.Required if dialect == "required" else DIALECTS[dialect])(TOOLS)
-    parser = MessageParser(ReasoningParser(thinking), calls)
+    calls = new_parser(dialect)
+    parser = MessageParser(thinking if isinstance(thinking, Start) else Start(thinking), calls)
     parts = [parser.push(piece, last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
     reasoning, content = (
         "".join(getattr(p, key) for p in parts) for key in ("reasoning", "content")
@@ -118,6 +128,99 @@ def test_what_models_write(dialect, text, content, calls):
 def test_reasoning(parser, prompt, text, reasoning, content):
     thinking = is_thinking_after(prompt, parser)
     assert parse("hermes", thinking, list(text)) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "continued", "text", "reasoning", "content"),
+    [
+        *(
+            (parser, "assistant\n", *case)
+            for parser in ("qwen3", "deepseek_r1")
+            for case in [
+                ("<think>Hm</think>It is", " so</think>", "", " so</think>"),
+                ("<think>Hm", "m</think>So", "m", "So"),
+                ("It is ", "<think>", "", "<think>"),
+                ("<think>Hm</thi", "nk>So", "", "So"),
+                ("<think>Hm <", "3</think>So", "3", "So"),
+                ("<thi", "nk>Hm</think>So", "Hm", "So"),
+                ("<", "b>", "", "b>"),
+            ]
+        ),
+        ("qwen3", "assistant\n<think>\n", "Hm", "m</think>So", "m", "So"),
+        ("qwen3", "<think>\n\n</think>\n\n", "<think>Hm", "m</think>So", "m", "So"),
+        ("qwen3", "Say <think><|end|>assistant\n", "It", " is", "", " is"),
+    ],
+)
+def test_continuing_a_message(parser, prompt, continued, text, reasoning, content):
+    start = start_of(prompt + continued, parser, continued)
+    for pieces in ([text], list(text)):
+        assert parse("hermes", start, pieces) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize(("dialect", "text", "content", "calls"), CASES)
+def test_continuing_at_any_cut_gives_the_rest(dialect, text, content, calls):
+    for cut in range(len(text)):
+        start, rest = Start(False, text[:cut]), text[cut:]
+        _, later, later_calls = whole = parse(dialect, start, [rest])
+        assert parse(dialect, start, list(rest)) == whole
+        # A call belongs to the reply that ends it.
+        earlier = new_parser(dialect).push(text[:cut], last=False)[1]
+        assert later_calls == calls[len(earlier) :]
+        assert later == rest if content is None else content.endswith(later)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/year"}, "2024", "2024"),
+        ({"allOf": [{"$ref": "#/$defs/year"}]}, "2024", "2024"),
+        ({"anyOf": [{"$ref": "#/$defs/year"}, {"type": "null"}]}, "2024", "2024"),
+        ({"oneOf": [{"$ref": "#/$defs/year"}, {"type": "null"}]}, "None", None),
+        ({"$ref": "#/$defs/loop"}, "7", 7),
+        ({"$ref": "#/nowhere"}, "7", 7),
+        ({"enum": ["1", "true"]}, "true", "true"),
+        ({"enum": ["a", 1]}, "1", 1),
+        ({"const": "null"}, "null", "null"),
+        ({"type": ["integer", "string"]}, "7", "7"),
+        ({"type": ["array", "string"]}, "[7]", [7]),
+        ({"type": "string"}, "[7]", "[7]"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": "number"}]}, "7", 7),
+        ({"type": 5, "anyOf": 5}, "7", 7),
+    ],
+)
+def test_a_parameters_type_is_found_wherever_the_schema_has_it(schema, text, value):
+    known = {"year": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    own = {"properties": {"x": schema}}
+    for root in (own, {"$ref": "#/$defs/own"}, {"allOf": [own]}, {"additionalProperties": schema}):
+        parser = DIALECTS["qwen3_coder"]({"f": root | {"$defs": known | {"own": own}}})
+        _, [call] = parser.push(xml("f", x=text), last=True)
+        assert call.arguments == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize(
+    ("dialect", "opening", "token"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"s": [', '"a>", {}, '),
+        ("hermes", '{"name": "f", "arguments": [', "[], "),
+        ("hermes", "", "\n\n\n\n"),
+        ("hermes", "a", "    "),
+        ("llama3_json", '{"a": [', "{}, "),
+        ("mistral", "[TOOL_CALLS]f[ARGS]", "]] >"),
+        ("qwen3_xml", "<tool_call><function=f><parameter=s>", "<b></b>"),
+        ("required", '[{"name": "f", "arguments": [', "{}, "),
+    ],
+)
+def test_a_token_costs_no_more_late_in_the_output(dialect, opening, token):
+    """Neither copying what is held nor going through it again can be done in a few bytes."""
+    parser = MessageParser(Start(None), new_parser(dialect))
+    parser.push(opening + token * 10_000, last=False)
+    parser.push(token, last=False)
+    tracemalloc.start()
+    parser.push(token, last=False)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4096
 
 
 @pytest.mark.parametrize("dialect", [*DIALECTS, "required"])

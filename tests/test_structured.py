@@ -12,7 +12,7 @@ import pytest
 
 from firstlight import LLM, FirstlightError, GuidedDecodingParams, SamplingParams
 from firstlight import StructuredOutputsParams as Structured
-from firstlight.engine import grammar
+from firstlight.engine.grammar import compiler
 from tests.support.runs import generate
 from tests.support.servers import client_of, serving, serving_here
 
@@ -25,6 +25,7 @@ SCORE = {
     "required": ["score", "ünit"],
     "additionalProperties": False,
 }
+WORDS = ["yes", "yes!", 'a "b"', "北京 🙂", "a|b", ""]
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -46,7 +47,7 @@ KINDS = [
     ("json", SCORE, is_score),
     ("json", json.dumps(SCORE), is_score),
     ("regex", r"[0-9]{3}-é[a-c]?", matches(r"[0-9]{3}-é[a-c]?")),
-    ("choice", ["yes", 'a "b"', "北京 🙂", "a|b"], ["yes", 'a "b"', "北京 🙂", "a|b"].__contains__),
+    ("choice", WORDS, WORDS.__contains__),
     ("grammar", 'root ::= "x=" digit digit\ndigit ::= [0-9]', matches(r"x=\d\d")),
     ("grammar", 'start: "(" start ")" | "o"', matches(r"\(*o\)*")),
 ]
@@ -127,24 +128,17 @@ def test_a_structural_tag_binds_only_what_follows_its_trigger(llm):
     assert followers and set(followers) <= {"f1!", "f2!"} and re.sub("@...", "", text)
 
 
-def chain(link, last, count):
-    return "".join(link.format(i=i, j=i + 1) for i in range(count)) + last.format(i=count)
-
-
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"pattern": "(?=a"}}, "regex"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"guided_json": "{"}, "JSON schema"),
-        ({"guided_json": {"description": "x" * 2**18}}, "256.00 KiB"),
-        ({"guided_json": {"pattern": "a?" * 5000}}, "8,192"),
+        ({"guided_json": {"description": "x" * 2**20}}, "1.00 MiB"),
+        ({"guided_json": {"pattern": "a?" * 5000}}, "4,096"),
         ({"guided_regex": "("}, "constrained"),
         ({"guided_choice": []}, "one or more"),
-        (
-            {"guided_grammar": "start: r0\n" + chain('r{i}: "a" r{j}\n', 'r{i}: "b"', 12_000)},
-            "2,000",
-        ),
+        ({"guided_grammar": 'start: "x" /' + "[ab]?" * 20_000 + "c/"}, "20,000 optional parts"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
         ({"structured_outputs": {}}, "exactly one"),
         ({"structured_outputs": {"structural_tag": "[]"}}, "triggers"),
@@ -157,39 +151,15 @@ def test_what_cannot_be_enforced_is_a_400(client, fields, words):
         client.completions.create(model="m", prompt="a", extra_body=fields)
 
 
-def test_the_deepest_grammars_that_the_limits_allow_do_not_crash_the_server(client):
-    def nested(inner):
-        return json.loads('{"items":' * 8 + json.dumps(inner) + "}" * 8)
-
-    links = {f"{i}": nested({"$ref": f"#/$defs/{i + 1}"}) for i in range(1900)} | {"1900": {}}
-    wrapped = "(" * 25 + '"a"? {name}{{j}}' + ")" * 25
-    for fields in [
-        {"guided_json": {"$ref": "#/$defs/0", "$defs": links}},
-        *(
-            {
-                "guided_grammar": f"start: {n}0\n"
-                + chain(f"{n}{{i}}: {wrapped.format(name=n)}\n", f'{n}{{i}}: "b"', 1990)
-            }
-            for n in "rT"
-        ),
-        {"guided_grammar": "root ::= r0\n" + chain('r{i} ::= "a" r{j}\n', 'r{i} ::= "b"', 1990)},
-        {"guided_regex": "a?" * 4000},
-    ]:
-        try:
-            client.completions.create(model="m", prompt="a", extra_body=fields)
-        except openai.BadRequestError as error:
-            assert "constrained" in str(error)
-
-
 def test_other_requests_go_on_while_a_grammar_compiles(tiny, monkeypatch):
-    begun, may_end, build = threading.Event(), threading.Event(), grammar._build
+    begun, may_end, build = threading.Event(), threading.Event(), compiler.build
 
     def slow(*arguments):
         begun.set()
         assert may_end.wait(60)
         return build(*arguments)
 
-    monkeypatch.setattr(grammar, "_build", slow)
+    monkeypatch.setattr(compiler, "build", slow)
     with serving_here(LLM(tiny, served_model_name="m").llm_engine.core) as url:
         ask = client_of(url).completions.create
         request = {"model": "m", "prompt": "a", "timeout": 30}

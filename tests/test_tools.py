@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 
 from firstlight import LLM
+from firstlight.engine.parsers.reasoning import thinks_first
 from tests.support.checkpoints import EOS, byte_level_tokenizer, copy_checkpoint
 from tests.support.servers import client_of, serving, serving_here
 
@@ -94,6 +95,8 @@ def both_ways(client, before=lambda: None, **request):
 
 
 CALL = '{"name": "weather", "arguments": {"city": "Zürich", "days": 2}}'
+WEATHER = ("weather", {"city": "Zürich", "days": 2})
+NAMED = {"type": "function", "function": {"name": "weather"}}
 NOW = '{"name": "now", "arguments": {}}'
 WRITTEN = {
     None: f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{NOW}</tool_call>",
@@ -108,7 +111,7 @@ WRITTEN = {
 def test_calls_that_the_model_chooses(folder, parser):
     puppet, rng = Puppet(folder, tool_call_parser=parser), random.Random(0)
     text = f"<think>北京?</think>{WRITTEN[parser]}"
-    calls = [("weather", {"city": "Zürich", "days": 2}), ("now", {})]
+    calls = [WEATHER, ("now", {})]
 
     def says(text, rng=None):
         return lambda: puppet.script.__init__([*puppet.tokens(text, rng), EOS])
@@ -132,7 +135,7 @@ def test_calls_that_the_model_chooses(folder, parser):
 
 def test_a_grammar_waits_for_the_reasoning(folder):
     puppet = Puppet(folder)
-    named = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    named = {"tools": TOOLS, "tool_choice": NAMED}
     with serving_here(puppet.llm.llm_engine.core) as url:
         client = client_of(url)
         thought = puppet.tokens("<think>no { json</think>")
@@ -142,6 +145,74 @@ def test_a_grammar_waits_for_the_reasoning(folder):
         jsonschema.validate(arguments, PLACE)
         direct = {"chat_template_kwargs": {"enable_thinking": False}}
         assert summary(both_ways(client, **named, extra_body=direct)[0])[0] is None
+        [choice] = both_ways(client, scripted(puppet, "<think>a"), reasoning_effort="none")
+        assert summary(choice)[:2] == (None, "a")
+
+
+def scripted(puppet, text):
+    return lambda: puppet.script.__init__([*puppet.tokens(text), EOS])
+
+
+FORMAT = {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "object"}}}
+
+
+@pytest.mark.parametrize("parser", WRITTEN)
+def test_with_a_format_the_output_is_calls_or_the_format(folder, parser):
+    puppet = Puppet(folder, tool_call_parser=parser)
+    written = WRITTEN[parser].replace("<function=now></function>", "")
+    written = written.replace("arguments", "parameters") if parser == "llama3_json" else written
+    request = {"tools": TOOLS, "response_format": FORMAT}
+    with serving_here(puppet.llm.llm_engine.core) as url:
+        client = client_of(url)
+        [choice] = both_ways(client, scripted(puppet, f"<think>a</think>{written}"), **request)
+        _, content, calls, reason = summary(choice)
+        assert (content, calls[0], reason) == (None, WEATHER, "tool_calls")
+        answer = json.dumps({"name": "now", "x": "[TOOL_CALLS]now{}<function=now></function>"})
+        spelled = [token for letter in answer for token in puppet.tokens(letter)]
+        [choice] = both_ways(client, lambda: puppet.script.extend([*spelled, EOS]), **request)
+        assert summary(choice) == (None, answer, [], "stop")
+        puppet.script.extend(puppet.tokens("{"))
+        [choice] = client.chat.completions.create(
+            model="m", messages=ASK, tool_choice=NAMED, max_tokens=99, **request
+        ).choices
+        jsonschema.validate(summary(choice)[2][0][1], PLACE)
+
+
+def test_continuing_a_final_message(folder):
+    puppet = Puppet(folder)
+    named, required = ({"tools": TOOLS, "tool_choice": own} for own in (NAMED, "required"))
+    half = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zür'
+    rest, regex = 'ich", "days": 2}', {"guided_regex": "It is [ab]"}
+    with serving_here(puppet.llm.llm_engine.core) as url:
+        for begun, text, fields, expected in [
+            ("<think>Hm</think>It is", " so", {}, (None, " so", [])),
+            ("<think>Hm", "m</think>So", {}, ("m", "So", [])),
+            (half, rest + "}</tool_call>", {"tools": TOOLS}, (None, None, [WEATHER])),
+            (half, rest + "}]", required, (None, None, [WEATHER])),
+            (half, rest, named, (None, None, [WEATHER])),
+            ("Let me see.", '{"city": "Zür' + rest, named, (None, None, [WEATHER])),
+            ('{"a": ', "1}", {"tools": TOOLS, "response_format": FORMAT}, (None, "1}", [])),
+            ("<think>Hm</think>\nIt is", " b", regex, (None, " b", [])),
+            ("<think>Hm", "m</think>It is a", regex, ("m", "It is a", [])),
+            ("Answer: ", "It is a", regex, (None, "It is a", [])),
+        ]:
+            messages = [*ASK, {"role": "assistant", "content": begun}]
+            fields = fields | {"continue_final_message": True, "add_generation_prompt": False}
+            [choice] = both_ways(
+                client_of(url), scripted(puppet, text), messages=messages, extra_body=fields
+            )
+            assert summary(choice)[:3] == expected
+
+
+def test_unparsed_text_knows_where_its_prompt_ends(folder):
+    startup = LLM(folder, reasoning_parser="deepseek_r1").llm_engine.core.startup
+    for prompt, thinking in [
+        ("<think>Hm</think>It is", False),
+        ("<think>Hm" + " hm" * 200, True),
+        ("<think>Hm</think>Yes</s>user: Why?</s>", True),
+    ]:
+        assert thinks_first(prompt, startup) is thinking
+        assert thinks_first(startup.tokenizer.encode(prompt), startup) is thinking
 
 
 def test_a_conversation_can_carry_its_calls_back(folder):
@@ -193,7 +264,7 @@ def test_forced_calls_need_nothing_of_the_template(plain):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "'weather', 'now'"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": TOOLS * 300, "tool_choice": "none"}, "at most 512"),
-        ({"tools": TOOLS, "tool_choice": "required", "guided_regex": "a"}, "format too"),
+        ({"tools": TOOLS, "tool_choice": "required", "guided_regex": "a"}, "regex too"),
         ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
     ],
 )

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING
 
 from firstlight.engine.bad_words import BadWords
+from firstlight.engine.grammar import Grammar
 from firstlight.engine.startup import Startup
 from firstlight.errors import bad_field, show
 from firstlight.graph.batch import Sampling
 from firstlight.settings import LoRARequest, SamplingParams
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 _GREEDY_BELOW = 1e-5
 
@@ -33,7 +30,7 @@ class Rules:
     # Special tokens that a stop string holds. It sees them even where the text does not.
     stop_markers: frozenset[int]
     bad_words: BadWords | None
-    grammar: LLMatcher | None
+    grammar: Grammar | None
 
 
 def check_params(

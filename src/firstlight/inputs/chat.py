@@ -102,7 +102,9 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        as_parts: bool = False,
     ) -> str:
+        """With `as_parts`, content is a list of parts even for a template that takes text."""
         if self._template is None:
             raise bad_field(
                 "messages",
@@ -120,9 +122,10 @@ class ChatTemplate:
         variables = dict(variables or {})
         if effort := variables.get("reasoning_effort"):
             variables.setdefault("enable_thinking", effort != "none")
-        plain = normalise(messages, self._call_style or self._style)
+        style = self._call_style or self._style
+        plain = normalise(messages, style._replace(needs_parts=as_parts or style.needs_parts))
         if continue_final_message:
-            content = plain[-1]["content"] or ""
+            content: Any = plain[-1]["content"] or ""
             plain[-1]["content"] = content + (
                 _MARK if isinstance(content, str) else content_parts(_MARK)
             )

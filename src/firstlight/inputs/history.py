@@ -43,6 +43,11 @@ def normalise(messages: Sequence[Message], style: Style) -> list[dict[str, Any]]
     return plain
 
 
+def final_text(messages: Sequence[Message]) -> str:
+    """The text of the last message of a conversation that has rendered."""
+    return content_text(_message(messages[-1], Style(), "messages")["content"])
+
+
 def _message(message: Message, style: Style, where: str) -> dict[str, Any]:
     present = {key: value for key, value in message.items() if value is not None}
     role, content = present["role"], present.get("content")

@@ -10,6 +10,16 @@ from firstlight.errors import bad_field, show
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
+GRAMMAR_CACHE_BYTES = 16 * 2**20
+# A running choice's matcher, as measured with 512 tools, and what a token of dense JSON adds to it.
+MATCHER_BYTES, MATCHER_TOKEN_BYTES = 2**18, 512
+
+
+def grammar_bytes(vocab_size: int) -> int:
+    """What stays once a grammar has been used: the cache, the process that tries new grammars, and
+    an index of the vocabulary in each process. Compiling is paid for by the request."""
+    return GRAMMAR_CACHE_BYTES + 32 * 2**20 + 1536 * vocab_size
+
 
 @dataclass
 class StructuredOutputsParams:

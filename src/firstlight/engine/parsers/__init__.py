@@ -8,7 +8,16 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from firstlight.engine.parsers.calls import Call, CallParser
-from firstlight.engine.parsers.reasoning import ReasoningParser
+from firstlight.engine.parsers.dialects import dialect_for_template
+from firstlight.engine.parsers.reasoning import ReasoningParser, Start, parser_for_template
+from firstlight.settings import Settings
+
+
+def parser_names(settings: Settings, template: str) -> tuple[str | None, str | None]:
+    """Of the parsers for calls and for reasoning: those that were named, or the template's."""
+    calls = settings.tool_call_parser or dialect_for_template(template)
+    reasoning = settings.reasoning_parser or parser_for_template(template)
+    return None if calls == "none" else calls, None if reasoning == "none" else reasoning
 
 
 @dataclass
@@ -19,13 +28,13 @@ class Parsed:
 
 
 class MessageParser:
-    def __init__(self, reasoning: ReasoningParser | None, calls: CallParser | None) -> None:
-        self._reasoning, self._calls = reasoning, calls
+    def __init__(self, start: Start, calls: CallParser | None) -> None:
+        self._reasoning, self._calls = ReasoningParser(start.thinking, start.half_tag), calls
+        if calls:
+            calls.resume(start.answer)
 
     def push(self, text: str, *, last: bool) -> Parsed:
-        parsed = Parsed(content=text)
-        if self._reasoning:
-            parsed.reasoning, parsed.content = self._reasoning.push(text, last)
+        parsed = Parsed(*self._reasoning.push(text, last))
         if self._calls:
             parsed.content, parsed.calls = self._calls.push(parsed.content, last)
         return parsed

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 
+from firstlight.engine.parsers.scans import Scan
 from firstlight.engine.text import undecided_from
 
 # Each tool's name, and the JSON schema of its parameters.
 Tools = Mapping[str, Mapping[str, Any]]
-_STRING = r'"(?:[^"\\]|\\.)*(?:"|\\?\Z)'
+# Searches and copies never take more, so a whole reply costs what its stream would.
+_PIECE = 256
 
 
 class Call(NamedTuple):
@@ -24,24 +25,11 @@ class Call(NamedTuple):
 
 
 class CallParser(Protocol):
+    def resume(self, written: str) -> None:
+        """Takes the text that the output continues. A call that it begins is given out whole."""
+
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         """The content and the calls that are now certain."""
-
-
-def outside_strings(pattern: str, text: str, start: int = 0) -> list[re.Match[str]]:
-    """The matches that are not within a JSON string."""
-    found = re.compile(rf"{_STRING}|({pattern})", re.DOTALL).finditer(text, start)
-    return [match for match in found if match[1]]
-
-
-def end_of_json(text: str, start: int = 0) -> int | None:
-    """Where the first object or array from `start` is closed."""
-    depth = 0
-    for match in outside_strings(r"[\[\]{}]", text, start):
-        depth += 1 if match[1] in "[{" else -1
-        if depth <= 0:
-            return match.end()
-    return None
 
 
 class _Written(msgspec.Struct):
@@ -78,67 +66,96 @@ class Dialect(ABC):
     markers: ClassVar[tuple[str, ...]] = ()
     # What may stand between calls.
     padding: ClassVar[str] = " \t\r\n"
+    # Lark for an answer that is all calls. `dialect_grammar` defines what it may name.
+    rules: ClassVar[str]
+    arguments_key: ClassVar[str] = "arguments"
 
-    def __init__(self, tools: Tools) -> None:
-        self.tools = tools
-        self._held = self._blanks = ""
-        self._in_call = self._has_content = self._follows_call = False
+    def __init__(self, tools: Tools, *, whole_answer: bool = False) -> None:
+        """With `whole_answer`, nothing that follows content is a call."""
+        self.tools, self.whole_answer = tools, whole_answer
+        self._scan: Scan | None = None
+        self._call: list[str] = []
+        self._blanks: list[str] = []
+        self._undecided = ""
+        self._has_content = self._follows_call = False
+        self._resumed = 0  # how much of what is held came with the prompt
+        self._content: list[str] = []
+        self._calls: list[Call] = []
 
     @abstractmethod
-    def end(self, text: str) -> int | None:
-        """Where the call that `text` begins with ends. More text must not change the answer."""
+    def scan(self, opener: str) -> Scan:
+        """Finds the end of what `opener` begins."""
 
     @abstractmethod
     def read(self, text: str) -> list[Call]:
         """It may lack its closing tag, if the output ended there. Raises ValueError."""
 
-    def may_open(self) -> bool:
-        return True
+    def resume(self, written: str) -> None:
+        self.push(written, last=False)
+        self._resumed = sum(map(len, (*self._blanks, *self._call, self._undecided)))
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
-        self._held += text
-        content, calls = "", list[Call]()
-        # Every call ends in one of these, so a long one is not scanned again for each token.
-        if self._in_call and not last and not re.search(r"[>}\]]", text):
-            return content, calls
-        while self._held:
-            if not self._in_call:
-                content += self._take_content(last)
-                if not self._in_call:
-                    break
-            end = self.end(self._held) or (len(self._held) if last else None)
-            if end is None:
-                break
-            written, self._held, self._in_call = self._held[:end], self._held[end:], False
+        self._content, self._calls = [], []
+        for start in range(0, len(text), _PIECE):
+            rest = text[start : start + _PIECE]
+            while rest:
+                rest = self._in_call(self._scan, rest) if self._scan else self._in_content(rest)
+        if last:
+            self._settle("".join(self._call))
+            self._as_content(self._undecided)
+            if not self._follows_call:
+                self._release("")
+        return "".join(self._content), self._calls
+
+    def _in_content(self, text: str) -> str:
+        """Takes text up to the end of an opener, and returns the rest."""
+        text, self._undecided = self._undecided + text, ""
+        places = [(at, opener) for opener in self.openers if (at := text.find(opener)) >= 0]
+        cut, opener = min(places) if places else (undecided_from(text, self.openers), "")
+        self._as_content(text[:cut])
+        if self.whole_answer and self._has_content:
+            self._as_content(text[cut:])
+        elif not opener:
+            self._undecided = text[cut:]
+        else:
+            self._scan, self._call = self.scan(opener), [opener]
+            next(self._scan)
+            return text[cut + len(opener) :]
+        return ""
+
+    def _in_call(self, scan: Scan, text: str) -> str:
+        """Takes text up to the end of the call, and returns the rest."""
+        for count, character in enumerate(text, 1):
             try:
-                found = self.read(written)
-            except (ValueError, RecursionError, msgspec.DecodeError):
-                found = []
-            if found and all(call.name for call in found):
-                calls += found
-                self._blanks, self._follows_call = "", True
-            else:
-                content += self._as_content(written)
-        if last and not self._follows_call:
-            content += self._blanks
-        return content, calls
+                scan.send(character)
+            except StopIteration as end:
+                seen = "".join(self._call) + text[:count]
+                cut = len(seen) - end.value
+                self._settle(seen[:cut])
+                return seen[cut:] + text[count:]
+        self._call.append(text)
+        return ""
 
-    def _take_content(self, last: bool) -> str:
-        held = self._held
-        places = [at for opener in self.openers if (at := held.find(opener)) >= 0]
-        cut = min(places, default=len(held) if last else undecided_from(held, self.openers))
-        content = self._as_content(held[:cut])
-        self._held, self._in_call = held[cut:], bool(places)
-        if not self.may_open():
-            content += self._as_content(self._held)
-            self._held, self._in_call = "", False
-        return content
+    def _settle(self, written: str) -> None:
+        self._scan, self._call = None, []
+        try:
+            found = self.read(written) if written else []
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            found = []
+        if found and all(call.name for call in found):
+            self._calls += found
+            self._blanks, self._follows_call, self._resumed = [], True, 0
+        else:
+            self._as_content(written)
 
-    def _as_content(self, text: str) -> str:
-        body = text.rstrip(self.padding)
-        if not body:
-            self._blanks += text
-            return ""
-        content, self._blanks = self._blanks + body, text[len(body) :]
-        self._has_content, self._follows_call = True, False
-        return content
+    def _as_content(self, text: str) -> None:
+        if body := text.rstrip(self.padding):
+            self._release(body)
+            self._has_content, self._follows_call = True, False
+        if blanks := text[len(body) :]:
+            self._blanks.append(blanks)
+
+    def _release(self, body: str) -> None:
+        text, self._blanks = "".join(self._blanks) + body, []
+        self._content.append(text[self._resumed :])
+        self._resumed = max(0, self._resumed - len(text))

@@ -4,34 +4,42 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from firstlight.engine.parsers.calls import (
-    Call,
-    Dialect,
-    arguments_text,
-    end_of_json,
-    json_calls,
-    outside_strings,
-)
+from firstlight.engine.grammar.values import ANYTHING, Schema, Values
+from firstlight.engine.parsers.calls import Call, Dialect, Tools, arguments_text, json_calls
+from firstlight.engine.parsers.scans import Scan, json_end, one_of, until
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
 class Hermes(Dialect):
-    """<tool_call>{"name": "f", "arguments": {}}</tool_call>"""
+    """<tool_call>{"name": "f", "arguments": {}}</tool_call>, whose first tag may be forgotten."""
 
-    openers = (_OPEN,)
+    openers = (_OPEN, "{")
     markers = (_OPEN, _CLOSE)
+    rules = "start: (marker_0 BLANK? json_call BLANK? marker_1 BLANK?)+"
 
-    def end(self, text: str) -> int | None:
-        return next((match.end() for match in outside_strings(_CLOSE, text)), None)
+    @cached_property
+    def _beginnings(self) -> list[str]:
+        return ['"arguments":', *(f'"name":"{name}"' for name in self.tools)]
+
+    def scan(self, opener: str) -> Scan:
+        if opener == _OPEN:
+            return (yield from until(_CLOSE, in_json=True))
+        # Other JSON is let go at once, so that it still streams.
+        return (
+            (yield from one_of(self._beginnings))
+            or (yield from json_end(depth=1))
+            or (yield from one_of([_CLOSE]))
+        )
 
     def read(self, text: str) -> list[Call]:
-        return json_calls(text.removeprefix(_OPEN).removesuffix(_CLOSE))
+        is_tagged = text.startswith(_OPEN) or text.endswith(_CLOSE)
+        return json_calls(text.removeprefix(_OPEN).removesuffix(_CLOSE)) if is_tagged else []
 
 
 class Llama3(Dialect):
@@ -40,18 +48,22 @@ class Llama3(Dialect):
     openers = ("<|python_tag|>", "{")
     markers = openers[:1]
     padding = Dialect.padding + ";"
+    rules = 'start: marker_0? json_call (";" BLANK? json_call)*'
+    arguments_key = "parameters"
 
-    def may_open(self) -> bool:
-        return not self._has_content
+    def __init__(self, tools: Tools, *, whole_answer: bool = False) -> None:
+        super().__init__(tools, whole_answer=True)
+        self._beside_format = whole_answer
 
-    def end(self, text: str) -> int | None:
-        return end_of_json(text)
+    def scan(self, opener: str) -> Scan:
+        return json_end(depth=opener == "{")
 
     def read(self, text: str) -> list[Call]:
         calls = json_calls(text := text.removeprefix(self.openers[0]))
         # With nothing to mark a call, an answer in JSON that happens to have a name is not one.
         takes_arguments = re.search(r'"(parameters|arguments)"\s*:', text)
-        return calls if takes_arguments or all(call.name in self.tools for call in calls) else []
+        signs = (takes_arguments, all(call.name in self.tools for call in calls))
+        return calls if (all(signs) if self._beside_format else any(signs)) else []
 
 
 class Mistral(Dialect):
@@ -59,16 +71,21 @@ class Mistral(Dialect):
 
     openers = ("[TOOL_CALLS]",)
     markers = (*openers, "[CALL_ID]", "[ARGS]")
-    _NAMED = re.compile(r"\[TOOL_CALLS\]\s*([\w.-]+)[^{]*(?=\{)")
+    rules = """start: marker_0 BLANK? "[" json_call ("," BLANK? json_call)* "]" | named+
+named: marker_0 NAME (marker_1 /[a-zA-Z0-9]{9}/)? marker_2? object"""
+    _NAMED = re.compile(r"\[TOOL_CALLS\]\s*([\w.-]+)")
 
-    def end(self, text: str) -> int | None:
-        if not re.match(r"\[TOOL_CALLS\]\s*[\w.-]", text):
-            return end_of_json(text, len(self.openers[0]))
-        return (named := self._NAMED.match(text)) and end_of_json(text, named.end())
+    def scan(self, opener: str) -> Scan:
+        while (character := (yield)).isspace():
+            pass
+        if character not in "[{":
+            while (character := (yield)) != "{":
+                pass
+        return (yield from json_end(depth=1))
 
     def read(self, text: str) -> list[Call]:
         if named := self._NAMED.match(text):
-            return [Call(named[1], arguments_text(text[named.end() :].encode()))]
+            return [Call(named[1], arguments_text(text[text.index("{") :].encode()))]
         return json_calls(text.removeprefix(self.openers[0]))
 
 
@@ -77,47 +94,47 @@ class Qwen3Coder(Dialect):
 
     openers = (_OPEN, "<function=")
     markers = (_OPEN, _CLOSE)
-    _CALL = re.compile(r"<function=([^>\n]+)>(.*?)</function>(?=\s*(?:<function=|\Z))", re.DOTALL)
-    # Models do forget to close a parameter.
-    _PARAMETER = re.compile(
-        r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?(?:</parameter>\s*(?=<parameter=|\Z)|(?=<parameter=)|\Z)",
-        re.DOTALL,
-    )
+    rules = """start: (marker_0 BLANK? "<function=" NAME ">" body BLANK? marker_1 BLANK?)+
+body[lazy]: /\\s*(<parameter=(?s:.*))?<\\/function>/"""
+    _BETWEEN_FUNCTIONS = re.compile(r"(?<=</function>)\s*(?=<function=)")
+    _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
+    _PARAMETER = re.compile(r"<parameter=([^>\n]{1,256})>\n?")
 
-    def end(self, text: str) -> int | None:
-        closing = rf"</function>\s*{_CLOSE}" if text.startswith(_OPEN) else "</function>"
-        return (match := re.search(closing, text)) and match.end()
+    def scan(self, opener: str) -> Scan:
+        if opener == _OPEN:
+            return (yield from until(f"</function>{_CLOSE}"))
+        yield from until("</function>")
+        return (yield from one_of([_CLOSE]))
 
     def read(self, text: str) -> list[Call]:
-        text = text.removeprefix(_OPEN).removesuffix(_CLOSE)
-        if self._CALL.sub("", text).strip():
-            raise ValueError("text beside the functions")
-        return [self._call(name.strip(), body) for name, body in self._CALL.findall(text)]
+        text = text.removeprefix(_OPEN).removesuffix(_CLOSE).strip()
+        return list(map(self._read_function, self._BETWEEN_FUNCTIONS.split(text)))
 
-    def _call(self, name: str, body: str) -> Call:
-        if self._PARAMETER.sub("", body).strip():
+    def _read_function(self, text: str) -> Call:
+        if not (function := self._FUNCTION.fullmatch(text)):
+            raise ValueError("text beside the functions")
+        name, (before, *parts) = function[1].strip(), self._PARAMETER.split(function[2])
+        if before.strip():
             raise ValueError("text beside the parameters")
-        schemas = self.tools.get(name, {}).get("properties")
-        schemas = schemas if isinstance(schemas, dict) else {}
-        found = self._PARAMETER.findall(body)
-        arguments = {key: _typed(text, schemas.get(key)) for key, text in found}
+        schema, arguments = Schema(self.tools.get(name)), {}
+        for key, written in zip(parts[::2], parts[1::2], strict=True):
+            # Models do forget to close a parameter.
+            if (closed := written.rstrip()).endswith("</parameter>"):
+                written = closed.removesuffix("</parameter>")
+            arguments[key] = _typed(written.removesuffix("\n"), schema.of_property(key))
         return Call(name, json.dumps(arguments, ensure_ascii=False))
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, allowed: Values) -> Any:
     """Everything is written as text, so the schema says whether 007 is a string."""
-    options = [schema] if isinstance(schema, Mapping) else [{"type": "string"}]
-    options += [
-        o for k in ("anyOf", "oneOf") if isinstance(own := options[0].get(k), list) for o in own
-    ]
-    types = json.dumps([option.get("type") for option in options if isinstance(option, Mapping)])
-    word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
-    if '"string"' in types:
-        return None if '"null"' in types and word == "null" else text
     try:
-        return msgspec.json.decode(word)
-    except msgspec.DecodeError:
+        word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
+        value = msgspec.json.decode(word)
+    except (msgspec.DecodeError, RecursionError):
         return text
+    if allowed == ANYTHING or (allowed.has(value) and isinstance(value, dict | list | None)):
+        return value
+    return text if allowed.has(text) or not allowed else value
 
 
 DIALECTS: dict[str, type[Dialect]] = {

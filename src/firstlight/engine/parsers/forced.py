@@ -1,21 +1,27 @@
-"""Calls that a grammar forces. They are plain JSON, so they work with any template."""
+"""Grammars for tool calls. Forced ones are plain JSON, so they work with any template."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from firstlight.engine.grammar import schema_text
-from firstlight.engine.parsers.calls import Call, Dialect, Tools, end_of_json, json_calls
+from firstlight.engine.grammar.sources import WHITESPACE, schema_text
+from firstlight.engine.parsers.calls import Call, Dialect, Tools, json_calls
+from firstlight.engine.parsers.scans import Scan, json_end
 from firstlight.settings import StructuredOutputsParams
 
 
-def _arguments(schema: Mapping[str, Any]) -> str:
+def _arguments(schema: Mapping[str, Any], whitespace: str | None = None) -> str:
     """A function takes what it lists, so one that lists nothing gets an empty object."""
     is_composed = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
     closed = {} if is_composed else {"additionalProperties": False}
-    return "%json " + schema_text({"type": "object", **closed, **schema}, whitespace=None)
+    return "%json " + schema_text({"type": "object", **closed, **schema}, whitespace=whitespace)
+
+
+def _opening(name: str) -> str:
+    return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
 
 
 def named_grammar(schema: Mapping[str, Any]) -> StructuredOutputsParams:
@@ -30,12 +36,40 @@ def required_grammar(tools: Tools, several: bool) -> StructuredOutputsParams:
         "call: " + " | ".join(f"call_{index}" for index in range(len(tools))),
     ]
     for index, (name, schema) in enumerate(tools.items()):
-        opening = json.dumps(
-            f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": ', ensure_ascii=False
-        )
+        opening = json.dumps(_opening(name), ensure_ascii=False)
         rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
         rules.append(f"arguments_{index}: {_arguments(schema)}")
     return StructuredOutputsParams(grammar="\n".join(rules))
+
+
+def dialect_grammar(
+    dialect: type[Dialect], tools: Tools, token_id: Callable[[str], int | None]
+) -> StructuredOutputsParams:
+    """Calls as the model writes them by itself. As ever with those, any arguments will do."""
+    parts = {"name": {"enum": list(tools)}, dialect.arguments_key: {"type": "object"}}
+    call = {"properties": parts, "required": list(parts)}
+    rules = [
+        "%llguidance {}",
+        dialect.rules,
+        f"json_call: {_arguments(call, WHITESPACE)}",
+        f"object: {_arguments({'additionalProperties': True}, WHITESPACE)}",
+        "NAME: " + " | ".join(json.dumps(name, ensure_ascii=False) for name in tools),
+        f"BLANK: /{WHITESPACE}/",
+    ]
+    for index, marker in enumerate(dialect.markers):
+        token = token_id(marker)
+        rules.append(f'marker_{index}: "{marker}"' + ("" if token is None else f" | <[{token}]>"))
+    return StructuredOutputsParams(grammar="\n".join(rules))
+
+
+def begun_calls(answer: str) -> str:
+    """What `answer` has of a call in JSON that is still open, as a list of calls would begin."""
+    *_, last = re.split(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>", answer)
+    return last.strip() and "[" + last.lstrip().removeprefix("[")
+
+
+def begun_arguments(name: str, answer: str) -> str:
+    return begun_calls(answer)[1:].removeprefix(_opening(name))
 
 
 class Named:
@@ -43,9 +77,13 @@ class Named:
 
     def __init__(self, name: str) -> None:
         self._unsent: str | None = name
+        self._written = ""
+
+    def resume(self, written: str) -> None:
+        self._written = written
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
-        text = text.lstrip() if self._unsent else text
+        text = (self._written + text).lstrip() if self._unsent else text
         if not text:
             return "", []
         name, self._unsent = self._unsent, None
@@ -58,8 +96,8 @@ class Required(Dialect):
     openers = ("{",)
     padding = Dialect.padding + "[],"
 
-    def end(self, text: str) -> int | None:
-        return end_of_json(text)
+    def scan(self, opener: str) -> Scan:
+        return json_end(depth=1)
 
     def read(self, text: str) -> list[Call]:
         return json_calls(text)

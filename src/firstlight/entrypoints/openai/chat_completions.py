@@ -5,11 +5,13 @@ from __future__ import annotations
 import secrets
 import string
 from collections import Counter
+from dataclasses import replace
 
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
-from firstlight.engine.parsers import MessageParser
+from firstlight.engine.params import check_params
+from firstlight.engine.parsers import MessageParser, parser_names
 from firstlight.engine.parsers.calls import Call
-from firstlight.engine.parsers.reasoning import ReasoningParser, is_thinking_after
+from firstlight.engine.parsers.reasoning import start_of
 from firstlight.engine.pictures import check_count
 from firstlight.engine.request import make_request
 from firstlight.entrypoints.openai.protocol import ChatBody, TokenizeBody, functions
@@ -18,31 +20,40 @@ from firstlight.entrypoints.openai.service import Json, Service
 from firstlight.entrypoints.openai.tools import tool_use
 from firstlight.errors import FirstlightError, RequestError, bad_field
 from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN, ChatTemplate
-from firstlight.inputs.content import content_text, pictures_in
+from firstlight.inputs.content import pictures_in
+from firstlight.inputs.history import final_text
+
+
+def _tools_shown(body: ChatBody | TokenizeBody, service: Service) -> list[Json] | None:
+    is_unused = isinstance(body, ChatBody) and body.tool_choice == "none"
+    is_excluded = is_unused and service.settings.exclude_tools_when_tool_choice_none
+    return body.tools if functions(body.tools) and not is_excluded else None
 
 
 def render(body: ChatBody | TokenizeBody, service: Service) -> str:
     check_count(service.startup.plan, len(pictures_in(body.messages or ())))
-    _, adapter = service.model_named(body.model)
-    template = service.startup.template_for(adapter, bool(functions(body.tools)))
+    settings, tools = service.settings, _tools_shown(body, service)
+    template = service.startup.template_for(service.model_named(body.model)[1], bool(tools))
     if body.chat_template is not None:
-        if not service.settings.trust_request_chat_template:
+        if not settings.trust_request_chat_template:
             fix = "Leave it out, or start with --trust-request-chat-template."
             raise bad_field("chat_template", found="a template", expected="none", fix=fix)
         try:
             template = ChatTemplate(body.chat_template, template.variables)
         except FirstlightError as error:
             raise RequestError(error.problems[0], "chat_template") from None
+    effort = body.reasoning_effort or ""
     named = {
-        "tools": body.tools,
+        "tools": tools,
         "documents": body.documents,
-        "reasoning_effort": body.reasoning_effort,
+        "reasoning_effort": (settings.reasoning_effort_map or {}).get(effort, effort),
     }
     return template.render(
         body.messages or (),
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         variables=(body.chat_template_kwargs or {}) | {k: v for k, v in named.items() if v},
+        as_parts=settings.chat_template_content_format == "openai",
     )
 
 
@@ -60,39 +71,42 @@ class ChatReply(Reply):
             raise bad_field(
                 "top_logprobs", found="no logprobs", expected="both or neither", fix=fix
             )
-        self._tools = tools = tool_use(body, service.tool_parser)
-        limit, constraint = body.max_completion_tokens, body.constraint()
-        if constraint and tools.grammar:
-            found, expected = "a forced call, and a format too", "one of them"
-            raise bad_field("tool_choice", found=found, expected=expected)
-        if constraint:  # it leaves the model no way to call anything
-            self._tools = tools = tools._replace(make_parser=None)
+        source = startup.template_for(adapter, True).source or ""
+        dialect, reasoning = parser_names(service.settings, source)
+        self._tools = tools = tool_use(body, dialect, startup.tokenizer)
+        limit = body.max_completion_tokens
         params = body.sampling_params(
             {"max_tokens": None, **startup.generation.defaults},
             max_tokens=body.max_tokens if limit is None else limit,
             logprobs=body.top_logprobs if body.logprobs else None,
-            structured_outputs=tools.grammar or constraint,
+            structured_outputs=tools.grammar,
         )
         prompt = render(body, service)
-        self._thinking = is_thinking_after(prompt, service.reasoning_parser)
+        last_text = final_text(body.messages)
+        self._start = start = start_of(prompt, reasoning, last_text * body.continue_final_message)
+        rules = check_params(startup, params, adapter)
+        if tools.grammar:
+            begun = tools.begun(start.answer)
+            grammar = startup.grammars.compile(tools.grammar, tools.or_else, begun)
+            rules = replace(rules, grammar=grammar)
+            self._start = start._replace(answer=grammar.written)
         request = make_request(
             startup,
             prompt,
-            params,
+            rules,
             add_special_tokens=body.add_special_tokens,
             cache_salt=body.cache_salt,
             lora_request=adapter,
-            thinking=self._thinking,
-            markers=tools.markers + (THINK_OPEN, THINK_CLOSE) * (self._thinking is not False),
+            thinking=start.thinking,
+            markers=tools.markers + (THINK_OPEN, THINK_CLOSE) * (start.thinking is not False),
             keep_start=body.truncation_side == "right",
             pictures=pictures_in(body.messages),
             processor_kwargs=body.mm_processor_kwargs,
         )
         super().__init__(body, model, [request], service)
-        last = body.messages[-1]
-        self._role = "assistant" if body.add_generation_prompt else last["role"]
-        echoes = body.echo and last["role"] == self._role
-        self._echo = content_text(last.get("content")) if echoes else ""
+        last_role = body.messages[-1]["role"]
+        self._role = service.settings.response_role if body.add_generation_prompt else last_role
+        self._echo = last_text if body.echo and last_role == self._role else ""
         self._parsers: dict[int, MessageParser] = {}
         self._calls: Counter[int] = Counter()
 
@@ -107,7 +121,7 @@ class ChatReply(Reply):
     def choice(self, output: RequestOutput, piece: CompletionOutput, first: bool) -> Json:
         fields: Json = {}
         message: Json = {"content": piece.text}
-        if self._thinking is not False or self._tools.make_parser:
+        if self._start.thinking is not False or self._tools.make_parser:
             message = self._parse(piece)
             if piece.finish_reason == "stop" and self._calls[piece.index]:
                 fields["finish_reason"] = self._tools.finish_reason
@@ -116,15 +130,14 @@ class ChatReply(Reply):
             absent = not content and not self.body.stream and message.keys() - {"content"}
             message |= {"role": self._role, "content": None if absent else content}
         logprobs = piece.logprobs and {
-            "content": list(map(self._position, piece.token_ids, piece.logprobs))
+            "content": map(self._position, piece.token_ids, piece.logprobs)
         }
         return fields | {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
     def _parse(self, piece: CompletionOutput) -> Json:
         if piece.index not in self._parsers:
-            reasoning = None if self._thinking is False else ReasoningParser(self._thinking)
             calls = self._tools.make_parser() if self._tools.make_parser else None
-            self._parsers[piece.index] = MessageParser(reasoning, calls)
+            self._parsers[piece.index] = MessageParser(self._start, calls)
         parsed = self._parsers[piece.index].push(piece.text, last=piece.finished())
         message: Json = {"content": parsed.content} if parsed.content else {}
         if parsed.reasoning and self.body.include_reasoning:

@@ -1,11 +1,9 @@
-"""What the server and batch jobs share: served names, parsers, and the shape of an error."""
+"""What the server and batch jobs share: served names, and the shape of an error."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from firstlight.engine.parsers.dialects import dialect_for_template
-from firstlight.engine.parsers.reasoning import parser_for_template
 from firstlight.engine.startup import Startup
 from firstlight.errors import FirstlightError, Problem, RequestError, listing, show, size_text
 from firstlight.settings import LoRARequest
@@ -70,12 +68,6 @@ class Service:
             name: LoRARequest(name, number, path)
             for number, (name, path) in enumerate(settings.lora_modules, 1)
         }
-        template = startup.tool_template.source or ""
-        tools = settings.tool_call_parser or dialect_for_template(template)
-        reasoning = settings.reasoning_parser or parser_for_template(template)
-        self.tool_parser, self.reasoning_parser = (
-            None if p == "none" else p for p in (tools, reasoning)
-        )
 
     def model_named(self, name: str | None) -> tuple[str, LoRARequest | None]:
         """The name to answer under, and the adapter that it stands for."""
