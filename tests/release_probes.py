@@ -274,6 +274,8 @@ def fields_of(schema, path):
     fields = {path, *(f"{path} takes {word}" for word in schema.get("enum", ()))}
     if schema.get("default") is not None:
         fields.add(f"{path} = {schema['default']}")
+    elif {"type": "boolean"} in schema.get("anyOf", ()):  # a switch that nothing has turned on
+        fields.add(f"{path} = False")
     for name, inner in schema.get("properties", {}).items():
         fields |= fields_of(inner, f"{path} {name}")
     return fields.union(*(fields_of(inner, path) for inner in schema.get("anyOf", ())))
