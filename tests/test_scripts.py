@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from firstlight import LLM, EngineArgs, FirstlightError, SamplingParams
+from firstlight import LLM, EngineArgs, FirstlightError, SamplingParams, StructuredOutputsParams
 from firstlight.entrypoints.as_vllm import SHIM
 from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.entrypoints.script_flags import FlexibleArgumentParser
@@ -86,6 +86,8 @@ def test_what_is_set_on_the_tokenizer_reaches_chat_only_if_it_is_the_template(ti
     assert llm.chat(CHAT[:1], ONE, False)[0].prompt == text
     tokenizer.eos_token, tokenizer.chat_template = "a", "{{ messages[0].content }}{{ eos_token }}"
     assert llm.chat(CHAT[:1], ONE, False)[0].prompt == "Hi</s>"
+    [output] = llm.chat(CHAT[:1], ONE, False, chat_template_content_format="openai")
+    assert output.prompt == "[{'type': 'text', 'text': 'Hi'}]</s>"
     with pytest.raises(AttributeError, match="AutoTokenizer"):
         tokenizer.save_pretrained("x")
 
@@ -110,6 +112,14 @@ def test_the_other_keywords_of_generate(llm):
     for options in ({"priority": [1]}, {"tokenization_kwargs": {"padding": True}}):
         with pytest.raises(FirstlightError, match=f"Invalid {next(iter(options))}"):
             ids("a", **options)
+
+
+def test_a_grammar_goes_on_from_a_continued_message(llm):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="So [ab]"))
+    [output] = llm.chat(
+        CHAT, params, False, add_generation_prompt=False, continue_final_message=True
+    )
+    assert output.outputs[0].text in ("a", "b")
 
 
 def test_outputs_carry_their_times(llm):

@@ -21,7 +21,9 @@ from firstlight.entrypoints.prompts import Prompt, ReadPrompt, read_prompt
 from firstlight.errors import FirstlightError, RequestError, bad_field, listing, show
 from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.content import pictures_in
-from firstlight.settings import LoRARequest, SamplingParams
+from firstlight.inputs.history import final_text
+from firstlight.settings import OPTIONS, LoRARequest, SamplingParams
+from firstlight.settings.option import read_options
 
 L = TypeVar("L", bound="LLM")
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -104,6 +106,7 @@ class LLM:
         priority: Sequence[int] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -114,6 +117,9 @@ class LLM:
         given = None
         if source := chat_template or self._assigned_template():
             given = ChatTemplate(source, self._startup.chat_template.variables)
+        name = "chat_template_content_format"
+        content_format = read_options({name: chat_template_content_format}, OPTIONS, str).get(name)
+        as_parts = "openai" in (content_format, self.plan.settings.chat_template_content_format)
 
         def read(conversation: Any, adapter: LoRARequest | None) -> ReadPrompt:
             pictures = pictures_in(conversation)
@@ -123,8 +129,12 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables={"tools": tools or None, **(chat_template_kwargs or {})},
+                as_parts=as_parts,
             )
-            prompt = ReadPrompt(text, pictures, mm_processor_kwargs, add_special_tokens=False)
+            continued = final_text(conversation) if continue_final_message else ""
+            prompt = ReadPrompt(
+                text, pictures, mm_processor_kwargs, add_special_tokens=False, continued=continued
+            )
             return prompt.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
 
         several = isinstance(messages, list | tuple) and all(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from firstlight.engine.params import Rules
+from firstlight.engine.params import Rules, check_params
 from firstlight.engine.parsers.reasoning import thinks_first
 from firstlight.engine.request import Request, make_request
 from firstlight.engine.startup import Startup
 from firstlight.entrypoints.hf_tokenizer import HfTokenizer
 from firstlight.errors import bad_field, show
+from firstlight.inputs.chat import THINK_CLOSE
 from firstlight.inputs.content import Picture
 from firstlight.settings import LoRARequest, SamplingParams
 
@@ -26,6 +28,7 @@ class ReadPrompt(NamedTuple):
     processor_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = True
+    continued: str = ""  # the message that the output goes on from, and so its grammar does too
 
     def tokenized(self, tokenizer: HfTokenizer, options: Mapping[str, Any] | None) -> ReadPrompt:
         """`options` are vLLM's `tokenization_kwargs`. Without any, the engine tokenizes."""
@@ -46,10 +49,14 @@ class ReadPrompt(NamedTuple):
             raise bad_field(
                 "mm_processor_kwargs", found=show(self.processor_kwargs), expected="a dict"
             )
+        rules = params if isinstance(params, Rules) else check_params(startup, params, adapter)
+        if self.continued and (wanted := rules.params.structured_outputs):
+            answer = self.continued.rpartition(THINK_CLOSE)[2]
+            rules = replace(rules, grammar=startup.grammars.compile(wanted, written=answer))
         return make_request(
             startup,
             self.text,
-            params,
+            rules,
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt and str(self.cache_salt),
             lora_request=adapter,
