@@ -18,9 +18,7 @@ from firstlight import (
     plan,
 )
 from firstlight.checkpoint import read_headers
-from firstlight.engine.startup import prepare
 from firstlight.inputs.templates import find_templates
-from firstlight.settings import Settings
 from tests.support.checkpoints import (
     copy_checkpoint,
     edit_json,
@@ -142,7 +140,6 @@ def test_a_tensor_that_would_change_the_answer_is_not(scratch, refused, name):
     assert name in refused(scratch)["unexpected-tensor"]
 
 
-@pytest.mark.xfail(reason="requests and grammars do not check for it yet")
 def test_a_token_past_the_embedding_table(tmp_path):
     size = len(transformers.AutoTokenizer.from_pretrained(write_checkpoint(tmp_path)))
     tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -180,22 +177,21 @@ def test_an_adapter_given_as_the_model(tiny, adapter, refused):
 
 
 def test_an_adapter_has_its_own_template_and_ending(tiny, adapter):
-    request = LoRARequest("tuned", 1, adapter)
-    options = {"model": tiny, "enable_lora": True, "lora_modules": [f"tuned={adapter}"]}
+    requests = [None, LoRARequest("tuned", 1, adapter)]
+    options = {"enable_lora": True, "lora_modules": [f"tuned={adapter}"]}
+    only_bos = SamplingParams(max_tokens=3, allowed_token_ids=[0])
 
-    def prompts(**more):
-        startup = prepare(Settings.read(options | more))
-        return [startup.template_for(own, False).render(HELLO) for own in (None, request)]
+    def chats(**more):
+        outputs = LLM(tiny, **options, **more).chat([HELLO] * 2, only_bos, lora_request=requests)
+        return [(output.prompt, output.outputs[0].finish_reason) for output in outputs]
 
-    base = "<s>user: hi</s><s>assistant:"
-    assert prompts() == [base, base]
+    base = "<s>user: hi</s><s>assistant:", "length"
+    assert chats() == [base, base]
     own = {"chat_template": "{{ messages[0].content + eos_token }}", "eos_token": "<s>"}
     (adapter / "tokenizer_config.json").write_text(json.dumps(own))
-    assert prompts() == [base, "hi<s>"]
-    assert prompts(chat_template="{{ 'flag' }}") == ["flag", "flag"]
-    startup = prepare(Settings.read(options))
-    assert (startup.eos_ids_for(None), startup.eos_ids_for(request)) == ({1}, {0, 1})
-    assert "tuned is served with its own chat template" in notes_of(options.pop("model"), **options)
+    assert chats() == [base, ("hi<s>", "stop")]
+    assert chats(chat_template="{{ 'flag' }}") == [("flag", "length"), ("flag", "stop")]
+    assert "tuned is served with its own chat template" in notes_of(tiny, **options)
 
     (adapter / "chat_template.jinja").write_text("{% if %}")
     assert [problem.code for problem in plan(tiny, **options).problems] == ["bad-chat-template"]
