@@ -84,7 +84,8 @@ class Grammars:
         """If `written` is the beginning of a text that fits, the output is the rest of that text.
         Otherwise the output fits by itself."""
         options = tuple(self._compile(own) for own in (params, or_else) if own)
-        ids = self._indexed().tokenize_str(written := written.lstrip())
+        written = written.lstrip()
+        ids = self._indexed().tokenize_bytes(written.encode(errors="replace"))
         if ids and (begun := tuple(own for own in options if own.may_begin(ids))):
             return Grammar(begun, written, tuple(ids))
         return Grammar(options)
