@@ -113,6 +113,19 @@ def test_the_queues_limit_counts_the_outputs_that_a_request_brings(tiny, monkeyp
         assert status_of(first) == status_of(second) == 200
 
 
+def test_wide_requests_leave_the_last_places_to_others(tiny, monkeypatch):
+    slow = Stepped(tiny, monkeypatch, max_num_seqs=2, max_queued_requests=32)
+    with serving_here(slow.engine) as url, ThreadPoolExecutor(9) as pool:
+        slow.hold(0)
+        wide = [pool.submit(post, url, prompt=["a"] * 9, n=8, max_tokens=1) for _ in range(8)]
+        eventually(lambda: sum(reply.done() for reply in wide) == 5)
+        short = pool.submit(post, url, prompt="a")
+        eventually(lambda: url.server.background.unfinished == 3 * 72 + 1)
+        slow.go()
+        assert sorted(reply.result().status_code for reply in wide) == [200] * 3 + [429] * 5
+        assert short.result().is_success
+
+
 @pytest.mark.parametrize(("seconds_a_token", "longest"), [(1 / 280, 45), (1 / 50_000, 901)])
 def test_steps_are_as_short_as_the_machine_needs_for_a_stream_to_flow(
     tiny, monkeypatch, seconds_a_token, longest

@@ -85,10 +85,12 @@ def test_a_full_server_stays_within_its_plan_loading_included(smollm2, backend, 
         body = {"prompt": prompts, "echo": True, "logprobs": 0, "ignore_eos": True}
         httpx.post(f"{server.url}/v1/completions", json=body, timeout=600).raise_for_status()
         peak = 1024 * read_table(Path(f"/proc/{server.process.pid}/status"))["VmHWM"]
-    assert peak <= planned.total_bytes
+    # Requests take only what they need of their budget, and nothing here uses a grammar.
+    unused = planned.reserves["requests"] + planned.reserves["grammars"] - 32 * 2**20
+    assert peak <= planned.total_bytes - unused
     if backend == "cpu":
         reserve = sum(planned.reserves.values())
-        assert peak >= planned.total_bytes - reserve and reserve <= 256 * 2**20
+        assert peak >= planned.total_bytes - reserve and reserve - unused <= 256 * 2**20
 
 
 def test_the_cache_takes_no_ram_until_it_is_used(tiny):

@@ -33,7 +33,13 @@ def test_the_budget_is_what_is_free_or_the_share_that_was_given(tiny):
         ({"gpu_memory_utilization": 0.9}, 4096 * MIB),
     ]:
         memory = planned(**options).memory
-        assert budget - memory.block_bytes < memory.total_bytes <= budget == memory.budget_bytes
+        used = memory.total_bytes if options else 4 * memory.cache_bytes
+        assert (
+            budget - (1 if options else 4) * memory.block_bytes
+            < used
+            <= budget
+            == memory.budget_bytes
+        )
     assert "only 4.00 GiB is free" in " ".join(planned(gpu_memory_utilization=0.9).notes)
     sized = planned(gpu_memory_utilization=0.01, kv_cache_memory_bytes="96M")
     assert sized.memory.cache_bytes == 96 * MIB

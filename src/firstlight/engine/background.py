@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _WATCHES = 10  # within one stall timeout
 _STOP_SECONDS = 5
+_KEPT_SHARE = 8
 
 
 class BackgroundEngine:
@@ -135,12 +136,14 @@ class BackgroundEngine:
         # Those that the next step will start are not waiting for anything.
         starting = len(scheduler.running) if scheduler.is_blocked else settings.max_num_seqs
         waiting = self._booked - starting
-        if waiting + outputs > limit:
+        # On a busy server, the last places are for requests that need few.
+        kept = limit // _KEPT_SHARE
+        if waiting + outputs + min(outputs - 1, kept) * bool(self._booked) > limit:
             what, fix = "The server is too busy", "Try again shortly."
             found = f"{counted(max(0, waiting), 'output')} waiting"
             expected = f"room for {outputs:,} more in a queue of {limit:,}"
             raise FirstlightError(Problem("queue-full", what, found, expected, fix))
-        return max(0, -waiting) + (limit - max(0, waiting)) // 2
+        return max(0, -waiting) + max(0, limit - kept - max(0, waiting)) // 2
 
     def submit(self, requests: list[Request], allowance: Allowance = UNLIMITED) -> Job:
         """The caller must `release` the job, whether or not it finished.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from firstlight.settings.constraints import MATCHER_BYTES, MATCHER_TOKEN_BYTES, grammar_bytes
+
 _MIB = 2**20
 # A socket's objects, and the most that an unfinished header can take.
 _CONNECTION_BYTES = 24 * 2**10
@@ -30,3 +32,8 @@ def least_request_bytes(has_images: bool) -> int:
 def usual_request_bytes(has_images: bool, on_gpus: bool) -> int:
     """A GPU serves far more at once, and its host's memory is not otherwise used."""
     return (4096 if on_gpus else 1536 if has_images else 1024) * _MIB
+
+
+def grammar_reserve(vocab_size: int, sequences: int) -> int:
+    """With a matcher for each sequence, as after a few hundred tokens under hundreds of tools."""
+    return grammar_bytes(vocab_size) + sequences * (MATCHER_BYTES + 256 * MATCHER_TOKEN_BYTES)

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from firstlight.errors import Problem, size_text
 from firstlight.footprints import CudaFootprint, Footprint
 from firstlight.footprints.base import Holding, tower_bytes
-from firstlight.footprints.requests import least_request_bytes, usual_request_bytes
+from firstlight.footprints.requests import grammar_reserve, least_request_bytes, usual_request_bytes
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
 from firstlight.inputs.framing import Framing
 from firstlight.planner.placement import Device, Placement
 from firstlight.settings import Settings
+from firstlight.settings.constraints import grammar_bytes
 
 # vLLM's default, and then smaller steps, which free memory for the cache.
 _STEP_TOKENS = (2048, 1024, 512, 256, 128, 64, 32)
@@ -146,6 +147,7 @@ class Fitter:
         self.requests = settings.request_memory_bytes or (
             self.usual_requests if self.on_cards else least_request_bytes(bool(framing))
         )
+        self.grammars = 0
         self.first_device = placement.devices[placement.of_rank[0]]
         self.encoder = cache(self._encoder)
         self.notes: list[str] = []
@@ -195,7 +197,7 @@ class Fitter:
         return _Need(
             sum(ranks * self.weights[seat.holding] for seat, ranks in seats),
             sum(ranks * self._working(seat, step_tokens) for seat, ranks in seats)
-            + self.requests * self._serves(device),
+            + (self.requests + self.grammars) * self._serves(device),
             sum(ranks * self.block[seat.holding] for seat, ranks in seats) * blocks,
             device,
             self._budget(device),
@@ -266,18 +268,28 @@ class Fitter:
             blocks_to_run(length, self.graph.window, step_tokens),
             self.usable_blocks(length),
         )
-        if not (self.on_cards or settings.request_memory_bytes):
+        if not self.on_cards:
             need = self._need(self.first_device, step_tokens, min(asked or one, usable))
-            self.requests = min(
-                self.usual_requests, self.requests + (need.budget - need.total) // 2
-            )
-            self.costs = cache(self._costs)
+            self._widen_front_end((need.budget - need.total) // 2)
         blocks = min(self.blocks(step_tokens), usable)
         if self.on_cards or asked is not None or settings.gpu_memory_utilization is not None:
             return blocks
         needs = [need for need in self.costs(step_tokens) if need.cache]
         share = min(int(need.budget * _CPU_CACHE_SHARE) // need.cache for need in needs)
         return min(blocks, max(one, share))
+
+    def _widen_front_end(self, spare: int) -> None:
+        """Grammars, and more than the least for requests, never cost a start or its context."""
+        wanted = grammar_reserve(self.graph.vocab_size, self.settings.max_num_seqs)
+        self.grammars = min(wanted, spare // 2)
+        if self.grammars < grammar_bytes(self.graph.vocab_size):
+            self.notes.append(
+                f"Memory is short: structured output would take {size_text(wanted)}, and the plan "
+                f"has {size_text(self.grammars)} for it."
+            )
+        if not self.settings.request_memory_bytes:
+            self.requests = min(self.usual_requests, self.requests + spare - self.grammars)
+        self.costs = cache(self._costs)
 
     def _ranks(self, length: int, step_tokens: int, blocks: int) -> tuple[Memory, ...]:
         spare = {}
@@ -287,7 +299,9 @@ class Fitter:
 
         def memory(rank: int, seat: Seat, device: int) -> Memory:
             own = seat.holding
-            requests = {"requests": self.requests} if rank == 0 and not self.on_cards else {}
+            sizes = {"requests": self.requests, "grammars": self.grammars}
+            is_host = rank == 0 and not self.on_cards
+            requests = {name: size for name, size in sizes.items() if size and is_host}
             total = self.weights[own] + blocks * self.block[own] + self._working(seat, step_tokens)
             total += sum(requests.values())
             return Memory(

@@ -1,0 +1,1 @@
+"""`make soak`: ordinary and hostile clients together, against one server on loopback."""
