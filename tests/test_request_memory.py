@@ -78,6 +78,7 @@ def test_stalled_uploads_share_a_budget_and_leave_room_for_others(server):
     with growth_within(server.process, BUDGET // 3):
         links = [begin(server.url, TEXT, b" " * 30 * MIB, 32 * MIB) for _ in range(12)]
         assert server.post(TEXT, prompt="a" * 500).status_code == 200
+    links[-1].sendall(b" " * 2 * MIB)
     assert status_of(links.pop()) == 429
     for link in links:
         link.close()

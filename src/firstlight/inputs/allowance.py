@@ -41,13 +41,11 @@ class _Gate:
         self.size = self.free = size
         self._line = deque[threading.Condition]()
 
-    def take(self, size: int, turn: threading.Condition, check: Callable[[], None]) -> None:
+    def take(self, size: int, turn: threading.Condition, wait: Callable[[], None]) -> None:
         self._line.append(turn)
         try:
-            check()
             while self._line[0] is not turn or size > self.free:
-                turn.wait()
-                check()
+                wait()
             self.free -= size
         finally:
             self._line.remove(turn)
@@ -80,6 +78,8 @@ class Allowance:
     """This one has no limit, and is never abandoned."""
 
     workspace = math.inf  # the most that `working` can give
+    # Called as the request's thread begins to wait, for memory or for the network.
+    on_wait: Callable[[], None] = staticmethod(lambda: None)
 
     def keep(self, size: int, what: str, *, is_output: bool = False) -> None:
         """Raises RequestError unless the request may hold so much more."""
@@ -136,7 +136,8 @@ class Share(Allowance):
         if size > gate.size:
             raise _too_large("its images, once scaled", size, gate.size)
         with self._turn:
-            gate.take(size, self._turn, self._check)
+            self._check()
+            gate.take(size, self._turn, self._wait)
             self._images += size
 
     @contextlib.contextmanager
@@ -146,7 +147,8 @@ class Share(Allowance):
         if size > gate.size:
             raise _too_large(what, size, gate.size)
         with self._turn:
-            gate.take(size, self._turn, self._check)
+            self._check()
+            gate.take(size, self._turn, self._wait)
         try:
             yield
         finally:
@@ -173,6 +175,11 @@ class Share(Allowance):
             self._turn.notify()
             if self._stop:
                 self._stop()
+
+    def _wait(self) -> None:
+        self.on_wait()
+        self._turn.wait()
+        self._check()
 
     def _check(self) -> None:
         if self._is_closed:

@@ -107,6 +107,7 @@ class Media:
             return _read_all(file.read)
 
     def _fetch(self, url: str) -> bytes:
+        allowance.current().on_wait()
         deadline = time.monotonic() + FETCH_SECONDS
         for _ in range(1 + _MOST_REDIRECTS):
             parts = urlsplit(url)

@@ -25,7 +25,7 @@ from firstlight.errors import counted
 logger = logging.getLogger("firstlight")
 
 # How long the event loop or the engine waits for a thread that holds the GIL. Python's is 5 ms.
-_SWITCH_SECONDS = 0.001
+_SWITCH_SECONDS = 0.0002
 # For clients to take the error that ends their request.
 _FAREWELL_SECONDS = 2
 # M_TRIM_THRESHOLD; M_MMAP_THRESHOLD, just above asyncio's buffer for a read; and M_ARENA_MAX.

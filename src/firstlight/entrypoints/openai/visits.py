@@ -6,6 +6,7 @@ import asyncio
 import logging
 import re
 import secrets
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from firstlight.entrypoints.openai.service import MAX_BODY_BYTES, explain, too_large
-from firstlight.errors import FirstlightError, Problem, show
+from firstlight.errors import FirstlightError, Problem, RequestError, show
 from firstlight.inputs import allowance
 
 logger = logging.getLogger("firstlight")
@@ -42,7 +43,10 @@ def json_response(value: Any, status: int = 200) -> Response:
 class Visit:
     """A route finds it in its scope, as "visit"."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, timeout: float) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, timeout: float, uploads: asyncio.Lock
+    ) -> None:
+        self._uploads = uploads
         self._scope, self._receive, self._send, self._timeout = scope, receive, send, timeout
         self._headers, self._task = dict(scope["headers"]), asyncio.current_task()
         self._given_id = self._headers.get(b"x-request-id", b"").decode("latin-1")
@@ -79,12 +83,26 @@ class Visit:
         declared = self._headers.get(b"content-length", b"")
         if declared.isdigit() and (len(declared) > 18 or int(declared) > MAX_BODY_BYTES):
             raise too_large()
-        loop, own, data = asyncio.get_running_loop(), allowance.current(), bytearray()
+        own, data, refusal = allowance.current(), bytearray(), None
         own.keep(_VISIT_BYTES, "its connection")
-        deadline = loop.time() + self._timeout
-        message: Message = {"more_body": True}
-        while message.get("more_body"):
-            timer = loop.call_at(deadline, self._time_out, data)
+        async for part in self._parts():
+            if refusal:  # most clients hear nothing until they have sent it all
+                continue
+            try:
+                own.keep(len(part), "its body")
+                data += part
+            except FirstlightError as error:
+                own.give_back(len(data))
+                data, refusal = bytearray(), error.problems[0]
+        if refusal:
+            raise RequestError(refusal)
+        return data
+
+    async def _parts(self) -> AsyncIterator[bytes]:
+        loop, size = asyncio.get_running_loop(), 0
+        seconds = self._timeout  # that it has left
+        while True:
+            began, timer = loop.time(), loop.call_later(seconds, self._time_out, size)
             try:
                 message = await self._receive()
             finally:
@@ -92,14 +110,15 @@ class Visit:
             if message["type"] == "http.disconnect":
                 self.is_interrupted = True
                 raise asyncio.CancelledError
-            part = message.get("body", b"")
-            if len(data) + len(part) > MAX_BODY_BYTES:
+            if (size := size + len(part := message.get("body", b""))) > MAX_BODY_BYTES:
                 raise too_large()
-            own.keep(len(part), "its body")
-            data += part
-            earned = deadline + len(part) / _LEAST_BYTES_A_SECOND
-            deadline = min(earned, loop.time() + self._timeout)
-        return data
+            yield part
+            if not message.get("more_body"):
+                return
+            earned = len(part) / _LEAST_BYTES_A_SECOND - (loop.time() - began)
+            seconds = min(seconds + earned, self._timeout)
+            async with self._uploads:  # so that a turn of the event loop reads only one of them
+                await asyncio.sleep(0)
 
     def end_with_client(self) -> None:
         """Once the body has been read: from now on, a disconnect cancels the route."""
@@ -134,8 +153,8 @@ class Visit:
         request = f"{scope['method'][:16]} {show(scope['path'])}"
         logger.log(level, "%d for %s from %s, id %s: %s", status, request, client, self.id, reason)
 
-    def _time_out(self, data: bytearray) -> None:
-        found, expected = f"{len(data):,} bytes", f"the rest, with no stall of {self._timeout:g} s"
+    def _time_out(self, size: int) -> None:
+        found, expected = f"{size:,} bytes", f"the rest, with no stall of {self._timeout:g} s"
         what, fix = "The request's body stopped coming", "Send it again."
         self.interrupt(Problem("read-timeout", what, found, expected, fix))
 
@@ -146,7 +165,7 @@ class Visits:
     def __init__(self, memory: allowance.RequestMemory, read_timeout: float) -> None:
         self.memory, self._read_timeout = memory, read_timeout
         self._open: set[Visit] = set()
-        self.failed = 0
+        self._uploads, self.failed = asyncio.Lock(), 0
 
     def __len__(self) -> int:
         return len(self._open)
@@ -157,7 +176,7 @@ class Visits:
 
     async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> int:
         """Gives the status. Whatever goes wrong, the client is told in OpenAI's shape."""
-        visit = scope["visit"] = Visit(scope, receive, send, self._read_timeout)
+        visit = scope["visit"] = Visit(scope, receive, send, self._read_timeout, self._uploads)
         share, failure = allowance.Share(self.memory), None
         self._open.add(visit)
         try:
