@@ -42,7 +42,7 @@ def _ours(model: str, options: dict[str, str]) -> Logits:
         for start in range(0, len(passage), LOGIT_ROWS):
             tokens = passage[start : start + LOGIT_ROWS]
             draws = [Draw(offset) for offset in range(len(tokens))]
-            backend.step([Chunk(tokens, start, list(range(blocks_for(_TOKENS))), draws)])
+            backend.step([Chunk(tokens, start, [list(range(blocks_for(_TOKENS)))], draws)])
             rows.append(buffer[: len(tokens), : startup.plan.graph.vocab_size].copy())
     return np.concatenate(rows)
 

@@ -32,9 +32,17 @@ Tensor = torch.Tensor
 _BLOCKS = 16
 # Prompts that begin and end within blocks, beside decoding; and then decoding alone.
 _STEPS = (
-    [Chunk([0] * 150, 0, [9, 2, 7, 0, 4, 12]), Chunk([0], 0, [5]), Chunk([0] * 30, 0, [3, 8])],
-    [Chunk([0] * 21, 150, [9, 2, 7, 0, 4, 12]), Chunk([0], 1, [5]), Chunk([0] * 3, 30, [3, 8])],
-    [Chunk([0], 171, [9, 2, 7, 0, 4, 12]), Chunk([0], 2, [5]), Chunk([0], 33, [3, 8])],
+    [
+        Chunk([0] * 150, 0, [[9, 2, 7, 0, 4, 12]]),
+        Chunk([0], 0, [[5]]),
+        Chunk([0] * 30, 0, [[3, 8]]),
+    ],
+    [
+        Chunk([0] * 21, 150, [[9, 2, 7, 0, 4, 12]]),
+        Chunk([0], 1, [[5]]),
+        Chunk([0] * 3, 30, [[3, 8]]),
+    ],
+    [Chunk([0], 171, [[9, 2, 7, 0, 4, 12]]), Chunk([0], 2, [[5]]), Chunk([0], 33, [[3, 8]])],
 )
 
 

@@ -49,8 +49,8 @@ def test_random_shapes(tmp_path, isa, seed):
         attention_bias=True,
     )
     chunks = [
-        Chunk(random_tokens(pick([1, 2, 3, 4, 5, 97])), 0, [5, 2, 7, 0]),
-        Chunk(random_tokens(pick([1, 33]), seed=1), 0, [1, 3]),
+        Chunk(random_tokens(pick([1, 2, 3, 4, 5, 97])), 0, [[5, 2, 7, 0]]),
+        Chunk(random_tokens(pick([1, 33]), seed=1), 0, [[1, 3]]),
     ]
     expected = scores(Worker(plan_for(tmp_path, backend="reference")), chunks)
     error = {
@@ -78,7 +78,7 @@ def test_embeddings_and_three_axis_positions(tiny, isa):
         )
 
     rng = np.random.default_rng(0)
-    plain = Chunk(random_tokens(20), 0, [0])
+    plain = Chunk(random_tokens(20), 0, [[0]])
     moved = dataclasses.replace(plain, positions=rng.integers(0, 50, (3, 20)).tolist())
     pictured = dataclasses.replace(
         plain, embeddings=[(4, rng.standard_normal((9, 96), np.float32))]
@@ -92,25 +92,25 @@ def test_embeddings_and_three_axis_positions(tiny, isa):
 def test_rolled_back_tokens_and_stale_nan_leave_no_trace(tiny, isa):
     plan = plan_for(tiny, cpu_isa=isa, dtype="bfloat16")
     tokens = random_tokens(42)
-    expected = scores(Worker(plan), [Chunk(tokens, 0, [0, 1])])
+    expected = scores(Worker(plan), [Chunk(tokens, 0, [[0, 1]])])
 
     worker = Worker(plan)
     worker.backend.arenas["cache"].bytes[:] = 0xFF
-    scores(worker, [Chunk(tokens[:29] + random_tokens(9, seed=1), 0, [0, 1])])
-    again = [scores(worker, [Chunk(tokens[i : i + 1], i, [0, 1])])[0] for i in range(29, 42)]
+    scores(worker, [Chunk(tokens[:29] + random_tokens(9, seed=1), 0, [[0, 1]])])
+    again = [scores(worker, [Chunk(tokens[i : i + 1], i, [[0, 1]])])[0] for i in range(29, 42)]
     assert np.array_equal(again, expected[29:])
 
 
 @pytest.mark.parametrize(
     "chunk",
     [
-        Chunk([10**6], 0, [0]),
-        Chunk([1], 32, [0]),
-        Chunk([1], 0, [10**6]),
-        Chunk([1] * 65, 0, [0, 1, 2]),
-        Chunk([1], 0, [0], [Draw(1)]),
-        Chunk([1], 0, [0], [Draw(0, banned=[-1])]),
-        Chunk([1], 0, [0], embeddings=[(1, np.zeros((1, 96), np.float32))]),
+        Chunk([10**6], 0, [[0]]),
+        Chunk([1], 32, [[0]]),
+        Chunk([1], 0, [[10**6]]),
+        Chunk([1] * 65, 0, [[0, 1, 2]]),
+        Chunk([1], 0, [[0]], [Draw(1)]),
+        Chunk([1], 0, [[0]], [Draw(0, banned=[-1])]),
+        Chunk([1], 0, [[0]], embeddings=[(1, np.zeros((1, 96), np.float32))]),
     ],
 )
 def test_a_step_outside_the_plan_is_refused_not_run(tiny, chunk):

@@ -174,7 +174,9 @@ def test_padded_steps_give_what_eager_ones_do(variant):
 
 def test_embeddings_and_positions(tiny):
     rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
-    chunk = Chunk([5] * 6, 0, [0], [Draw(5, top_logprobs=3)], [[0, 1, 1, 1, 9, 3]] * 3, [(1, rows)])
+    chunk = Chunk(
+        [5] * 6, 0, [[0]], [Draw(5, top_logprobs=3)], [[0, 1, 1, 1, 9, 3]] * 3, [(1, rows)]
+    )
     [ours], [theirs] = (
         LLM(tiny, **options).llm_engine.core.runner.step([chunk]) for options in (CUDA, {})
     )

@@ -55,7 +55,7 @@ def test_kernels_draw_what_the_definition_draws(tmp_path, isa):
     rng = random.Random(0)
     for _ in range(400):
         draw = random_draw(rng, vocab)
-        [ours] = worker.step([Chunk([rng.randrange(vocab)], 0, [0], [draw])])
+        [ours] = worker.step([Chunk([rng.randrange(vocab)], 0, [[0]], [draw])])
         logits = torch.from_numpy(worker.backend.buffers["logits"].view("f4")[:vocab])
         expected = sample(logits, draw)
         assert (ours.token, ours.rank, ours.top_ids) == (

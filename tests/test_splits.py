@@ -160,7 +160,9 @@ def test_a_pipeline_under_pressure_gives_the_unsplit_answers(variant):
 
 def test_embeddings_reach_the_ranks(tiny):
     rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
-    chunk = Chunk([5] * 6, 0, [0], [Draw(5, top_logprobs=4)], [[0, 1, 1, 1, 2, 3]] * 3, [(1, rows)])
+    chunk = Chunk(
+        [5] * 6, 0, [[0]], [Draw(5, top_logprobs=4)], [[0, 1, 1, 1, 2, 3]] * 3, [(1, rows)]
+    )
     llms = [LLM(tiny, **EXACT, **how) for how in ({}, split(2, 2))]
     [whole], [cut] = (llm.llm_engine.core.runner.start([chunk])() for llm in llms)
     assert cut.top_ids == whole.top_ids and cut.logprob == pytest.approx(

@@ -22,7 +22,7 @@ class Patches:
         squares = np.indices(self._grid).reshape(2, height // merge, merge, width // merge, merge)
         self._places = squares.swapaxes(2, 3).reshape(2, -1)  # each patch's row and column
         positions = [[0] * self.count, *self._places.tolist()]
-        self.chunk = Chunk(positions[0], 0, list(range(blocks_for(self.count))), (), positions)
+        self.chunk = Chunk(positions[0], 0, [list(range(blocks_for(self.count)))], (), positions)
 
     def inputs(self) -> Iterator[tuple[Buffer, int, Floats]]:
         """Each buffer's rows from some first one, in pieces that take little memory."""

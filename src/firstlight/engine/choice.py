@@ -97,7 +97,7 @@ class Choice:
         return len(self.sequence.tokens) - self.prompt_length
 
     def chunk(self, start: int, end: int, adapter: int | None) -> Chunk:
-        tokens, blocks = self.sequence.tokens, self.sequence.blocks
+        tokens, blocks = self.sequence.tokens, [self.sequence.blocks]
         if end > len(tokens):
             return Chunk(
                 [0],

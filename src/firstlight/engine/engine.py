@@ -225,7 +225,7 @@ class Engine:
         )
         token = min(tokens[-1] if tokens else 0, self.startup.plan.graph.vocab_size - 1)
         try:
-            [drawn] = self.runner.start([Chunk([token], 0, [block], [Draw(0)])])()
+            [drawn] = self.runner.start([Chunk([token], 0, [[block]], [Draw(0)])])()
         finally:
             pool.release(block)
         self.ledger.record_trial(drawn.token != NO_TOKEN)

@@ -52,7 +52,7 @@ class Speculator:
         while right + 1 < len(answers) and answers[right][1].token == chunk.token_ids[right + 1]:
             right += 1
         answers = answers[: right + 1]
-        if chunk.blocks is choice.sequence.blocks:  # and not preempted and restarted since
+        if chunk.tables[0] is choice.sequence.blocks:  # and not preempted and restarted since
             choice.sequence.computed = chunk.start + len(answers)
         self._stats.drafts += 1
         self._stats.draft_tokens += len(chunk.token_ids) - 1

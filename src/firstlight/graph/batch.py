@@ -1,7 +1,7 @@
 """What goes into one step, and what comes out.
 
-A step is a list of chunks. It carries all that a backend needs, so the cache is the only state that
-a backend keeps, and tokens are rolled back just by starting the next chunk earlier.
+A step is a list of chunks. It carries all that a backend needs, so the cache is all that a
+backend keeps, and tokens are rolled back by starting the next chunk earlier, from a saved state.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 NO_TOKEN = -1
+MOST_SAVES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,20 +63,31 @@ class Draw:
 class Chunk:
     """Consecutive tokens of one sequence, the first of which has index `start` in it.
 
-    `blocks[i]` caches its i-th block of tokens. `positions` are three lists, one for each rope
-    axis. Each of `embeddings` replaces the table's rows from an offset onwards, and any further
-    columns are for `Inject`. `adapter` is the slot of its LoRA adapter.
+    `tables[g][i]` caches its i-th block of tokens for cache group g. A table's list only grows,
+    and entries behind a window are stale. `positions` are three lists, one for each rope axis. Each
+    of `embeddings` replaces the table's rows from an offset onwards, and any further columns are
+    for `Inject`. `adapter` is the slot of its LoRA adapter.
+
+    Recurrent layers begin from the slot `state`, or from zeros. Each of `saves` is a count and a
+    slot, which gets the state after that many of the chunk's tokens. There are up to `MOST_SAVES`,
+    in order of count. One may be `state` itself, but none is a slot of another chunk in the step.
     """
 
     token_ids: Sequence[int]
     start: int
-    blocks: Sequence[int]
+    tables: Sequence[Sequence[int]]
     draws: Sequence[Draw] = ()
     positions: Sequence[Sequence[int]] | None = None
     embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
     adapter: int | None = None
     # Its one token is not known yet: it is the answer to this draw of the last step.
     follows: int | None = None
+    state: int | None = None
+    saves: Sequence[Sequence[int]] = ()
+
+    @property
+    def blocks(self) -> Sequence[int]:
+        return self.tables[0]
 
     @property
     def end(self) -> int:

@@ -1,10 +1,18 @@
-"""What a layer remembers of earlier tokens."""
+"""What a layer remembers of earlier tokens: keys and values in blocks, or a recurrent state.
+
+Layers that keep blocks are in cache groups, each with a block table of its own. All groups take
+their blocks from one pool, so a block holds 32 tokens of whichever group has it, layer after layer.
+A state slot holds one sequence's state for every recurrent layer.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 BLOCK_TOKENS = 32
+_STATE_ALIGN = 256
 
 
 def blocks_for(tokens: int) -> int:
@@ -22,6 +30,7 @@ class KVCache:
     head_dim: int
     window: int | None = None
     causal: bool = True
+    group: int = 0  # which of a chunk's block tables is its own
 
     def block_elements(self, value_align: int = 1) -> int:
         value_dim = -(-self.head_dim // value_align) * value_align
@@ -36,6 +45,7 @@ class LatentCache:
     rope_dim: int
     window: None = None
     causal: bool = True
+    group: int = 0
 
     @property
     def head_dim(self) -> int:
@@ -45,4 +55,36 @@ class LatentCache:
         return BLOCK_TOKENS * -(-self.head_dim // value_align) * value_align
 
 
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """A matrix for each value head, and the latest inputs of a convolution. All are float32."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def size(self) -> int:
+        """In bytes, on any backend. How they are laid out is the backend's affair."""
+        elements = self.value_heads * self.key_dim * self.value_dim
+        elements += (self.taps - 1) * self.channels
+        return -(-4 * elements // _STATE_ALIGN) * _STATE_ALIGN
+
+
 Cache = KVCache | LatentCache
+
+
+def block_offsets(caches: Iterable[Cache], size: Callable[[Cache], int]) -> dict[Cache, int]:
+    """Where in a block each layer's bytes begin. Each group's layers start again from 0."""
+    ends, offsets = Counter[int](), {}
+    for cache in caches:
+        offsets[cache] = ends[cache.group]
+        ends[cache.group] += size(cache)
+    return offsets

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from firstlight.graph.cache import Cache, KVCache, LatentCache
+from firstlight.graph.cache import Cache, KVCache, LatentCache, RecurrentState
 from firstlight.graph.weights import Declared, ExpertWeights, Weight
 
 
@@ -49,18 +49,26 @@ class Angles:
 
 @dataclass(frozen=True)
 class Norm:
-    """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first."""
+    """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first.
+
+    It multiplies by `offset` plus the weight. With `add`, the result is added to `out`.
+    """
 
     x: Buffer
     weight: Weight
     eps: float
     out: Buffer
     bias: Weight | None = None
+    offset: float = 0.0
+    add: bool = False
 
 
 @dataclass(frozen=True)
 class Linear:
-    """With a gated weight, the result is silu(gate) * up. With `add`, it is added to `out`."""
+    """The result is activation((x @ weight + bias) * scale), and with `add` is added to `out`.
+
+    With a gated weight it is activation(gate) * up, and there no activation means SiLU.
+    """
 
     x: Buffer
     weight: Weight
@@ -100,17 +108,48 @@ class Inject:
 class Attention:
     """Norms each query and key head if asked, rotates them, caches, and attends.
 
-    `qkv` holds the query heads, the key heads and the value heads, and is overwritten.
+    `qkv` holds the query heads, the key heads and the value heads, and is overwritten. Rope turns
+    the first `angles.width` dimensions of a head, by halves. The norms multiply by `norm_offset`
+    plus their weights. If it is `gated`, each query head is followed by as many gates, and the
+    head's output is multiplied by their sigmoids.
     """
 
     qkv: Buffer
-    angles: Buffer
+    angles: Buffer | None
     heads: int
     cache: KVCache
     scale: float
     query_norm: Weight | None
     key_norm: Weight | None
     eps: float
+    out: Buffer
+    norm_offset: float = 0.0
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A gated delta net: linear attention whose memory is a matrix S for each value head.
+
+    `qkvz` holds the queries, keys, values and output gates, and `ba` a b and an a for each value
+    head. Both are overwritten. Each has all heads' parts one after another; or if `interleaved`,
+    key head by key head. Value head j uses key head j // (value_heads / key_heads).
+
+    Queries, keys and values pass the causal `filter`, whose channels are in that order either way,
+    and SiLU. Queries and keys get unit length, and queries are divided by the root of `key_dim`.
+    Then S *= exp(-exp(decay_log) * softplus(a + step_bias)), and S += sigmoid(b) k (v - S'k)'.
+    The output is S'q, normed by head with the plain weight `norm`, times SiLU(z).
+    """
+
+    qkvz: Buffer
+    ba: Buffer
+    state: RecurrentState
+    filter: Weight
+    decay_log: Weight
+    step_bias: Weight
+    norm: Weight
+    eps: float
+    interleaved: bool
     out: Buffer
 
 
@@ -214,6 +253,7 @@ Op = (
     | Inject
     | Attention
     | LatentAttention
+    | DeltaNet
     | Route
     | Experts
     | Sum
@@ -280,6 +320,10 @@ class Graph:
     @cached_property
     def caches(self) -> tuple[Cache, ...]:
         return caches_in(self.ops)
+
+    @cached_property
+    def states(self) -> tuple[RecurrentState, ...]:
+        return _each(self.ops, RecurrentState)
 
     @cached_property
     def window(self) -> int | None:

@@ -16,6 +16,7 @@ class Use(Enum):
     TABLE = auto()  # rows are looked up in it, and it may also be the head
     ROUTER = auto()  # a rounding could change which expert is chosen
     TOWER = auto()  # part of a vision tower
+    FILTER = auto()  # a depthwise convolution's taps: in float32, as stored, [channel, tap]
     POSITIONS = auto()  # a tower's table, whose rows are blended
 
 

@@ -51,10 +51,12 @@ class Memory:
     encoder: dict[str, int]  # the working buffers of a vision tower
     view_tokens: int  # the most that it makes at once
     kept_tokens: int  # of its features, which the engine keeps for reuse
+    states: int = 0  # slots, which lie after the blocks in the cache
+    state_bytes: int = 0  # of each
 
     @property
     def cache_bytes(self) -> int:
-        return self.blocks * self.block_bytes
+        return self.blocks * self.block_bytes + self.states * self.state_bytes
 
     @property
     def activation_bytes(self) -> int:
