@@ -42,7 +42,7 @@ class Recipe:
         # Codes are copied as they are, unless the weights must change.
         self._keeps_codes = contents.format.quantized and not (merge or wanted)
         layers = [w for w in graph.weights if w.is_matrix and w.use is Use.LAYER and not w.absorbed]
-        shapes = [part.shape for weight in layers for part in weight.parts]
+        shapes = [part.whole_shape for weight in layers for part in weight.parts]
         self.scheme = Scheme.named(wanted, shapes, self._dtype) if wanted else None
         self._quantized = {w for w in layers if self.scheme and self.scheme.takes(w.shape)}
         self._banks = {tensor.name for tensor in stored.values() if len(tensor.shape) == 3}

@@ -134,7 +134,8 @@ def _raise_mismatches(graph: Graph, matcher: Matcher, extra: list[str]) -> None:
     for code, pairs in mismatches.items():
         if pairs:
             unlisted = 0 if lost else matcher.unlisted[code]
-            found, expected = (listing(side, 3, unlisted) for side in zip(*pairs, strict=True))
+            sides = zip(*dict.fromkeys(pairs), strict=True)  # each slice of a tensor reports it
+            found, expected = (listing(side, 3, unlisted) for side in sides)
             headless = code == "missing-tensor" and found == "no lm_head.weight"
             fix = _NO_HEAD if headless else _SAME_SAVE
             problems.add(code, _WHAT[code], found=found, expected=expected, fix=fix)

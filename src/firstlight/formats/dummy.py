@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -40,7 +41,9 @@ def dummy_rows(weight: Weight, kind: Kind, seed: int) -> Iterator[tuple[int, int
 
     for index, part in enumerate(weight.parts):
         if not weight.is_matrix:
-            yield index, 0, DenseRows(np.full(part.shape, part.leaf == "weight", "f4"), "float32")
+            taps = weight.shape[1:]  # a filter takes their mean
+            value = (part.leaf == "weight") / math.prod(taps)
+            yield index, 0, DenseRows(np.full((part.shape[0], *taps), value, "f4"), "float32")
             continue
         depth = weight.shape[1]
         window = part.shape[0] if weight.absorbed else max(1, _WINDOW // depth)

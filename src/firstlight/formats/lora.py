@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -113,17 +113,20 @@ def scale_of(config: Config, rank: int, *names: str) -> float:
     return alpha / (math.sqrt(rank) if config.switch("use_rslora") else rank)
 
 
-def _places(graph: ops.Graph) -> Iterator[tuple[str, tuple[Weight, int]]]:
-    for op in graph.ops:
-        if isinstance(op, ops.Linear):
-            for index, part in enumerate(op.weight.parts):
-                yield from ((module, (op.weight, index)) for module in part.modules)
+def _places(graph: ops.Graph) -> dict[str, list[tuple[Weight, int]]]:
+    """Each module's parts. It has several where its tensor is declared in slices."""
+    places: dict[str, list[tuple[Weight, int]]] = {}
+    for weight in (op.weight for op in graph.ops if isinstance(op, ops.Linear)):
+        for index, part in enumerate(weight.parts):
+            for module in part.modules:
+                places.setdefault(module, []).append((weight, index))
+    return places
 
 
 def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
     identity, config = adapter_identity(folder), read_json(folder / CONFIG_FILE)
     check_config(config)
-    places = dict(_places(graph))
+    places = _places(graph)
     pairs: dict[str, dict[str, StoredTensor]] = {}
     unplaced = []
     for tensor in read_file_header(folder / WEIGHTS_FILE):
@@ -135,14 +138,15 @@ def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
     deltas: dict[str, list[Delta]] = {}
     wrong = []
     for module, pair in pairs.items():
-        weight, part = places[module]
-        outputs, inputs = weight.parts[part].shape
+        weight, part = places[module][0]
+        outputs, inputs = weight.parts[part].whole_shape
         shapes = [list(pair[side].shape) if side in pair else None for side in "AB"]
         rank = shapes[0][0] if shapes[0] else 0
         floats = all(tensor.dtype in FLOAT_TYPES for tensor in pair.values())
         if rank and floats and shapes == [[rank, inputs], [outputs, rank]]:
-            delta = Delta(part, pair["A"], pair["B"], scale_of(config, rank, module))
-            deltas.setdefault(weight.parts[0].modules[0], []).append(delta)
+            for weight, part in places[module]:
+                delta = Delta(part, pair["A"], pair["B"], scale_of(config, rank, module))
+                deltas.setdefault(weight.parts[0].modules[0], []).append(delta)
         else:
             found = f"{module} with A {shapes[0]} and B {shapes[1]}"
             wrong.append((found, f"floats in A [r, {inputs}] and B [{outputs}, r]"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from firstlight.backends.cpu.arena import Arena
 from firstlight.footprints.cpu import CpuFootprint
 from firstlight.formats.rows import DenseRows, Float8Rows, IntRows, Rows
 from firstlight.graph.kinds import FLOAT8, Dense, Float8, GroupedInt, Kind
-from firstlight.graph.weights import Weight
+from firstlight.graph.weights import Use, Weight
 
 
 class CpuWeights:
@@ -20,13 +21,17 @@ class CpuWeights:
         self._device, self._footprint, self._arena = device, footprint, arena
         # One matrix each, except that an absorbed weight has two for each head.
         self.matrices: dict[Weight, list[_native.Matrix]] = {}
+        # In float32. A filter is among them, as [channel, tap].
         self.vectors: dict[Weight | None, NDArray[Any]] = {}
         self._orders: dict[Weight, NDArray[Any]] = {}
 
     def allocate(self, weight: Weight, kind: Kind) -> None:
         footprint, take = self._footprint, self._arena.take
         if not weight.is_matrix:
-            self.vectors[weight] = take(footprint.weight_bytes(weight, kind)).view(np.float32)
+            values = take(footprint.weight_bytes(weight, kind)).view(np.float32)
+            if weight.use is Use.FILTER:
+                values = values[: math.prod(weight.shape)].reshape(weight.shape)
+            self.vectors[weight] = values
             return
         options: dict[str, Any]
         match kind:
