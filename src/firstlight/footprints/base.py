@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
-from firstlight.graph.cache import Cache, blocks_for
+from firstlight.graph.cache import Cache, RecurrentState, blocks_for
 from firstlight.graph.kinds import Kind
 from firstlight.graph.ops import Buffer
 from firstlight.graph.weights import Weight
@@ -38,6 +38,7 @@ class Holding:
     ungated_width: int  # the most that a token has of gates and what they gate
     vocab_size: int  # 0 on a rank that makes no logits
     tower: Holding | None = None  # whose weights are also among the above
+    states: Sequence[tuple[RecurrentState, int]] = ()  # counted as the caches are
 
 
 def process_reserves(reading_bytes: int) -> dict[str, int]:

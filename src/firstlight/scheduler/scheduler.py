@@ -64,6 +64,10 @@ class Scheduler:
         self._sizes, self._shares = Counter[Hashable](), Counter[Hashable]()
         self._wide: dict[Hashable, None] = {}
 
+    @property
+    def usage(self) -> float:
+        return self.pool.usage
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         self._resize(sequence.client, 1)
