@@ -46,7 +46,7 @@ gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
 
 docs: .venv/package.stamp
-	$(BIN)/python -m firstlight.entrypoints.flag_table > docs/flags.md
+	$(BIN)/python -m firstlight.flags.table > docs/flags.md
 
 soak: .venv/package.stamp
 	$(BIN)/python -m benchmarks.soak $(ARGS)

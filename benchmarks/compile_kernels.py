@@ -27,7 +27,7 @@ from benchmarks import full_size
 from firstlight.backends.cuda.backend import CudaBackend
 from firstlight.backends.cuda.device import Device
 from firstlight.checkpoint.source import Source
-from firstlight.entrypoints.plan import plan
+from firstlight.cli.plan import plan
 from firstlight.footprints import tiles
 from firstlight.graph.batch import Chunk, Draw, View
 from firstlight.graph.cache import blocks_for

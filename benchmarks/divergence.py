@@ -14,11 +14,11 @@ from benchmarks.contestants import LlamaCpp
 from benchmarks.gguf_file import gguf_for
 from firstlight.backends.cpu.backend import CpuBackend
 from firstlight.checkpoint import locate
-from firstlight.engine.startup import Startup, prepare
 from firstlight.footprints.base import LOGIT_ROWS
 from firstlight.graph.batch import Chunk, Draw
 from firstlight.graph.cache import blocks_for
 from firstlight.settings import Settings
+from firstlight.startup import Startup, prepare
 from firstlight.worker import Worker
 
 Logits = NDArray[np.float32]

@@ -14,10 +14,10 @@ from benchmarks.divergence import divergences
 from benchmarks.gguf_file import gguf_for
 from benchmarks.limits import Limits, measure_limits
 from firstlight.checkpoint import locate
-from firstlight.engine.startup import Startup, prepare
 from firstlight.planner import Plan
 from firstlight.planner.figures import bits_per_weight
 from firstlight.settings import Settings, flag_name
+from firstlight.startup import Startup, prepare
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each of our kinds of weight, and llama.cpp's counterpart.

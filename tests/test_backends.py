@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from firstlight import _native
-from firstlight.engine.startup import prepare
 from firstlight.footprints import CpuFootprint
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Draw
 from firstlight.settings import Settings
+from firstlight.startup import prepare
 from firstlight.worker import Worker
 from tests.support.checkpoints import write_checkpoint
 from tests.support.runs import random_tokens

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from firstlight import LLM
-from firstlight.engine.background import BackgroundEngine
-from firstlight.entrypoints.openai.app import create_app
+from firstlight.client.background import BackgroundEngine
+from firstlight.server.app import create_app
 
 
 async def call(app, path, body=None, leaves=None):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from firstlight import LLM, FirstlightError, plan
-from firstlight.engine.startup import prepare
 from firstlight.settings import Settings
+from firstlight.startup import prepare
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.support.junk import mutate
 from tests.support.runs import generate

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from firstlight import LLM, plan
-from firstlight.entrypoints.cli import main
-from firstlight.entrypoints.flags import read_engine_flags
+from firstlight.cli.main import main
+from firstlight.flags.parser import read_engine_flags
 from firstlight.settings import OPTIONS, Settings, flag_name
 from tests.support.servers import firstlight, serving
 

@@ -19,7 +19,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from firstlight import LLM, plan
-from firstlight.entrypoints.cli import main
+from firstlight.cli.main import main
 from firstlight.exporter import files
 from firstlight.exporter.schemes import to_float8
 from tests.support import quantized, vision
@@ -258,7 +258,7 @@ def test_from_a_fine_tune_to_an_answer_about_a_picture(tmp_path, export):
     [problem] = plan(broken).problems
     command = re.search(r"`firstlight (export .*?)`", problem.fix)[1]
     places = {"BASE": base, "ADAPTER": tmp_path / "adapter", "DIR": tmp_path / "fp8"}
-    script = "import sys; from firstlight.entrypoints.cli import main; "
+    script = "import sys; from firstlight.cli.main import main; "
     script += "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     words = [places.get(word, word) for word in shlex.split(command)]
     subprocess.run([sys.executable, "-c", script, *words], check=True)
@@ -483,7 +483,7 @@ def test_rows_that_were_read_outlive_their_file(scratch, tmp_path, flags):
     """Were they mapped, touching them would be a bus error, or a write's "bad address"."""
     script = """
 import os, sys, numpy
-from firstlight.entrypoints.cli import main
+from firstlight.cli.main import main
 def cut(*given, view=numpy.frombuffer, **more):
     rows = view(*given, **more)
     if rows.size == 96 * 96:

@@ -12,8 +12,8 @@ import pytest
 
 from firstlight import LLM, SamplingParams
 from firstlight.engine import engine as engine_module
-from firstlight.entrypoints.openai import log
-from firstlight.entrypoints.openai.completions import CompletionReply
+from firstlight.server import log
+from firstlight.server.openai.completions import CompletionReply
 from tests.support.runs import random_tokens
 from tests.support.servers import eventually, serving, serving_here
 from tests.support.sockets import begin, connect, is_hung_up, status_of

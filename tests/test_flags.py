@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from firstlight import plan
-from firstlight.entrypoints.flag_table import flag_table
-from firstlight.entrypoints.flags import _FIRST_OPTIONS, read_engine_flags
+from firstlight.flags.parser import _FIRST_OPTIONS, read_engine_flags
+from firstlight.flags.table import flag_table
 from firstlight.settings import EVERY_OPTION, INERT_OPTIONS, OPTIONS, Settings, flag_name, values
 from firstlight.settings.command import serve_command
 from firstlight.settings.vllm import REFUSED_OPTIONS

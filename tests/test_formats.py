@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from firstlight import LLM, FirstlightError, StartRefused
-from firstlight.engine.startup import prepare
 from firstlight.formats import layout
 from firstlight.graph.weights import Use
 from firstlight.settings import Settings
+from firstlight.startup import prepare
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.junk import mutate
 from tests.support.quantized import (

@@ -10,8 +10,8 @@ import pytest
 
 from firstlight import FirstlightError
 from firstlight import StructuredOutputsParams as Structured
-from firstlight.engine.grammar import Constraint, Grammars, compiler
-from firstlight.engine.parsers import forced
+from firstlight.conversation.parsers import forced
+from firstlight.grammar import Constraint, Grammars, compiler
 from firstlight.inputs.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS
 

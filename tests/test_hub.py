@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 from firstlight import LLM, FirstlightError, LoRARequest, plan
 from firstlight.checkpoint import HubAccess
 from firstlight.checkpoint.source import Source
-from firstlight.engine.startup import prepare
-from firstlight.executor.survey import describe_node
+from firstlight.executor.node_probe import describe_node
 from firstlight.settings import Settings
+from firstlight.startup import prepare
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.hub import COMMIT, running_hub
 from tests.support.servers import client_of, firstlight, serving, succeeds

@@ -11,9 +11,9 @@ import pytest
 from safetensors.torch import load_file
 
 from firstlight import LLM, SamplingParams
-from firstlight.engine.startup import prepare
 from firstlight.hardware.cgroup import read_table
 from firstlight.settings import Settings, flag_name
+from firstlight.startup import prepare
 from tests.support.checkpoints import write_checkpoint
 from tests.support.runs import random_tokens
 from tests.support.servers import serving

@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from firstlight.engine.parsers import MessageParser, forced
-from firstlight.engine.parsers.dialects import DIALECTS, dialect_for_template
-from firstlight.engine.parsers.reasoning import Start, is_thinking_after, start_of
+from firstlight.conversation.parsers import MessageParser, forced
+from firstlight.conversation.parsers.dialects import DIALECTS, dialect_for_template
+from firstlight.conversation.parsers.reasoning import Start, is_thinking_after, start_of
 
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object", "m": ["string", "null"]}
 TOOLS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}

@@ -20,7 +20,7 @@ from PIL import Image
 
 from firstlight import LLM, FirstlightError, SamplingParams
 from firstlight.inputs import media
-from firstlight.inputs.pictures import as_rgb, open_picture
+from firstlight.inputs.images import as_rgb, open_picture
 from tests.support.runs import generate
 from tests.support.servers import serving_here
 from tests.support.vision import asking, file_of, part, picture

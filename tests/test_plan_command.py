@@ -16,8 +16,8 @@ import pytest
 
 from benchmarks import full_size
 from firstlight import LLM, FirstlightError, StartRefused, plan
-from firstlight.entrypoints.cli import main
-from firstlight.entrypoints.pasted import read_command
+from firstlight.cli.main import main
+from firstlight.flags.pasted import read_command
 from firstlight.hardware.gpu import matching_cards
 from firstlight.planner.report import render
 from firstlight.settings import Settings

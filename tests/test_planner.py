@@ -9,8 +9,8 @@ import pytest
 
 from firstlight import FirstlightError, StartRefused
 from firstlight.engine.engine import Engine
-from firstlight.engine.request import make_request
-from firstlight.entrypoints.flags import read_engine_flags
+from firstlight.flags.parser import read_engine_flags
+from firstlight.request.request import make_request
 from firstlight.settings import SamplingParams, Settings
 from firstlight.worker import Worker
 from tests.support.checkpoints import edit_tensors

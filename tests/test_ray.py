@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from firstlight import LLM
-from firstlight.engine.startup import judge
-from firstlight.engine.survey import Survey
 from firstlight.hardware import Cluster, Cpu, Node
 from firstlight.settings import Settings
+from firstlight.startup import judge
+from firstlight.startup.survey import Survey
 from tests.support import cluster
 from tests.support.checkpoints import copy_checkpoint, edit_tensors
 from tests.support.plans import MIB

@@ -9,7 +9,7 @@ import transformers
 
 from benchmarks import full_size
 from firstlight import LLM, StartRefused, plan
-from firstlight.entrypoints.cli import main
+from firstlight.cli.main import main
 from tests.support.checkpoints import add_tokenizer
 
 GIB = 2**30

@@ -13,9 +13,9 @@ from PIL import Image
 
 from firstlight import LLM, FirstlightError, plan
 from firstlight.footprints.requests import RequestSizes
-from firstlight.inputs import pictures
+from firstlight.inputs import images
 from firstlight.inputs.allowance import Abandoned, RequestMemory, Share
-from firstlight.inputs.framing import Framing
+from firstlight.inputs.image_sizes import Framing
 from tests.support.checkpoints import copy_checkpoint, edit_json
 from tests.support.runs import random_tokens
 from tests.support.servers import eventually, serving, serving_here
@@ -121,15 +121,15 @@ def test_output_that_outgrows_its_share_ends_with_the_reason(tiny):
 def test_strips_give_the_pixels_of_the_whole(monkeypatch, orientation):
     from PIL import ImageOps
 
-    monkeypatch.setattr(pictures, "_STRIP_PIXELS", 700)
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 700)
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = file_of(picture(131, 77), exif=exif)
-    upright = ImageOps.exif_transpose(pictures.open_picture(data))
+    upright = ImageOps.exif_transpose(images.open_picture(data))
     for pixels in (900, 90_000):
         framing = Framing(4, 3, (), (), least=pixels, most=pixels)
         expected = upright.resize(framing.sizes(upright.size)[0], 3)
-        assert np.array_equal(pictures.as_rgb(pictures.open_picture(data), framing), expected)
+        assert np.array_equal(images.as_rgb(images.open_picture(data), framing), expected)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -207,14 +207,14 @@ def test_a_cpus_cache_is_a_quarter_of_what_is_free_or_one_context(tiny, tmp_path
 @pytest.mark.parametrize("ending", ["whole", "streamed", "refused", "left"])
 def test_a_request_is_freed_as_it_ends_with_no_need_of_the_collector(seeing, monkeypatch, ending):
     """The collector counts objects, so it may not run for gigabytes of images."""
-    made, views = [], pictures.PendingImage.views
+    made, views = [], images.PendingImage.views
 
     def noted(image):
         rows = views(image)
         made.extend([weakref.ref(image), weakref.ref(rows[0][0])])
         return rows
 
-    monkeypatch.setattr(pictures.PendingImage, "views", noted)
+    monkeypatch.setattr(images.PendingImage, "views", noted)
     body = {
         "messages": asking(*[part(file_of(picture(64, 64)))] * (9 if ending == "refused" else 1))
     }

@@ -13,9 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from firstlight.batch import answers as batch_output
+from firstlight.batch import requests as batch_input
 from firstlight.checkpoint import versions
-from firstlight.entrypoints import batch_input, batch_output, run_batch
-from firstlight.entrypoints.cli import main
+from firstlight.cli import run_batch
+from firstlight.cli.main import main
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.runs import generate
 from tests.support.servers import COMMAND, eventually

@@ -20,9 +20,9 @@ import pytest
 from pydantic import BaseModel, Field, TypeAdapter
 
 from firstlight import StructuredOutputsParams as Structured
-from firstlight.engine.grammar import Constraint, Grammars
-from firstlight.engine.grammar.patterns import Rewritten
-from firstlight.engine.parsers import forced
+from firstlight.conversation.parsers import forced
+from firstlight.grammar import Constraint, Grammars
+from firstlight.grammar.patterns import Rewritten
 from firstlight.inputs.notices import warn_once
 from firstlight.inputs.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS

@@ -11,11 +11,11 @@ import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from firstlight import LLM, EngineArgs, FirstlightError, SamplingParams, StructuredOutputsParams
-from firstlight.entrypoints.as_vllm import SHIM
-from firstlight.entrypoints.hf_tokenizer import HfTokenizer
-from firstlight.entrypoints.script_flags import FlexibleArgumentParser
+from firstlight.cli.as_vllm import SHIM
+from firstlight.flags.scripts import FlexibleArgumentParser
 from firstlight.inputs.templates import load_templates
 from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.offline.hf_tokenizer import HfTokenizer
 from firstlight.settings import Settings
 from tests.support.checkpoints import edit_json
 from tests.support.servers import COMMAND, succeeds

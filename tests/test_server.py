@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from firstlight.entrypoints.openai.protocol import ChatBody, CompletionBody
+from firstlight.server.openai.protocol import ChatBody, CompletionBody
 from tests.support.runs import generate, random_tokens
 from tests.support.servers import serving
 

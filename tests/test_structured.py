@@ -12,7 +12,7 @@ import pytest
 
 from firstlight import LLM, FirstlightError, GuidedDecodingParams, SamplingParams
 from firstlight import StructuredOutputsParams as Structured
-from firstlight.engine.grammar import compiler
+from firstlight.grammar import compiler
 from tests.support.runs import generate
 from tests.support.servers import client_of, serving, serving_here
 

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from firstlight import LLM
-from firstlight.engine.parsers.reasoning import thinks_first
+from firstlight.conversation.parsers.reasoning import thinks_first
 from tests.support.checkpoints import EOS, byte_level_tokenizer, copy_checkpoint
 from tests.support.servers import client_of, serving, serving_here
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from benchmarks import full_size
 from firstlight import LLM, SamplingParams, plan
 from firstlight.checkpoint import locate
-from firstlight.inputs.pictures import views_of
+from firstlight.inputs.images import views_of
 from tests.support import vision
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_tensors
 from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens

@@ -6,13 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from firstlight.cli.plan import plan
     from firstlight.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from firstlight.entrypoints.async_llm_engine import AsyncLLMEngine
-    from firstlight.entrypoints.engine_args import AsyncEngineArgs, EngineArgs
-    from firstlight.entrypoints.llm import LLM
-    from firstlight.entrypoints.llm_engine import LLMEngine
-    from firstlight.entrypoints.plan import plan
     from firstlight.errors import FirstlightError, Problem
+    from firstlight.offline.async_llm_engine import AsyncLLMEngine
+    from firstlight.offline.engine_args import AsyncEngineArgs, EngineArgs
+    from firstlight.offline.llm import LLM
+    from firstlight.offline.llm_engine import LLMEngine
     from firstlight.planner import StartRefused, Verdict
     from firstlight.settings import (
         GuidedDecodingParams,
@@ -46,11 +46,11 @@ __all__ = [
 
 # Imported on first use, so that a command pays only for what it needs.
 _HOMES = {
-    "LLM": "entrypoints.llm",
-    "LLMEngine": "entrypoints.llm_engine",
-    "AsyncLLMEngine": "entrypoints.async_llm_engine",
-    "EngineArgs": "entrypoints.engine_args",
-    "AsyncEngineArgs": "entrypoints.engine_args",
+    "LLM": "offline.llm",
+    "LLMEngine": "offline.llm_engine",
+    "AsyncLLMEngine": "offline.async_llm_engine",
+    "EngineArgs": "offline.engine_args",
+    "AsyncEngineArgs": "offline.engine_args",
     "RequestOutputKind": "settings",
     "CompletionOutput": "engine.outputs",
     "FirstlightError": "errors",
@@ -63,7 +63,7 @@ _HOMES = {
     "StartRefused": "planner",
     "StructuredOutputsParams": "settings",
     "Verdict": "planner",
-    "plan": "entrypoints.plan",
+    "plan": "cli.plan",
 }
 
 

@@ -1,3 +1,3 @@
-from firstlight.entrypoints.cli import script
+from firstlight.cli.main import script
 
 script()

@@ -1,8 +1,8 @@
 """Plans for a machine that is described, not probed."""
 
-from firstlight.engine.startup import prepare
 from firstlight.hardware import Cpu
 from firstlight.settings import Settings
+from firstlight.startup import prepare
 
 MIB = 2**20
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import openai
 import psutil
 
-from firstlight.entrypoints.openai.server import Server
+from firstlight.server.server import Server
 
 COMMAND = [sys.executable, "-m", "firstlight"]
 

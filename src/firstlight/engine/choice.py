@@ -8,18 +8,18 @@ from functools import cached_property
 from itertools import islice, takewhile
 
 from firstlight.engine.drafts import Drafter
-from firstlight.engine.grammar import Constraint
 from firstlight.engine.logprobs import FlatLogprobs, Spell, logprobs_of
 from firstlight.engine.outputs import Update
-from firstlight.engine.request import Request
-from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Times
 from firstlight.engine.text import Detokenizer, StopStrings
 from firstlight.engine.thinking_budget import ThinkingBudget
 from firstlight.errors import FirstlightError, Problem
+from firstlight.grammar import Constraint
 from firstlight.graph.batch import Chunk, Draw, Drawn
 from firstlight.inputs.chat import THINK_OPEN
+from firstlight.request.request import Request
 from firstlight.scheduler import Sequence
+from firstlight.startup import Startup
 
 Tokens = Listing[int]
 

@@ -10,21 +10,21 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
-from firstlight.engine.adapters import Slots
+from firstlight.engine.adapter_slots import Slots
 from firstlight.engine.choice import Choice
+from firstlight.engine.encoder_cache import Features
 from firstlight.engine.ledger import Ledger
 from firstlight.engine.outputs import Update
 from firstlight.engine.pace import Pace
-from firstlight.engine.pictures import Features
-from firstlight.engine.request import Request
 from firstlight.engine.speculator import Speculator
-from firstlight.engine.startup import Startup
 from firstlight.engine.stats import Stats
 from firstlight.errors import FirstlightError, Problem, bad_field, show
 from firstlight.executor import Runner, launch
 from firstlight.formats.targets import Target
 from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Drawn
+from firstlight.request.request import Request
 from firstlight.scheduler import Quota, Scheduler, Sequence, Work
+from firstlight.startup import Startup
 
 _Started = list[tuple[Choice, Chunk]]
 

@@ -6,9 +6,6 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-# What each entry takes in a `FlatLogprobs`, and as an object in its dict.
-FLAT_BYTES, OBJECT_BYTES = 18, 160
-
 Spell = Callable[[int], str | None]
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from firstlight.engine.logprobs import FlatLogprobs
 from firstlight.engine.logprobs import Logprob as Logprob
 from firstlight.engine.logprobs import Logprobs as Logprobs
-from firstlight.engine.request import Request
 from firstlight.engine.stats import Times
 from firstlight.errors import Problem
+from firstlight.request.request import Request
 from firstlight.settings import LoRARequest, RequestOutputKind
 
 

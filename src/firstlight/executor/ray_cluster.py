@@ -24,7 +24,7 @@ from firstlight.checkpoint import HubAccess
 from firstlight.errors import FirstlightError, Problems, refusal
 from firstlight.executor import messages
 from firstlight.executor.host import Host, Listener
-from firstlight.executor.survey import checkpoint_view, describe_node, read_report
+from firstlight.executor.node_probe import checkpoint_view, describe_node, read_report
 from firstlight.hardware import Cluster, Gpus, Node, nodes_of
 from firstlight.hardware.gpu import Present
 from firstlight.planner import Plan

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from firstlight.checkpoint import HubAccess, locate, read_json
 from firstlight.checkpoint.versions import Watch
-from firstlight.engine.adapters import locate_adapter
-from firstlight.engine.survey import Survey
 from firstlight.errors import Problems, refusal
 from firstlight.exporter import files
 from firstlight.exporter.companions import choose_companions
@@ -25,6 +23,8 @@ from firstlight.hardware import probe_cpu
 from firstlight.models import build_graph
 from firstlight.planner.memory import MEMORY_CODES
 from firstlight.settings import Settings
+from firstlight.startup.adapters import locate_adapter
+from firstlight.startup.survey import Survey
 
 
 def _check(settings: Settings) -> Problems:

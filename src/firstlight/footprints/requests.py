@@ -9,6 +9,8 @@ from firstlight.settings.constraints import MATCHER_BYTES, MATCHER_TOKEN_BYTES, 
 _MIB = 2**20
 # A socket's objects, and the most that an unfinished header can take.
 _CONNECTION_BYTES = 24 * 2**10
+# What each logprob takes in a `FlatLogprobs`, and as an object in its dict.
+FLAT_BYTES, OBJECT_BYTES = 18, 160
 
 
 class RequestSizes(NamedTuple):

@@ -16,7 +16,7 @@ from firstlight.footprints.requests import grammar_reserve, least_request_bytes,
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
-from firstlight.inputs.framing import Framing
+from firstlight.inputs.image_sizes import Framing
 from firstlight.planner.placement import Device, Placement
 from firstlight.settings import Settings
 from firstlight.settings.constraints import grammar_bytes

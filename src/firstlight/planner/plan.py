@@ -19,7 +19,7 @@ from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
-from firstlight.inputs.framing import Framing, read_framing, read_processor
+from firstlight.inputs.image_sizes import Framing, read_framing, read_processor
 from firstlight.models import build_graph, without_tower
 from firstlight.planner import checks
 from firstlight.planner.dealing import Ranks, has_ordered_inputs

@@ -9,17 +9,19 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain, groupby
 from typing import NamedTuple, TextIO
 
-from firstlight.errors import FirstlightError, Problem, counted, size_text
+from firstlight.errors import Problem, counted, size_text
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.hardware import Cluster, Gpus, nodes_of
+from firstlight.hardware import Cluster, Gpus, Target, nodes_of
 from firstlight.planner import figures
 from firstlight.planner.memory import MEMORY_CODES
 from firstlight.planner.placement import Device
 from firstlight.planner.plan import Plan
-from firstlight.planner.verdict import StartRefused, Verdict
+from firstlight.planner.remedies import Remedy
+from firstlight.settings import Settings
 from firstlight.settings.command import serve_words
 
 WIDTH = 80
@@ -48,6 +50,25 @@ class _Device(NamedTuple):
     reserves: int
 
 
+@dataclass(frozen=True)
+class Report:
+    """What planning found. `Verdict` adds the figures that programs read."""
+
+    settings: Settings
+    target: Target | None
+    plan: Plan | None
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+    alternatives: tuple[Remedy, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        return render(self)
+
+
 def wants_colour(stream: TextIO) -> bool:
     if os.environ.get("NO_COLOR") or "utf" not in (stream.encoding or "").lower():
         return False
@@ -60,7 +81,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def render(verdict: Verdict, colour: bool = False, bytes_per_second: float | None = None) -> str:
+def render(verdict: Report, colour: bool = False, bytes_per_second: float | None = None) -> str:
     """`bytes_per_second` is the bandwidth of this machine's memory, if it was measured."""
     page, plan = _Page(colour), verdict.plan
     blocks = [page.headline(verdict), *page.problems(verdict.problems)]
@@ -71,13 +92,11 @@ def render(verdict: Verdict, colour: bool = False, bytes_per_second: float | Non
     return "\n\n".join(filter(None, map("\n".join, blocks)))
 
 
-def render_error(error: FirstlightError, colour: bool) -> str:
-    if isinstance(error, StartRefused):
-        return render(error.verdict, colour)
-    return "\n\n".join(map("\n".join, _Page(colour).problems(error.problems)))
+def render_problems(problems: Sequence[Problem], colour: bool) -> str:
+    return "\n\n".join(map("\n".join, _Page(colour).problems(problems)))
 
 
-def announce(verdict: Verdict) -> None:
+def announce(verdict: Report) -> None:
     print(render(verdict, wants_colour(sys.stderr)), file=sys.stderr, flush=True)
 
 
@@ -148,7 +167,7 @@ class _Page:
         plain, style = _PARTS[part]
         return self.paint(("█" if self._colour else plain) * count, style)
 
-    def headline(self, verdict: Verdict) -> list[str]:
+    def headline(self, verdict: Report) -> list[str]:
         word, style = "It will start.", _GREEN
         if not verdict.ok:
             word, style = f"It will not start: {counted(len(verdict.problems), 'problem')}.", _RED
@@ -287,7 +306,7 @@ class _Page:
         rows = (row("context", context), least, row("requests", _requests(plan)))
         return [*chain(*rows), *row("decode", speed)]
 
-    def alternatives(self, verdict: Verdict) -> Iterator[list[str]]:
+    def alternatives(self, verdict: Report) -> Iterator[list[str]]:
         for index, remedy in enumerate(verdict.alternatives):
             opening = "Or" if index else "The planner accepts it"
             lines = [self.paint(line, _BOLD) for line in _wrap(f"{opening} {remedy.summary}:")]

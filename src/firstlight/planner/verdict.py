@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from firstlight.errors import FirstlightError, Problem
+from firstlight.errors import FirstlightError
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.hardware import Gpus, Target
-from firstlight.planner.plan import Plan
-from firstlight.planner.remedies import Remedy
-from firstlight.settings import Settings
+from firstlight.hardware import Gpus
+from firstlight.planner.report import Report, render, render_problems
 from firstlight.settings.command import serve_command
 
 
@@ -24,19 +22,8 @@ class Rank(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verdict(Report):
     """`docs/planning.md` describes each field."""
-
-    settings: Settings
-    target: Target | None
-    plan: Plan | None
-    problems: tuple[Problem, ...] = ()
-    notes: tuple[str, ...] = ()
-    alternatives: tuple[Remedy, ...] = ()
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
 
     @property
     def command(self) -> str | None:
@@ -85,11 +72,6 @@ class Verdict:
             "ranks": [rank._asdict() for rank in self.ranks],
         }
 
-    def __str__(self) -> str:
-        from firstlight.planner.report import render
-
-        return render(self)
-
 
 class StartRefused(FirstlightError):
     """It carries the whole verdict, and prints as `firstlight plan` does."""
@@ -103,3 +85,9 @@ class StartRefused(FirstlightError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FirstlightError, self.problems  # a plan cannot leave its process
+
+
+def render_error(error: FirstlightError, colour: bool) -> str:
+    if isinstance(error, StartRefused):
+        return render(error.verdict, colour)
+    return render_problems(error.problems, colour)

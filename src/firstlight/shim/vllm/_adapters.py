@@ -16,12 +16,12 @@ from typing import Any
 
 import firstlight
 from firstlight.checkpoint import HubAccess, locate
-from firstlight.entrypoints.hf_tokenizer import HfTokenizer
-from firstlight.entrypoints.prompts import Prompt
-from firstlight.entrypoints.script_flags import FlexibleArgumentParser as FlexibleArgumentParser
+from firstlight.flags.scripts import FlexibleArgumentParser as FlexibleArgumentParser
 from firstlight.hardware.cluster import interface_addresses
 from firstlight.inputs.templates import load_templates
 from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.offline.hf_tokenizer import HfTokenizer
+from firstlight.offline.prompts import Prompt
 from firstlight.settings import Settings
 
 TextPrompt = TokensPrompt = dict

@@ -1,6 +1,6 @@
 """`python -m vllm.entrypoints.cli.main`"""
 
-from firstlight.entrypoints.cli import script
+from firstlight.cli.main import script
 
 if __name__ == "__main__":
     script()

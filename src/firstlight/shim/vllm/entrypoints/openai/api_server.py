@@ -2,7 +2,7 @@
 
 import sys
 
-from firstlight.entrypoints.cli import script
+from firstlight.cli.main import script
 
 if __name__ == "__main__":
     sys.argv.insert(1, "serve")

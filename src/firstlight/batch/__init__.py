@@ -1,0 +1,1 @@
+"""The files of a batch job: its requests, its answers, and which model wrote them."""

@@ -1,0 +1,1 @@
+"""The `firstlight` command: a module for each subcommand."""

@@ -1,0 +1,91 @@
+"""`firstlight serve`"""
+
+from __future__ import annotations
+
+import json
+import shlex
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+
+from firstlight.cli.port import Ports
+from firstlight.errors import FirstlightError, Problem
+from firstlight.flags.parser import CONFIG, describe_flags, from_environment, read_engine_flags
+from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.planner.report import announce
+from firstlight.settings import OPTIONS, Settings, flag_name
+from firstlight.startup import Startup, prepare
+
+
+def usage() -> str:
+    return (
+        "usage: firstlight serve MODEL [options]\n\n"
+        f"{describe_flags((OPTIONS | CONFIG).items(), Settings())}\n\n"
+        "vLLM's other flags are accepted with a notice, or refused with a reason and an\n"
+        "alternative. docs/flags.md lists them."
+    )
+
+
+def run(words: Sequence[str]) -> int:
+    started = time.perf_counter()
+    settings, problems = Settings.salvage(from_environment() | read_engine_flags(words), flag_name)
+    if settings.distributed_executor_backend == "external_launcher" and settings.ranks > 1:
+        what = "A server's ranks cannot be a launcher's, as each would hear other requests"
+        fix, changes = "Leave the executor unnamed.", {"distributed_executor_backend": None}
+        raise FirstlightError(
+            Problem("bad-option", what, "external_launcher", "mp or ray", fix, changes)
+        )
+    with closing(Ports()) as ports:
+        startup = prepare(settings, earlier=problems, check=ports.reserve, announce=announce)
+        return _serve(startup, ports.reserve(settings), started)
+
+
+def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
+    # Imported only now, so that a refusal does not wait for NumPy.
+    from firstlight.engine.engine import Engine
+    from firstlight.server.server import serve
+
+    loading = time.perf_counter()
+    engine = Engine(startup)
+    print(_loaded(startup, time.perf_counter() - loading), file=sys.stderr, flush=True)
+
+    def welcome() -> None:
+        print(
+            _welcome(startup, listener, time.perf_counter() - started), file=sys.stderr, flush=True
+        )
+
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    with closing(engine):
+        return serve(engine, listener, welcome)
+
+
+def _loaded(startup: Startup, seconds: float) -> str:
+    """In the words that scripts look for in vLLM's log."""
+    memory = max(startup.plan.fit.ranks, key=lambda rank: rank.weights_bytes)
+    return (
+        f"\nModel loading took {memory.weights_bytes / 2**30:.2f} GiB and {seconds:.2f} seconds\n"
+        f"Available KV cache memory: {memory.cache_bytes / 2**30:.2f} GiB\n"
+        f"GPU KV cache size: {memory.blocks * BLOCK_TOKENS:,} tokens"
+    )
+
+
+def _welcome(startup: Startup, listener: socket.socket, seconds: float) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+    if startup.chat_template.exists:
+        route, body = (
+            "chat/completions",
+            json.dumps({"messages": [{"role": "user", "content": "Hello!"}]}),
+        )
+    else:
+        route, body = "completions", json.dumps({"prompt": "Once upon a time"})
+    key = '    -H "Authorization: Bearer $VLLM_API_KEY" \\\n' * bool(startup.plan.settings.api_key)
+    return (
+        f"\nReady in {seconds:.2f} s at {url}. Try:\n\n"
+        f"  curl {shlex.quote(f'{url}/{route}')} \\\n"
+        "    -H 'Content-Type: application/json' \\\n"
+        f"{key}    -d {shlex.quote(body)}\n"
+    )

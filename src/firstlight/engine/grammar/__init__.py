@@ -1,6 +1,0 @@
-"""Structured output: compiles what was asked for, and masks each sample to it, with llguidance."""
-
-from firstlight.engine.grammar.compiler import Grammar, Grammars
-from firstlight.engine.grammar.constraint import Constraint
-
-__all__ = ["Constraint", "Grammar", "Grammars"]

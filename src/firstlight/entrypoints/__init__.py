@@ -1,1 +1,0 @@
-"""The ways in: the command line, HTTP and the `LLM` class."""

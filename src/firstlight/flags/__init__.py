@@ -1,0 +1,1 @@
+"""Reads options from command lines, config files and pasted commands, in vLLM's spellings."""

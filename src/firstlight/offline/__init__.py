@@ -1,0 +1,1 @@
+"""The Python API: `LLM` and the engine classes, as vLLM's of the same names."""

@@ -1,0 +1,110 @@
+"""An engine for asyncio programs, as vLLM's class of the same name."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from firstlight.client.background import BackgroundEngine, Job
+from firstlight.engine.outputs import Gatherer, RequestOutput
+from firstlight.errors import FirstlightError, bad_field, show
+from firstlight.offline.engine_args import (
+    EngineArgs,
+    describe_model,
+    start_engine,
+    tokenizer_of,
+)
+from firstlight.offline.hf_tokenizer import HfTokenizer
+from firstlight.offline.prompts import Prompt, read_prompt
+from firstlight.settings import LoRARequest, SamplingParams
+
+E = TypeVar("E", bound="AsyncLLMEngine")
+T = TypeVar("T")
+
+
+class AsyncLLMEngine:
+    """Takes `LLM`'s keywords. It serves one event loop at a time. The methods are `LLMEngine`'s."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._core = start_engine({"model": model, **options})
+        self.model_config = SimpleNamespace(**describe_model(self._core))
+        self.tokenizer = tokenizer_of(self._core)
+        self._background, self._jobs = BackgroundEngine(self._core), dict[str, Job]()
+        self.shutdown = weakref.finalize(self, self._background.dismiss)
+
+    @classmethod
+    def from_engine_args(cls: type[E], engine_args: EngineArgs) -> E:
+        return cls(**vars(engine_args))
+
+    def get_tokenizer(self) -> HfTokenizer:
+        return self.tokenizer
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncIterator[RequestOutput]:
+        """Closing or cancelling it ends the request."""
+        read = read_prompt(prompt)
+        request = await asyncio.to_thread(
+            read.request, self._core.startup, sampling_params, lora_request
+        )
+        if request_id in self._jobs:
+            raise bad_field("request_id", found=show(request_id), expected="one that is not in use")
+        gatherer = Gatherer(request_id, request)
+        job = self._jobs[request_id] = self._running().submit([request])
+        try:
+            async for updates in job:
+                if output := gatherer.add(updates):
+                    yield output
+        finally:
+            del self._jobs[request_id]
+            self._background.release(job)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        for own in [request_id] if isinstance(request_id, str) else request_id:
+            if job := self._jobs.get(own):
+                self._background.release(job)
+
+    async def check_health(self) -> None:
+        if problem := self._background.failure or self._background.stall:
+            raise FirstlightError(problem)
+
+    async def sleep(self, level: int = 1) -> None:
+        await self._call(lambda: self._core.sleep(level))
+
+    async def wake_up(self, tags: Collection[str] | None = None) -> None:
+        await self._call(lambda: self._core.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return bool(self._core.ledger.asleep)
+
+    async def reset_prefix_cache(self, reset_running_requests: bool = True) -> bool:
+        await self._call(self._core.reset_prefix_cache)
+        return True
+
+    async def reset_encoder_cache(self) -> None:
+        await self._call(self._core.features.forget_all)
+
+    reset_mm_cache = reset_encoder_cache
+
+    async def load_weights(self, weights: Iterable[tuple[str, Any]]) -> set[str]:
+        return await self._call(lambda: self._core.load_weights(weights))
+
+    async def reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
+        await self._call(lambda: self._core.reload_weights(weights_path))
+
+    async def _call(self, action: Callable[[], T]) -> T:
+        return await self._running().call(action)
+
+    def _running(self) -> BackgroundEngine:
+        if not self.shutdown.alive:
+            raise RuntimeError("The engine was shut down.")
+        self._background.start()
+        return self._background

@@ -1,0 +1,104 @@
+"""vLLM's holder of an engine's options, and the start of an engine from any such options."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from firstlight.engine.engine import Engine
+from firstlight.errors import refusal
+from firstlight.flags.parser import inherited_options
+from firstlight.flags.scripts import ENGINE_OPTIONS, add_engine_flags
+from firstlight.offline.hf_tokenizer import HfTokenizer
+from firstlight.planner import Verdict
+from firstlight.planner.report import announce
+from firstlight.settings import EVERY_OPTION, Settings
+from firstlight.settings.option import read_options
+from firstlight.startup import prepare
+
+A = TypeVar("A", bound="EngineArgs")
+P = TypeVar("P", bound=argparse.ArgumentParser)
+
+_LISTENING = ("api_key", "host", "port")
+
+
+class EngineArgs:
+    """Takes `LLM`'s keywords. Their values are checked when an engine starts."""
+
+    # Clients leave out whatever the signature does not list.
+    __signature__ = inspect.Signature(
+        [
+            inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+            for n in EVERY_OPTION
+        ]
+    )
+    # For `LLM(**dataclasses.asdict(args))`, which vLLM's scripts write.
+    __dataclass_fields__ = vars(
+        dataclasses.make_dataclass(
+            "Fields", [n for n in EVERY_OPTION if n not in _LISTENING], repr=False, eq=False
+        )
+    )["__dataclass_fields__"]
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        # A name that is no field would be lost by asdict.
+        read_options({n: v for n, v in options.items() if n not in EVERY_OPTION}, EVERY_OPTION, str)
+        vars(self).update(model=model, **options)
+
+    @staticmethod
+    def add_cli_args(parser: P) -> P:
+        add_engine_flags(parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls: type[A], args: argparse.Namespace) -> A:
+        return cls(**{name: value for name, value in vars(args).items() if name in ENGINE_OPTIONS})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in EVERY_OPTION:
+            raise AttributeError(f"Firstlight has no option {name!r}")
+        return getattr(Settings, name, None)
+
+
+class AsyncEngineArgs(EngineArgs):
+    pass
+
+
+def start_engine(options: Mapping[str, Any]) -> Engine:
+    if listening := [name for name in _LISTENING if name in options]:
+        raise refusal(
+            "bad-option",
+            "LLM does not listen for requests",
+            found=" and ".join(listening),
+            expected="no host, port or api_key",
+            fix="Leave them out, or run `firstlight serve`.",
+        )
+    defaults = {n: v for n, v in inherited_options().items() if options.get(n) in (None, "auto")}
+    settings, problems = Settings.salvage({**options, **defaults})
+
+    def tell(verdict: Verdict) -> None:
+        is_launched = settings.distributed_executor_backend == "external_launcher"
+        if not is_launched or os.environ.get("RANK", "0") == "0":
+            announce(verdict)
+
+    return Engine(prepare(settings, earlier=problems, announce=tell))
+
+
+def tokenizer_of(engine: Engine) -> HfTokenizer:
+    startup = engine.startup
+    return HfTokenizer(startup.tokenizer, startup.templates, describe_model(engine)["tokenizer"])
+
+
+def describe_model(engine: Engine) -> dict[str, Any]:
+    """The fields of vLLM's ModelConfig that clients read."""
+    plan = engine.startup.plan
+    shared = ("model", "revision", "seed", "quantization", "max_logprobs", "logprobs_mode")
+    return {name: getattr(plan.settings, name) for name in shared} | {
+        "tokenizer": plan.settings.tokenizer or plan.settings.model,
+        "served_model_name": plan.settings.model_names[0],
+        "max_model_len": plan.memory.max_model_len,
+        "dtype": f"torch.{plan.binding.dtype}",
+    }

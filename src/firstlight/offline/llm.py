@@ -1,0 +1,224 @@
+"""Offline generation, as with vLLM's class of the same name."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, TypeVar
+
+from firstlight.engine.outputs import RequestOutput
+from firstlight.errors import FirstlightError, RequestError, bad_field, listing, show
+from firstlight.inputs.chat import ChatTemplate, Message
+from firstlight.inputs.content import pictures_in
+from firstlight.inputs.history import final_text
+from firstlight.offline.engine_args import EngineArgs
+from firstlight.offline.hf_tokenizer import HfTokenizer
+from firstlight.offline.llm_engine import LLMEngine
+from firstlight.offline.progress import progress_bar
+from firstlight.offline.prompts import Prompt, ReadPrompt, read_prompt
+from firstlight.request.images import check_count
+from firstlight.request.params import check_params
+from firstlight.request.request import Request
+from firstlight.settings import OPTIONS, LoRARequest, SamplingParams
+from firstlight.settings.option import read_options
+
+L = TypeVar("L", bound="LLM")
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+class LLM:
+    """Takes the options of `firstlight serve` as keywords, such as `max_model_len=4096`.
+
+    Raises StartRefused, with every problem that it found, if the model cannot start. Its methods
+    for sleep and for weights are `LLMEngine`'s.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self.llm_engine = engine = LLMEngine(model, **options)
+        self._core, self._startup = engine.core, engine.core.startup
+        self.plan, self._request_ids = self._startup.plan, itertools.count()
+        self.sleep, self.wake_up, self.is_sleeping = (
+            engine.sleep,
+            engine.wake_up,
+            engine.is_sleeping,
+        )
+        self.load_weights, self.reload_weights = engine.load_weights, engine.reload_weights
+        self.reset_prefix_cache, self.reset_mm_cache = (
+            engine.reset_prefix_cache,
+            engine.reset_mm_cache,
+        )
+        self.collective_rpc = engine.collective_rpc
+
+    @classmethod
+    def from_engine_args(cls: type[L], engine_args: EngineArgs) -> L:
+        return cls(**vars(engine_args))
+
+    def get_tokenizer(self) -> HfTokenizer:
+        return self.llm_engine.tokenizer
+
+    def get_world_size(self, include_dp: bool = True) -> int:
+        return self.plan.ranks.count
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._startup.generation.defaults)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt] | None = None,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the results in the same order.
+
+        A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`, and perhaps
+        `multi_modal_data`. Every prompt is checked before any runs. Older scripts pass ids as
+        `prompt_token_ids`, which then take the place of `prompts`.
+        """
+        given: Any = prompts if prompt_token_ids is None else prompt_token_ids
+        several = isinstance(given, list | tuple) and not (given and isinstance(given[0], Integral))
+
+        def read(prompt: Any, _: LoRARequest | None) -> ReadPrompt:
+            own = read_prompt(prompt)
+            own = own._replace(processor_kwargs=own.processor_kwargs or mm_processor_kwargs)
+            return own.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
+
+        every = given if several else [given]
+        requests = self._requests("prompts", every, read, sampling_params, lora_request, priority)
+        return self._run(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        *,
+        priority: Sequence[int] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        given = None
+        if source := chat_template or self._assigned_template():
+            given = ChatTemplate(source, self._startup.chat_template.variables)
+        name = "chat_template_content_format"
+        content_format = read_options({name: chat_template_content_format}, OPTIONS, str).get(name)
+        as_parts = "openai" in (content_format, self.plan.settings.chat_template_content_format)
+
+        def read(conversation: Any, adapter: LoRARequest | None) -> ReadPrompt:
+            pictures = pictures_in(conversation)
+            check_count(self.plan, len(pictures))
+            text = (given or self._startup.template_for(adapter, bool(tools))).render(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables={"tools": tools or None, **(chat_template_kwargs or {})},
+                as_parts=as_parts,
+            )
+            continued = final_text(conversation) if continue_final_message else ""
+            prompt = ReadPrompt(
+                text, pictures, mm_processor_kwargs, add_special_tokens=False, continued=continued
+            )
+            return prompt.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
+
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(conversation, list | tuple) for conversation in messages
+        )
+        every = messages if several else [messages]
+        requests = self._requests("messages", every, read, sampling_params, lora_request, priority)
+        return self._run(requests, use_tqdm)
+
+    def _assigned_template(self) -> str | None:
+        """Scripts set `chat_template` on the tokenizer, and expect `chat` to use it."""
+        return self.llm_engine.tokenizer.assigned_template
+
+    def _requests(
+        self,
+        name: str,
+        prompts: Sequence[Any],
+        read: Callable[[Any, LoRARequest | None], ReadPrompt],
+        params: Params,
+        adapters: Adapters,
+        priority: Sequence[int] | None,
+    ) -> list[Request]:
+        """A refusal gives the index of each bad prompt in the argument called `name`."""
+        if any(priority or ()):
+            fix = "Leave it out, and put the urgent prompts first."
+            raise bad_field("priority", found=show(priority), expected="0 for each prompt", fix=fix)
+        params = self.get_default_sampling_params() if params is None else params
+        every = zip(
+            prompts,
+            _one_each("sampling_params", params, SamplingParams, len(prompts)),
+            _one_each("lora_request", adapters, LoRARequest | None, len(prompts)),
+            strict=True,
+        )
+        shared = None
+        if isinstance(params, SamplingParams) and isinstance(adapters, LoRARequest | None):
+            shared = check_params(self._startup, params, adapters)
+        requests, first, places = [], None, []
+        for index, (prompt, own, adapter) in enumerate(every):
+            try:
+                requests.append(
+                    read(prompt, adapter).request(self._startup, shared or own, adapter)
+                )
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                first = first or error
+                places.append(f"{name}[{index}]")
+        if first:
+            problem = first.problems[0]
+            fix = problem.fix + f" Also refused: {listing(places[1:], 8)}." * (len(places) > 1)
+            what = f"{problem.what}, in {places[0]}"
+            raise RequestError(replace(problem, what=what, fix=fix), first.param)
+        return requests
+
+    def _run(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
+        with self.llm_engine.lock:
+            if self.llm_engine.has_unfinished_requests():
+                found, fix = "requests that llm_engine was given", "Step it until they are over."
+                raise bad_field("prompts", found=found, expected="an idle engine", fix=fix)
+            try:
+                return self._complete(requests, show_progress)
+            finally:
+                # After Ctrl-C, the next call must not inherit this one's work.
+                for request in requests:
+                    self._core.abort(request)
+
+    def _complete(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
+        outputs = {r: RequestOutput.empty(str(next(self._request_ids)), r) for r in requests}
+        for request in requests:
+            self._core.add(request)
+        with progress_bar(sum(r.params.n for r in requests), show_progress) as advance:
+            while self._core.busy:
+                updates = self._core.step()
+                for update in updates:
+                    if update.failure:
+                        raise FirstlightError(update.failure)
+                    outputs[update.request].add(update)
+                advance(sum(update.finish_reason is not None for update in updates), len(updates))
+        return list(outputs.values())
+
+
+def _one_each(name: str, given: Any, kind: Any, count: int) -> Sequence[Any]:
+    every = given if isinstance(given, list | tuple) else [given] * count
+    if len(every) != count or not all(isinstance(own, kind) for own in every):
+        expected = f"one for all, or a list of {count}: one for each prompt"
+        raise bad_field(name, found=show(given), expected=expected)
+    return every

@@ -1,0 +1,172 @@
+"""An engine that its caller steps, as vLLM's class of the same name."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from firstlight.engine.outputs import Gatherer, RequestOutput, Update
+from firstlight.errors import FirstlightError, bad_field, show
+from firstlight.offline.engine_args import (
+    EngineArgs,
+    describe_model,
+    start_engine,
+    tokenizer_of,
+)
+from firstlight.offline.hf_tokenizer import HfTokenizer
+from firstlight.offline.prompts import Prompt, read_prompt
+from firstlight.request.request import Request
+from firstlight.settings import LoRARequest, SamplingParams
+
+E = TypeVar("E", bound="LLMEngine")
+
+
+class LLMEngine:
+    """Takes `LLM`'s keywords. Any thread may call it, and they take turns."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self.core = start_engine({"model": model, **options})
+        self.model_config = SimpleNamespace(**describe_model(self.core))
+        self.tokenizer = tokenizer_of(self.core)
+        self.lock = threading.RLock()
+        self._requests: dict[str, Request] = {}
+        self._gatherers: dict[Request, tuple[str, Gatherer]] = {}
+        self._failures: list[FirstlightError] = []
+
+    @classmethod
+    def from_engine_args(cls: type[E], engine_args: EngineArgs) -> E:
+        return cls(**vars(engine_args))
+
+    def get_tokenizer(self) -> HfTokenizer:
+        return self.tokenizer
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        lora_request: LoRARequest | None = None,
+    ) -> None:
+        request = read_prompt(prompt).request(self.core.startup, params, lora_request)
+        with self.lock:
+            if request_id in self._requests:
+                raise bad_field(
+                    "request_id", found=show(request_id), expected="one that is not in use"
+                )
+            self.core.ledger.complete()
+            self._requests[request_id] = request
+            self._gatherers[request] = request_id, Gatherer(request_id, request)
+            self.core.add(request)
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        with self.lock:
+            for request_id in [request_ids] if isinstance(request_ids, str) else list(request_ids):
+                if request := self._requests.pop(request_id, None):
+                    del self._gatherers[request]
+                    self.core.abort(request)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests or self._failures)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._requests)
+
+    def step(self) -> list[RequestOutput]:
+        """If a request fails, the next call raises why, and the others can go on after that."""
+        with self.lock:
+            if self._failures:
+                raise self._failures.pop(0)
+            if not self._requests:
+                return []
+            self.core.ledger.complete()  # requests wait out a sleep
+            news: dict[Request, list[Update]] = {}
+            for update in self.core.step():
+                news.setdefault(update.request, []).append(update)
+            outputs = []
+            for request, updates in news.items():
+                request_id, gatherer = self._gatherers[request]
+                if failure := updates[-1].failure:
+                    self._failures.append(FirstlightError(failure))
+                elif output := gatherer.add(updates):
+                    outputs.append(output)
+                if failure or (output and output.finished):
+                    self.abort_request([request_id])
+            return outputs
+
+    def sleep(self, level: int = 1) -> None:
+        """Level 1 drops the cache, and keeps the weights on the host. Level 2 drops both."""
+        with self.lock:
+            self.core.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        with self.lock:
+            self.core.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self.core.ledger.asleep)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = True) -> bool:
+        """It always succeeds, as running requests are always computed again."""
+        with self.lock:
+            self.core.reset_prefix_cache()
+        return True
+
+    def reset_encoder_cache(self) -> None:
+        with self.lock:
+            self.core.features.forget_all()
+
+    reset_mm_cache = reset_encoder_cache
+
+    def load_weights(self, weights: Iterable[tuple[str, Any]]) -> set[str]:
+        """Takes (name, tensor) pairs as a trainer holds them, and returns the names."""
+        with self.lock:
+            return self.core.load_weights(weights)
+
+    def reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
+        """Reads every tensor from that folder, which becomes the checkpoint, or from the last."""
+        with self.lock:
+            self.core.reload_weights(weights_path)
+
+    def collective_rpc(
+        self,
+        method: Any,
+        timeout: float | None = None,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        self.reload_weights(reload_path(method, args, kwargs))
+        return [None] * self.core.startup.plan.ranks.count
+
+    @property
+    def model_executor(self) -> _Executor:
+        return _Executor(self)
+
+
+def reload_path(method: Any, args: Iterable[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    """The folder of the one call that `collective_rpc` takes. No client's code is run."""
+    given = dict(kwargs or {})
+    path = given.pop("weights_path", None)
+    if method != "reload_weights" or given or list(args):
+        expected = "reload_weights, with at most the keyword weights_path"
+        raise bad_field("method", found=show((method, *args, *given)), expected=expected)
+    return path
+
+
+class _Executor:
+    """Trainers reach `load_weights` through a chain of vLLM's objects. This is each of them."""
+
+    def __init__(self, engine: LLMEngine) -> None:
+        self._engine, self.load_weights = engine, engine.load_weights
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping()
+
+    def __getattr__(self, name: str) -> _Executor:
+        if name not in ("driver_worker", "worker", "model_runner", "model"):
+            raise AttributeError(f"Firstlight's model has only load_weights, and no {name}")
+        return self

@@ -1,0 +1,1 @@
+"""Checks a prompt and its parameters against the model, and makes a request of them."""

@@ -1,0 +1,189 @@
+"""A prompt's images: their pixels, and where their tokens go."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from firstlight.errors import FirstlightError, RequestError, bad_field, counted
+from firstlight.graph.batch import View
+from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
+from firstlight.inputs import allowance
+from firstlight.inputs.content import Picture
+from firstlight.inputs.image_sizes import Framing, adjusted
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.planner import Plan
+
+MAX_PIXELS_IN_A_PROMPT = 2**29
+_COARSE_PIXELS = 512**2
+
+
+class Span(NamedTuple):
+    first: int
+    end: int
+    view: View
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class Illustrations:
+    """`positions` are the prompt's, on each of three axes, where they are not those of text."""
+
+    spans: list[Span]
+    positions: list[list[int]] | None
+
+    @property
+    def size(self) -> int:
+        return sum(len(span.view.rgb) for span in self.spans)
+
+    @cached_property
+    def firsts(self) -> tuple[int, ...]:
+        return tuple(span.first for span in self.spans)
+
+    @cached_property
+    def marks(self) -> dict[int, bytes]:
+        """For the prefix cache: what each block shows."""
+        marks: dict[int, bytes] = {}
+        for span in self.spans:
+            for block in range(span.first // BLOCK_TOKENS, blocks_for(span.end)):
+                marks[block] = marks.get(block, b"") + span.digest
+        return marks
+
+
+def _frames(rows: list[list[View]], is_tiled: bool) -> Iterator[str | View]:
+    """A picture's views, and the text that its model was taught to find around them."""
+    if not is_tiled:
+        yield rows[0][0]
+        return
+    for down, row in enumerate(rows[:-1], 1):
+        for across, view in enumerate(row, 1):
+            yield (
+                "\n" * (across == 1 < down) + f"<fake_token_around_image><row_{down}_col_{across}>"
+            )
+            yield view
+    yield "\n\n" * (len(rows) > 1) + "<fake_token_around_image><global-img>"
+    yield from (rows[-1][0], "<fake_token_around_image>")
+
+
+def _views(
+    plan: Plan, pictures: Sequence[Picture], options: Mapping[str, Any] | None
+) -> Iterator[list[list[View]]]:
+    from firstlight.inputs.images import PendingImage
+    from firstlight.inputs.media import Media
+
+    assert plan.framing
+    framing, pending = _requested(plan.framing, options), list[PendingImage]()
+    media = Media(plan.settings.allowed_local_media_path, plan.settings.allowed_media_domains)
+    pixels = scaled = 0
+    for source, is_coarse in pictures:
+        own = framing.within(min(framing.most, _COARSE_PIXELS)) if is_coarse else framing
+        pending.append(PendingImage(media.read(source) if isinstance(source, str) else source, own))
+        if (pixels := pixels + pending[-1].pixels) > MAX_PIXELS_IN_A_PROMPT:
+            expected, fix = f"at most {MAX_PIXELS_IN_A_PROMPT:,} in all", "Send smaller pictures."
+            raise bad_field("image", found=f"{pixels:,} pixels or more", expected=expected, fix=fix)
+        scaled += pending[-1].scaled_pixels
+        if scaled >= plan.memory.max_model_len * framing.cell**2:
+            break  # they overfill the context already
+    allowance.current().keep_images(3 * scaled)
+    return (image.views() for image in pending)
+
+
+def _requested(planned: Framing, options: Mapping[str, Any] | None) -> Framing:
+    try:
+        framing = adjusted(planned, options)
+    except FirstlightError as error:
+        raise RequestError(error.problems[0], "mm_processor_kwargs") from None
+    if framing.picture_tokens > planned.picture_tokens:
+        raise bad_field(
+            "mm_processor_kwargs",
+            found=f"pictures of up to {framing.picture_tokens:,} tokens",
+            expected=f"at most the {planned.picture_tokens:,} that were planned",
+            fix="Ask for fewer pixels, or start with such --mm-processor-kwargs.",
+        )
+    return framing
+
+
+def check_count(plan: Plan, count: int) -> None:
+    if count and not plan.graph.tower:
+        fix = "Remove them." if plan.settings.wants_images else "Start with the vision tower."
+        expected = "none, as this model reads only text"
+        raise bad_field("messages", found=counted(count, "picture"), expected=expected, fix=fix)
+    if count > (limit := plan.settings.max_images):
+        fix = "Send fewer, or start with a higher --limit-mm-per-prompt."
+        raise bad_field(
+            "image", found=counted(count, "picture"), expected=f"at most {limit}", fix=fix
+        )
+
+
+def illustrate(
+    plan: Plan,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    pictures: Sequence[Picture],
+    options: Mapping[str, Any] | None,
+) -> tuple[list[int], Illustrations]:
+    """Gives each picture its tokens, in place of one placeholder. A trainer's prompt may have them
+    already. It stops early, with too many tokens, once they overfill the context."""
+    check_count(plan, len(pictures))
+    tower = plan.graph.tower
+    assert tower and plan.framing
+    cell, placeholder = plan.framing.cell, tower.placeholder
+    places = prompt.count(placeholder)
+    mismatch = bad_field(
+        "prompt",
+        found=f"{counted(places, 'placeholder')} for {counted(len(pictures), 'picture')}",
+        expected=f"one {tokenizer.token_name(placeholder)} for each picture, and none in the text",
+        fix="Check the prompt, and that the chat template writes one for a part of type image.",
+    )
+    if places < len(pictures):
+        raise mismatch
+    tokens, spans, read = list[int](), [], 0
+    for rows in _views(plan, pictures, options):
+        own, firsts = list[int](), []
+        for piece in _frames(rows, tower.is_tiled):
+            if isinstance(piece, str):
+                own += tokenizer.encode(piece, add_special_tokens=False)
+            else:
+                firsts.append((len(own), piece))
+                own += [placeholder] * (piece.width * piece.height // cell**2)
+        if placeholder not in prompt[read:]:
+            raise mismatch
+        start, length = prompt.index(placeholder, read), 1
+        if places > len(pictures):
+            start, length = start - firsts[0][0], len(own)
+            if start < read or prompt[start : start + length] != own:
+                raise mismatch
+        tokens += prompt[read:start]
+        for first, view in ((len(tokens) + offset, view) for offset, view in firsts):
+            digest = hashlib.sha256(b"%d:" % view.width + view.rgb).digest()
+            spans.append(Span(first, first + view.width * view.height // cell**2, view, digest))
+        tokens, read = tokens + own, start + length
+        if len(tokens) >= plan.memory.max_model_len:
+            return tokens + prompt[read:], Illustrations([], None)
+    if placeholder in prompt[read:]:
+        raise mismatch
+    tokens += prompt[read:]
+    return tokens, Illustrations(
+        spans, None if tower.is_tiled else _positions(spans, cell, len(tokens))
+    )
+
+
+def _positions(spans: list[Span], cell: int, length: int) -> list[list[int]]:
+    """A picture stands still in time and spreads over the other axes. Text resumes beyond it. One
+    more position than the prompt has tokens is given, for the output to count on from."""
+    axes: list[list[int]] = [[], [], []]
+    at = 0
+    for span in (*spans, None):
+        text = range(at, at + (span.first if span else length + 1) - len(axes[0]))
+        for axis in axes:
+            axis += text
+        if span:
+            at, across, down = text.stop, span.view.width // cell, span.view.height // cell
+            axes[0] += [at] * (across * down)
+            axes[1] += [at + row for row in range(down) for _ in range(across)]
+            axes[2] += list(range(at, at + across)) * down
+            at += max(across, down)
+    return axes

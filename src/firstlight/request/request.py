@@ -1,0 +1,174 @@
+"""A request that has been checked against the model, so that running it cannot fail."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from firstlight.errors import RequestError, bad_field
+from firstlight.footprints.requests import FLAT_BYTES
+from firstlight.formats.lora import Adapter
+from firstlight.inputs import allowance
+from firstlight.inputs.content import Picture
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.request.images import Illustrations, illustrate
+from firstlight.request.params import Rules, check_params, checked_ids
+from firstlight.settings import LoRARequest, SamplingParams, Settings
+from firstlight.startup import Startup
+
+# Text is refused unread beyond this many characters for each token of context. Real text has four.
+MAX_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_READ_CHARACTERS = 65_536
+# What the tokenizers library takes while it works, as measured on prose, Chinese and digits.
+_WORK_A_BYTE, _WORK_A_TOKEN = 64, 280
+_PIECE_CHARACTERS = 2**14
+# A token in a list of its own; a request's objects; those of each output.
+_TOKEN_BYTES, _REQUEST_BYTES, _OUTPUT_BYTES = 40, 1536, 1536
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    rules: Rules
+    max_tokens: int
+    salt: bytes
+    # Whether the output begins within reasoning, which a grammar waits out. None: it may.
+    thinking: bool | None
+    # Special tokens that are shown all the same, for a parser's sake.
+    markers: frozenset[int]
+    lora_request: LoRARequest | None
+    adapter: Adapter | None
+    illustrations: Illustrations | None
+    arrived: float = field(default_factory=time.monotonic)
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.rules.params
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.rules.logprobs
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that it holds before it has any output, apart from its images."""
+        tokens, top = len(self.prompt_token_ids), self.rules.prompt_logprobs
+        scores = 0 if top is None else (top + 2) * FLAT_BYTES
+        positions = 3 * _TOKEN_BYTES * bool(self.illustrations and self.illustrations.positions)
+        own = _REQUEST_BYTES + self.params.n * _OUTPUT_BYTES + 4 * len(self.prompt or "")
+        return own + tokens * (_TOKEN_BYTES + scores + positions)
+
+    def fingerprint(self, seed: int) -> bytes:
+        """All that its tokens depend on, as any process would write it."""
+        pictures = [span.digest for span in self.illustrations.spans] if self.illustrations else []
+        adapter = self.lora_request and self.lora_request.path
+        # Clients make these from sets, whose order differs between processes.
+        stops = sorted(self.params.stop or ()), sorted(self.rules.stop_token_ids)
+        params = vars(self.params) | {"stop": stops, "stop_token_ids": None}
+        return ascii((self.prompt_token_ids, params, seed, pictures, adapter, self.salt)).encode()
+
+
+def make_request(
+    startup: Startup,
+    prompt: str | Sequence[int],
+    params: SamplingParams | Rules,
+    *,
+    add_special_tokens: bool = True,
+    cache_salt: str | None = None,
+    lora_request: LoRARequest | None = None,
+    thinking: bool | None = False,
+    markers: Iterable[str] = (),
+    keep_start: bool = False,
+    pictures: Sequence[Picture] = (),
+    processor_kwargs: Mapping[str, Any] | None = None,
+) -> Request:
+    """Raises RequestError. Any thread may call it. A prompt that is to be truncated keeps its end,
+    or with `keep_start` its start."""
+    rules = params if isinstance(params, Rules) else check_params(startup, params, lora_request)
+    params, plan = rules.params, startup.plan
+    vocab, context = plan.graph.vocab_size, plan.memory.max_model_len
+    if isinstance(prompt, str):
+        if len(prompt) > readable_characters(context):
+            raise _too_long(f"{len(prompt):,} characters", context)
+        most = context if params.truncate_prompt_tokens is None else None
+        text, prompt = prompt, tokenize(startup.tokenizer, prompt, add_special_tokens, most)
+        startup.tokenizer.check_embedded(prompt, vocab)
+    else:
+        text = None
+    illustrations = None
+    if pictures:
+        given = checked_ids("prompt", prompt, vocab)
+        prompt, illustrations = illustrate(
+            plan, startup.tokenizer, given, pictures, processor_kwargs
+        )
+    if (kept := params.truncate_prompt_tokens) is not None:
+        kept = max(1, context - (params.max_tokens or 1)) if kept == -1 else kept
+        if len(prompt) > kept and pictures:
+            found, expected = f"{kept:,}, of {len(prompt):,}", "no cut in a prompt with pictures"
+            raise bad_field("truncate_prompt_tokens", found=found, expected=expected)
+        if len(prompt) > kept:
+            text, prompt = None, prompt[:kept] if keep_start else prompt[-kept:]
+    if len(prompt) >= context:
+        found = f"{len(prompt):,} tokens" + " or more, with the pictures'" * bool(pictures)
+        raise _too_long(found, context)
+    if len(prompt) == 0:
+        raise bad_field("prompt", found="no tokens", expected="at least one", fix="Send some text.")
+    token_ids = checked_ids("prompt", prompt, vocab)
+    request = Request(
+        prompt=text,
+        prompt_token_ids=token_ids,
+        rules=rules,
+        max_tokens=min(params.max_tokens or context, context - len(token_ids)),
+        salt=hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b"",
+        adapter=None if lora_request is None else startup.adapters.find(lora_request),
+        lora_request=lora_request,
+        illustrations=illustrations,
+        thinking=thinking,
+        markers=frozenset(t for t in map(startup.tokenizer.token_id, markers) if t is not None),
+    )
+    allowance.current().keep(request.size, "its prompts")
+    return request
+
+
+def tokenize(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, context: int | None = None
+) -> list[int]:
+    """Within the request's memory. A long text is first counted in pieces, which takes little,
+    and is refused if it is far beyond the `context`."""
+    own = allowance.current()
+    size = count = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    if size * (_WORK_A_BYTE + _WORK_A_TOKEN) > own.workspace / 4:
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            with own.working(len(piece) * (_WORK_A_BYTE + _WORK_A_TOKEN), "tokenizing"):
+                count += len(tokenizer.encode(piece, add_special_tokens=False))
+            if context and count > 2 * context:
+                raise _too_long(f"{count:,} tokens or more", context)
+    with own.working(size * _WORK_A_BYTE + count * _WORK_A_TOKEN, "tokenizing"):
+        return tokenizer.encode(text, add_special_tokens)
+
+
+def running_bytes(requests: Sequence[Request], settings: Settings) -> int:
+    """What they add while they run: each sequence has its own copy of these lists of ids."""
+    rules, longest = requests[0].rules, max(len(own.prompt_token_ids) for own in requests)
+    sampling, sequences = rules.sampling, len(requests) * rules.params.n
+    ids = len(sampling.allowed) + 3 * len(sampling.bias_ids)
+    ids += len(rules.endings) * bool(rules.params.min_tokens)
+    ids += longest * (3 + (sampling.repetition_penalty != 1))
+    return 4 * ids * min(sequences, settings.max_num_seqs)
+
+
+def readable_characters(context: int) -> int:
+    return max(MAX_CHARACTERS_PER_TOKEN * context, _ALWAYS_READ_CHARACTERS)
+
+
+def _too_long(found: str, context: int) -> RequestError:
+    # Clients recognise this error by the words "maximum context length".
+    expected = f"room for output, as this model's maximum context length is {context} tokens"
+    return bad_field("prompt", found=found, expected=expected, fix="Shorten the prompt.")

@@ -1,0 +1,1 @@
+"""The HTTP server: shared machinery here, and a subpackage for each protocol."""

@@ -1,0 +1,204 @@
+"""The routes that trainers use. They exist only under VLLM_SERVER_DEV_MODE=1."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from firstlight.client.background import BackgroundEngine
+from firstlight.errors import FirstlightError, RequestError, bad_field, show
+from firstlight.offline.engine_args import describe_model
+from firstlight.offline.llm_engine import reload_path
+from firstlight.server.bodies import read_object
+from firstlight.server.schema import Endpoint
+from firstlight.server.threads import Threads
+from firstlight.server.visits import json_response
+
+if TYPE_CHECKING:
+    from firstlight.comm.transfer import Transfer
+
+S = TypeVar("S")
+_Count = Annotated[int, msgspec.Meta(ge=1, le=65535)]
+
+
+class InitInfo(msgspec.Struct):
+    master_address: str
+    master_port: _Count
+    rank_offset: _Count
+    world_size: _Count
+
+
+class InitBody(msgspec.Struct):
+    init_info: InitInfo
+
+
+class UpdateInfo(msgspec.Struct):
+    names: list[str]
+    dtype_names: list[str]
+    shapes: list[list[Annotated[int, msgspec.Meta(ge=1, le=2**24)]]]
+
+
+class UpdateBody(msgspec.Struct):
+    update_info: UpdateInfo
+
+
+class CallBody(msgspec.Struct):
+    method: str
+    args: list[Any] = []
+    kwargs: dict[str, Any] | None = None
+
+
+class DevRoutes:
+    def __init__(self, engine: BackgroundEngine, threads: Threads) -> None:
+        self._engine, self._core, self._threads = engine, engine.engine, threads
+        self._transfer: Transfer | None = None
+
+        def posted(path: str, summary: str, act: Any, body: type | None = None) -> Endpoint:
+            async def route(request: Request) -> Response:
+                try:
+                    result = await act(await self._body(request, body) if body else request)
+                except FirstlightError as error:
+                    raise RequestError(error.problems[0]) from None
+                return json_response({"success": True} if result is None else result)
+
+            return Endpoint(path, summary, route, body, ("POST",))
+
+        def got(path: str, summary: str, answer: Callable[[], Any]) -> Endpoint:
+            async def route(_: Request) -> Response:
+                return json_response(answer())
+
+            return Endpoint(path, summary, route)
+
+        def calling(action: Callable[[], None]) -> Any:
+            return lambda _: engine.call(action)
+
+        core, config = self._core, {"weight_transfer_config": {"backend": "gloo"}}
+        config["model_config"] = describe_model(core)
+        self.endpoints = [
+            posted("/sleep", "Give memory back", self._sleep),
+            posted("/wake_up", "Take it again", self._wake_up),
+            got(
+                "/is_sleeping",
+                "Whether any is given back",
+                lambda: {"is_sleeping": bool(core.ledger.asleep)},
+            ),
+            posted("/pause", "Hold requests", self._pause),
+            posted("/resume", "Go on with them", lambda _: engine.hold("pause", False)),
+            got(
+                "/is_paused",
+                "Whether they are held",
+                lambda: {"is_paused": "pause" in engine.holds},
+            ),
+            posted("/reset_prefix_cache", "Forget prefixes", calling(core.reset_prefix_cache)),
+            posted("/reset_encoder_cache", "Forget pictures", calling(core.features.forget_all)),
+            posted("/reset_mm_cache", "The same", calling(core.features.forget_all)),
+            posted("/collective_rpc", "Reload the weights", self._reload, CallBody),
+            got("/server_info", "The model's settings", lambda: {"vllm_config": config}),
+            got(
+                "/get_world_size",
+                "How many places it takes in a transfer",
+                lambda: {"world_size": 1},
+            ),
+            posted("/init_weight_transfer_engine", "Join a trainer", self._join, InitBody),
+            posted("/start_weight_update", "Hold requests", lambda _: engine.hold("update", True)),
+            posted("/update_weights", "Receive tensors", self._update, UpdateBody),
+            posted("/finish_weight_update", "Go on with them", self._finish_update),
+        ]
+
+    async def _body(self, request: Request, kind: type[S]) -> S:
+        data = await request.scope["visit"].read()
+        try:
+            return await self._threads.run(
+                "parsing", lambda: msgspec.convert(read_object(data), kind)
+            )
+        except msgspec.ValidationError as error:
+            raise bad_field(
+                "body", found=str(error)[:200], expected="what /openapi.json says"
+            ) from None
+
+    async def _clear(self, request: Request, modes: tuple[str, ...]) -> None:
+        waits = request.query_params.get("wait_for_inflight_requests", "").lower() == "true"
+        if (mode := request.query_params.get("mode", "wait" if waits else "abort")) not in modes:
+            raise bad_field("mode", found=show(mode), expected=" or ".join(modes))
+        if mode != "keep":
+            await self._engine.clear(waits=mode == "wait")
+
+    async def _sleep(self, request: Request) -> None:
+        if (level := request.query_params.get("level", "1")) not in ("1", "2"):
+            raise bad_field("level", found=show(level), expected="1 or 2")
+        await self._clear(request, ("abort", "wait"))
+        await self._engine.call(lambda: self._core.sleep(int(level)))
+
+    async def _wake_up(self, request: Request) -> None:
+        tags = request.query_params.getlist("tags") or None
+        await self._engine.call(lambda: self._core.wake_up(tags))
+
+    async def _pause(self, request: Request) -> None:
+        await self._clear(request, ("abort", "wait", "keep"))
+        await self._engine.hold("pause", True)
+
+    async def _reload(self, body: CallBody) -> None:
+        path = reload_path(body.method, body.args, body.kwargs)
+        await self._engine.call(lambda: self._core.reload_weights(path))
+
+    async def _join(self, body: InitBody) -> None:
+        info = body.init_info
+        if info.rank_offset >= info.world_size:
+            raise bad_field("rank_offset", found=str(info.rank_offset), expected="below world_size")
+        if not importlib.util.find_spec("torch"):
+            fix = "Install torch, or reload the weights from a folder by /collective_rpc."
+            raise bad_field("init_info", found="a server with no torch", expected="gloo", fix=fix)
+
+        def join() -> Transfer:
+            from firstlight.comm.transfer import Transfer
+
+            return Transfer(
+                info.master_address, info.master_port, info.rank_offset, info.world_size
+            )
+
+        self._transfer = await asyncio.to_thread(join)
+
+    async def _update(self, body: UpdateBody) -> None:
+        if (transfer := self._transfer) is None:
+            fix = "Post to /init_weight_transfer_engine first."
+            raise bad_field(
+                "update_info", found="no trainer", expected="one that has joined", fix=fix
+            )
+        await self._engine.call(lambda: self._receive(transfer, body.update_info))
+        if "update" not in self._engine.holds:
+            await self._engine.call(self._core.check_weights)
+
+    async def _finish_update(self, _: Request) -> None:
+        try:
+            await self._engine.call(self._core.check_weights)
+        finally:
+            await self._engine.hold("update", False)
+
+    def _receive(self, transfer: Transfer, info: UpdateInfo) -> None:
+        ledger, types = (
+            self._core.ledger,
+            [name.removeprefix("torch.") for name in info.dtype_names],
+        )
+        try:
+            if not len(info.names) == len(types) == len(info.shapes):
+                raise bad_field("update_info", found="lists of other lengths", expected="alike")
+            entries = list(zip(info.names, types, info.shapes, strict=True))
+            names = [target.name for entry in entries for target in ledger.check(*entry)]
+        except FirstlightError as error:
+            transfer.decline(error.problems[0].one_line())
+            raise
+        arriving = transfer.receive(entries)
+        ledger.distrust(names)  # if it breaks off, old and new must not run together
+        try:
+            self._core.load_weights(arriving)
+        except FirstlightError as error:
+            if error.problems[0].code != "transfer-failed":
+                collections.deque(arriving, maxlen=0)  # the trainer is still sending
+            raise

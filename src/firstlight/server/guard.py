@@ -1,0 +1,74 @@
+"""What every request passes on its way in: the key is checked, and the answer counted."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from firstlight.engine.stats import Histogram
+from firstlight.errors import Problem, RequestError
+from firstlight.server.visits import Visits
+
+MODEL_ROUTE = "/v1/models/{model}"
+_METHODS = ("GET", "HEAD", "POST", "OPTIONS")
+_UNAUTHORIZED = Problem(
+    "unauthorized",
+    "This server needs an API key",
+    "no valid one",
+    "the header `Authorization: Bearer KEY`",
+    "Send a key that the server was started with.",
+)
+
+
+@dataclass
+class HttpStats:
+    """By method and route. Any unknown route is "none", so that clients cannot add labels."""
+
+    answers: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    seconds: dict[tuple[str, str], Histogram] = field(
+        default_factory=lambda: defaultdict(lambda: Histogram((0.1, 0.5, 1.0)))
+    )
+
+
+def _digest(key: bytes) -> bytes:
+    """Comparing digests takes the same time whatever the keys' lengths."""
+    return hashlib.sha256(key).digest()
+
+
+class Guard:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: Sequence[str],
+        paths: Collection[str],
+        stats: HttpStats,
+        visits: Visits,
+    ) -> None:
+        self._app, self._paths, self._stats, self._visits = app, paths, stats, visits
+        self._keys = [_digest(key.encode()) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        status = await self._visits.run(self._admit, scope, receive, send)
+        method = scope["method"] if scope["method"] in _METHODS else "other"
+        route = scope["path"] if scope["path"] in self._paths else "none"
+        route = MODEL_ROUTE if scope["path"].startswith(MODEL_ROUTE.partition("{")[0]) else route
+        self._stats.answers[method, route, f"{status // 100}xx"] += 1
+        self._stats.seconds[method, route].add(time.monotonic() - started)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._keys and scope["path"] != "/health" and not self._bears_a_key(scope):
+            raise RequestError(_UNAUTHORIZED)
+        await self._app(scope, receive, send)
+
+    def _bears_a_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        given = _digest(key.strip())
+        matches = [hmac.compare_digest(given, known) for known in self._keys]
+        return scheme.lower() == b"bearer" and any(matches)

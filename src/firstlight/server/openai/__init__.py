@@ -1,0 +1,1 @@
+"""OpenAI's protocol: completions and chat completions, and vLLM's tokenizer routes."""

@@ -1,0 +1,61 @@
+"""From a chat request's tools and tool_choice to a grammar and a parser."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from firstlight.conversation.parsers import forced
+from firstlight.conversation.parsers.calls import CallParser
+from firstlight.conversation.parsers.dialects import DIALECTS
+from firstlight.errors import bad_field, listing, show
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.server.openai.protocol import ChatBody, functions
+from firstlight.settings import StructuredOutputsParams
+
+
+class ToolUse(NamedTuple):
+    make_parser: Callable[[], CallParser] | None = None
+    grammar: StructuredOutputsParams | None = None
+    # What the model may write in place of that.
+    or_else: StructuredOutputsParams | None = None
+    markers: tuple[str, ...] = ()
+    # As in OpenAI's API, a call that was asked for by name ends with "stop".
+    finish_reason: str = "tool_calls"
+    # From the answer so far, what the grammar may go on from.
+    begun: Callable[[str], str] = str
+
+
+def tool_use(body: ChatBody, dialect: str | None, tokenizer: Tokenizer) -> ToolUse:
+    tools = {f["name"]: f.get("parameters") or {} for f in functions(body.tools)}
+    choice = body.tool_choice or "auto"
+    constraint = body.constraint()
+    # A format in JSON is for the answer, so it does not bind a call. Other constraints bind all.
+    binds_all = constraint is not None and constraint.kind not in ("json", "json_object")
+    if choice == "none" or (choice == "auto" and (binds_all or not tools)):
+        return ToolUse(grammar=constraint)
+    if choice == "auto":
+        if dialect is None:
+            raise bad_field(
+                "tool_choice",
+                found="auto, for a model whose way of calling tools is not known",
+                expected="required, none or a named function",
+                fix="Use one of those, or start with --tool-call-parser.",
+            )
+        kind = DIALECTS[dialect]
+        calls = constraint and forced.dialect_grammar(kind, tools, tokenizer.token_id)
+        parser = partial(kind, tools, whole_answer=constraint is not None)
+        return ToolUse(parser, constraint, calls, kind.markers)
+    if constraint and binds_all:
+        found, expected = f"a forced call, and a {constraint.kind} too", "one of them"
+        raise bad_field("tool_choice", found=found, expected=expected)
+    if not tools:
+        raise bad_field("tool_choice", found="no tools", expected="some to choose from")
+    if isinstance(choice, str):
+        grammar = forced.required_grammar(tools, several=body.parallel_tool_calls)
+        return ToolUse(partial(forced.Required, tools), grammar, begun=forced.begun_calls)
+    if (name := choice.function.name) not in tools:
+        raise bad_field("tool_choice", found=show(name), expected=listing(map(show, tools)))
+    grammar, begun = forced.named_grammar(tools[name]), partial(forced.begun_arguments, name)
+    return ToolUse(partial(forced.Named, name), grammar, finish_reason="stop", begun=begun)

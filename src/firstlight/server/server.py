@@ -1,0 +1,111 @@
+"""Runs the app on a socket until a signal, or the engine's death, ends it."""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+import uvicorn
+
+from firstlight.client.background import BackgroundEngine
+from firstlight.engine.engine import Engine
+from firstlight.errors import counted
+from firstlight.server.app import create_app
+from firstlight.server.connections import connection_class
+from firstlight.server.log import log_stats, logging_to_stderr
+from firstlight.server.visits import Visits
+
+logger = logging.getLogger("firstlight")
+
+# How long the event loop or the engine waits for a thread that holds the GIL. Python's is 5 ms.
+_SWITCH_SECONDS = 0.0002
+# For clients to take the error that ends their request.
+_FAREWELL_SECONDS = 2
+# M_TRIM_THRESHOLD; M_MMAP_THRESHOLD, just above asyncio's buffer for a read; and M_ARENA_MAX.
+_MALLOC = {-1: 2**22, -3: 2**19, -8: 2}
+
+
+class Server(uvicorn.Server):
+    def __init__(self, engine: Engine, on_ready: Callable[[], None] = lambda: None) -> None:
+        self.background = BackgroundEngine(engine, on_death=self.stop)
+        self._settings = settings = engine.startup.plan.settings
+        app, self._on_ready = create_app(self.background), on_ready
+        self.visits: Visits = app.state.visits
+        logs_access = settings.uvicorn_log_level in ("info", "debug", "trace")
+        config = uvicorn.Config(
+            app,
+            http=connection_class(self.visits.memory.sizes.connections, settings.read_timeout),
+            log_config=None,
+            log_level=settings.uvicorn_log_level,
+            access_log=logs_access and not settings.disable_uvicorn_access_log,
+            timeout_graceful_shutdown=settings.shutdown_timeout + 2 * _FAREWELL_SECONDS,
+            # Longer than clients keep an idle connection, so it is never closed as they reuse it.
+            timeout_keep_alive=75,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+        )
+        super().__init__(config)
+
+    def stop(self) -> None:
+        self.should_exit = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.background.start()
+        await super().startup(sockets)
+        if not self._settings.disable_log_stats:
+            self._stats = asyncio.create_task(log_stats(self.background.engine, self.visits))
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop, seconds = asyncio.get_running_loop(), self._settings.shutdown_timeout
+        in_flight = counted(len(self.visits), "request")
+        logger.info("Shutting down, with up to %d s for %s in flight.", seconds, in_flight)
+        loop.call_later(seconds, self.visits.interrupt_all)
+        loop.call_later(seconds + _FAREWELL_SECONDS, self._hang_up)
+        await super().shutdown(sockets)
+        await self.background.stop()
+        stats = self.background.engine.stats
+        logger.info(
+            f"Stopped, after {stats.prompt_tokens:,} prompt and {stats.generation_tokens:,} output "
+            f"tokens. Refused or failed: {counted(self.visits.failed, 'request')}."
+        )
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep each thread's peak for that thread, and so hold the sum of all the peaks."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter, value in _MALLOC.items():
+            mallopt(parameter, value)
+
+
+def serve(engine: Engine, listener: socket.socket, on_ready: Callable[[], None]) -> int:
+    """Returns the exit status."""
+
+    def ready() -> None:
+        gc.freeze()  # or each full collection walks everything that was imported, mid-stream
+        on_ready()
+
+    _return_freed_memory()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    with logging_to_stderr(engine.startup.plan.settings):
+        server = Server(engine, ready)
+        # uvicorn drains, and then raises the signal again. A drain that was asked for is a success.
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        asyncio.run(server.serve([listener]))
+    background = server.background
+    status = 1 if background.failure or background.stall else 0
+    if background.is_running:
+        os._exit(status)  # an ordinary exit would free the memory that its step still uses
+    return status

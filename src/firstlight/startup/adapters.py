@@ -1,0 +1,122 @@
+"""The adapters that requests may name: where they are, and whether they fit the model."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import threading
+from collections import OrderedDict
+from pathlib import Path
+
+from firstlight.checkpoint import HubAccess, hub, locate, read_json
+from firstlight.checkpoint.source import is_hub_name
+from firstlight.errors import FirstlightError, Problem, RequestError, bad_field, refusal, show
+from firstlight.formats.lora import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    Adapter,
+    adapter_identity,
+    read_adapter,
+)
+from firstlight.inputs.templates import Templates, load_templates
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.planner import Plan
+from firstlight.settings import LoRARequest, Settings
+from firstlight.settings.values import NamedPath
+
+_REMEMBERED = 256
+
+
+def locate_adapter(path: str, access: HubAccess | None = None) -> Path:
+    folder = Path(os.path.expanduser(path))
+    if os.path.isdir(folder):
+        return folder
+    if not is_hub_name(path) or os.path.exists(folder):
+        raise hub.not_found(
+            path, "no such folder", f"{hub.nearby(folder)}Name the folder that holds {CONFIG_FILE}."
+        )
+    source = locate(path, None, access, weights=False)
+    source.fetch([WEIGHTS_FILE], progress=False)
+    return source.folder
+
+
+def refuse_adapter_as_model(folder: Path, settings: Settings) -> None:
+    """Its base is offered, not fetched: the user did not name it, and it is often a stale path."""
+    if (folder / "config.json").exists() or not (folder / CONFIG_FILE).exists():
+        return
+    base = read_json(folder / CONFIG_FILE).text("base_model_name_or_path", "")
+    name = re.sub(r"\W+", "-", os.path.basename(os.path.abspath(settings.model))).strip("-")
+    module = NamedPath(name or "adapter", settings.model)
+    modules = (*settings.lora_modules, module)
+    changes = {"model": base, "revision": None, "enable_lora": True, "lora_modules": modules}
+    model, adapter, named = map(shlex.quote, (base or "BASE", settings.model, str(module)))
+    raise refusal(
+        "adapter-as-model",
+        f"{show(settings.model)} is a LoRA adapter, not a whole model",
+        found=f"an adapter for {show(base) if base else 'a base model that it does not name'}",
+        expected="a model with a config.json",
+        fix=f"Run `firstlight serve {model} --enable-lora --lora-modules {named}` and ask for the "
+        f"model {show(module.name)}. Or make one model of the two: "
+        f"`firstlight export {model} --lora {adapter} --output merged`.",
+        changes=changes if os.path.isdir(base) else None,  # trying a Hub name would fetch it
+    )
+
+
+def rank_problem(adapter: Adapter, limit: int) -> Problem | None:
+    if adapter.rank <= limit:
+        return None
+    return Problem(
+        "adapter-mismatch",
+        f"The adapter in {adapter.folder} has too high a rank",
+        found=str(adapter.rank),
+        expected=f"at most --max-lora-rank, {limit}",
+        fix=f"Start with --max-lora-rank {adapter.rank}.",
+        changes={"max_lora_rank": adapter.rank},
+    )
+
+
+class AdapterLibrary:
+    """Checks an adapter once for as long as its files stay the same. Any thread may use it."""
+
+    def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
+        self._plan, self._tokenizer, self._lock = plan, tokenizer, threading.Lock()
+        self._folders: dict[str, Path] = {}
+        self._checked: OrderedDict[bytes, tuple[Adapter, Templates]] = OrderedDict()
+
+    def find(self, request: LoRARequest) -> Adapter:
+        return self._find(request)[0]
+
+    def templates(self, request: LoRARequest) -> Templates:
+        return self._find(request)[1]
+
+    def _find(self, request: LoRARequest) -> tuple[Adapter, Templates]:
+        if not isinstance(request, LoRARequest):
+            raise bad_field("lora_request", found=show(request), expected="a LoRARequest")
+        if (slots := self._plan.adapter_slots) is None:
+            fix = "Start with --enable-lora, or enable_lora=True."
+            raise bad_field("lora_request", found="no room for adapters", expected="some", fix=fix)
+        try:
+            with self._lock:
+                adapter, templates = self._read(request.path)
+        except FirstlightError as error:
+            raise RequestError(error.problems[0], "lora_request") from None
+        if problem := rank_problem(adapter, slots.rank):
+            raise RequestError(problem, "lora_request")
+        return adapter, templates
+
+    def _read(self, path: str) -> tuple[Adapter, Templates]:
+        settings = self._plan.settings
+        folder = self._folders.get(path) or locate_adapter(path, HubAccess.of(settings))
+        if not os.path.isdir(path):
+            self._folders[path] = folder  # the Hub is asked only once
+        identity = adapter_identity(folder)
+        if identity not in self._checked:
+            defaults = settings.default_chat_template_kwargs or {}
+            self._checked[identity] = (
+                read_adapter(folder.absolute(), self._plan.graph),
+                load_templates(folder, self._tokenizer, settings.chat_template, defaults),
+            )
+            if len(self._checked) > _REMEMBERED:
+                self._checked.popitem(last=False)
+        return self._checked[identity]

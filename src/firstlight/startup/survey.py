@@ -1,0 +1,232 @@
+"""Reads all that a plan depends on, once, so that many settings can be tried against it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from firstlight.checkpoint import Config, HubAccess, locate
+from firstlight.checkpoint.headers import has_weights
+from firstlight.checkpoint.source import Source
+from firstlight.errors import FirstlightError, Problem, Problems, listing, show, size_text
+from firstlight.formats import read_quantization
+from firstlight.formats.lora import CONFIG_FILE, Adapter, read_adapter
+from firstlight.hardware import Target, is_here
+from firstlight.inputs.generation import Generation, read_generation
+from firstlight.inputs.templates import Templates, load_templates
+from firstlight.inputs.tokenizer import Tokenizer
+from firstlight.models.spellings import read_config
+from firstlight.planner import Outcome, Plan, Planner
+from firstlight.planner.checks import check_target
+from firstlight.settings import Settings
+from firstlight.settings.options import MAX_LORA_RANK
+from firstlight.startup.adapters import locate_adapter, rank_problem, refuse_adapter_as_model
+
+T = TypeVar("T")
+
+
+@dataclass
+class Findings:
+    """Whatever could be learnt, even where something else went wrong."""
+
+    problems: Problems = field(default_factory=Problems)
+    notes: list[str] = field(default_factory=list)
+    source: Source | None = None
+    plan: Plan | None = None
+    tokenizer: Tokenizer | None = None
+    templates: Templates | None = None
+    generation: Generation | None = None
+    adapters: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.plan, tuple(self.problems))
+
+
+class Survey:
+    """If it is not `to_run` the model, it makes do with a config and says what it could not check.
+
+    `check` is the caller's own, such as of the port.
+    """
+
+    def __init__(self, to_run: bool, check: Callable[[Settings], object] | None = None) -> None:
+        self._to_run, self._check = to_run, check
+        self._memo: dict[Hashable, Any] = {}
+
+    def examine(self, settings: Settings, target: Target) -> Findings:
+        found = Findings()
+        with found.problems.gather():
+            if settings.model:
+                access = HubAccess.of(settings)
+                found.source = self._once(locate, settings.model, settings.revision, access)
+                found.notes += found.source.notes
+                refuse_adapter_as_model(found.source.folder, settings)
+                self._examine_model(settings, target, found.source, found)
+        if found.plan is None:
+            found.problems.extend(check_target(settings, target))
+        if self._check:
+            with found.problems.gather():
+                self._check(settings)
+        return found
+
+    def _once(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Remembers a refusal too."""
+        key = (read, *arguments)
+        if key not in self._memo:
+            try:
+                self._memo[key] = read(*arguments)
+            except FirstlightError as error:
+                self._memo[key] = error
+        if isinstance(self._memo[key], FirstlightError):
+            raise FirstlightError(*self._memo[key].problems)
+        return self._memo[key]  # type: ignore[no-any-return]
+
+    def _examine_model(
+        self, settings: Settings, target: Target, source: Source, found: Findings
+    ) -> None:
+        folder, problems = source.folder, found.problems
+        config_only = not (self._to_run or source.repository or self._once(has_weights, folder))
+        stored = None
+        if not config_only and settings.load_format != "dummy":
+            with problems.gather():
+                stored = self._once(Source.read_headers, source)
+                found.notes += self._once(_weight_notes, source)
+        with problems.gather():
+            overrides = json.dumps(settings.hf_overrides or {})
+            config = self._once(_read_config, folder, overrides)
+            with problems.gather():
+                planner, notes = self._once(self._planner, source, config, stored is not None)
+                found.notes += notes
+                self._examine_plan(planner, settings, target, found)
+            with problems.gather():
+                found.generation = read_generation(folder, config, settings)
+
+        has_tokenizer = (
+            not config_only or (folder / "tokenizer.json").exists() or settings.tokenizer
+        )
+        if has_tokenizer:
+            with problems.gather():
+                own = source
+                if settings.tokenizer or settings.tokenizer_revision:
+                    name = settings.tokenizer or settings.model
+                    access = HubAccess.of(settings)
+                    own = self._once(_locate_tokenizer, name, settings.tokenizer_revision, access)
+                    found.notes += own.notes
+                self._examine_text(settings, own, found)
+        if config_only:
+            unchecked = (
+                "the weight files and tensors"
+                + (not has_tokenizer) * ", the tokenizer and the chat template"
+            )
+            found.notes.append(f"Planned from config.json alone. Not checked: {unchecked}.")
+        if source.to_fetch:
+            found.notes.append(
+                f"The weights are a download of {size_text(sum(source.to_fetch.values()))}."
+            )
+            if is_here(target):
+                self._once(Source.check_disk, source)
+
+    def _examine_plan(
+        self, planner: Planner, settings: Settings, target: Target, found: Findings
+    ) -> None:
+        ranks = []
+        for name, path in settings.lora_modules if planner.knows_the_model else ():
+            with found.problems.gather():
+                folder = self._once(locate_adapter, path, HubAccess.of(settings))
+                adapter = self._once(self._adapter, planner, settings.wants_images, folder)
+                if problem := rank_problem(adapter, settings.max_lora_rank or MAX_LORA_RANK):
+                    raise FirstlightError(problem)
+                ranks.append(adapter.rank)
+                found.adapters[name] = folder
+        outcome = planner.plan(settings, target, max(ranks, default=None))
+        found.plan = outcome.plan
+        found.problems.extend(outcome.problems)
+
+    def _adapter(self, planner: Planner, with_tower: bool, folder: Path) -> Adapter:
+        return read_adapter(folder, planner.graph(with_tower))
+
+    def _planner(
+        self, source: Source, config: Config, has_headers: bool
+    ) -> tuple[Planner, list[str]]:
+        stored = self._once(Source.read_headers, source) if has_headers else None
+        notes: list[str] = []
+        quantization = read_quantization(source.folder, config, stored, notes)
+        return Planner(config, quantization, stored), notes
+
+    def _examine_text(self, settings: Settings, source: Source, found: Findings) -> None:
+        tokenizer = found.tokenizer = self._once(Tokenizer, source.folder)
+        found.notes += tokenizer.notes
+        if found.plan:
+            found.problems.extend(
+                _check_vocabulary(tokenizer, found.plan.graph.vocab_size, found.notes)
+            )
+        variables = json.dumps(settings.default_chat_template_kwargs or {})
+        given = (tokenizer, settings.chat_template, variables)
+        templates = found.templates = self._once(_templates, source.folder, *given)
+        found.notes += templates.notes
+        if not templates.plain.exists:
+            found.notes.append("The model has no chat template, so it takes only plain prompts.")
+        for name, folder in found.adapters.items():
+            own = self._once(_templates, folder, *given).plain
+            if own.exists and own.source != templates.plain.source:
+                found.notes.append(f"The adapter {name} is served with its own chat template.")
+
+
+def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Source:
+    return locate(name, revision, access, weights=False)
+
+
+def _weight_notes(source: Source) -> list[str]:
+    names, unused, _ = source.weights()
+    notes = []
+    if unused:
+        notes.append(
+            f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."
+        )
+    if (source.folder / CONFIG_FILE).exists():
+        notes.append(
+            "An adapter is stored beside the model. It is not applied, as it may be merged in "
+            "already. To apply it, name the folder in --lora-modules too."
+        )
+    return notes
+
+
+def _read_config(folder: Path, overrides: str) -> Config:
+    return read_config(folder, json.loads(overrides))
+
+
+def _templates(
+    folder: Path, tokenizer: Tokenizer, override: str | None, defaults: str
+) -> Templates:
+    return load_templates(folder, tokenizer, override, json.loads(defaults))
+
+
+def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -> list[Problem]:
+    if tokenizer.plain_size > vocab_size:
+        fix = (
+            "Use the tokenizer that was saved with the weights. If tokens were added in training, "
+            "save the model again with its resized embeddings."
+        )
+        what = "The tokenizer has tokens that the model lacks"
+        found, expected = (
+            f"ids up to {tokenizer.size - 1:,}",
+            f"ids below vocab_size, {vocab_size:,}",
+        )
+        return [Problem("tokenizer-mismatch", what, found, expected, fix)]
+    if tokenizer.size > vocab_size:
+        beyond = range(vocab_size, tokenizer.size)
+        tokens = listing((show(tokenizer.token_name(i)) for i in beyond[:3]), 3, len(beyond[3:]))
+        notes.append(
+            f"The tokenizer adds {tokens}, for which the model has no embeddings. "
+            "A prompt with such a token is refused."
+        )
+    # Embeddings are padded, but by a few hundred rows or a few per cent.
+    if tokenizer.size < 0.9 * vocab_size - 512:
+        notes.append(
+            f"The tokenizer has {tokenizer.size:,} tokens, and the model {vocab_size:,}. "
+            "Check that they belong together."
+        )
+    return []
