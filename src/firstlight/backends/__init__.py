@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from firstlight.comm.links import CardLinks, CpuLinks, Links
@@ -15,8 +16,18 @@ from firstlight.planner.assignment import RankPlan, device_of
 
 
 class Backend(Protocol):
+    """All that a worker asks of a backend. One that subclasses it gets the defaults."""
+
+    # Whether its device works on a step that was started while the host goes on.
+    runs_ahead: bool = False
+
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         """Copies in one part's rows from `first`. Returns how many values its type cannot hold."""
+
+    def load_tensor(self, weight: Weight, part: int, values: Any) -> int | None:
+        """As `load`, for a whole dense part in a torch tensor, which may then stay on its device.
+        None means that nothing was copied, and the part must go through `load`."""
+        return None
 
     def release(self, part: str, keep: bool) -> None:
         """Gives back the memory of the "weights", or of the "kv_cache" and the activations. To
@@ -41,6 +52,10 @@ class Backend(Protocol):
 
     def step(self, chunks: list[Chunk]) -> list[Drawn]:
         """Caches every chunk before any attends, and answers the draws in order."""
+
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+        """As `step`, but the result is a function that waits for the answers."""
+        return lambda: self.step(chunks)
 
     def encode(self, view: View) -> Floats:
         """Runs the tower. The result has a row for each of the view's tokens."""
