@@ -86,6 +86,38 @@ QWEN3_VL_30B = {
         "deepstack_visual_indexes": [8, 16, 24],
     },
 }
+GEMMA_3_27B = {
+    "model_type": "gemma3_text",
+    "torch_dtype": "bfloat16",
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 62,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "query_pre_attn_scalar": 168,
+    "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+    "sliding_window": 1024,
+}
+QWEN3_5_27B = {
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "full_attention_interval": 4,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "rope_parameters": {"rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
+    "max_position_embeddings": 262144,
+}
 _BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "F8_E4M3": 1}
 _SHARD_BYTES = 5 * 10**9
 
