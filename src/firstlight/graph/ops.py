@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from firstlight.graph.base import BaseOp, Shard, Widths, options_of
+from firstlight.graph.base import Buffer as Buffer
 from firstlight.graph.cache import Cache, KVCache, LatentCache, RecurrentState
-from firstlight.graph.weights import Declared, ExpertWeights, Weight
+from firstlight.graph.weights import HEADS, STATE_HEADS, VOCAB, Declared, ExpertWeights, Weight
+
+Activation = Literal["gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
-class Buffer:
-    name: str
-    width: int
-    rows_per_token: int = 1
-    # It stays in float32 even on a backend whose other activations have 16 bits.
-    precise: bool = False
-    folds: int = 1  # how many tokens share a row
-
-    def rows(self, tokens: int) -> int:
-        return tokens * self.rows_per_token // self.folds
-
-
-@dataclass(frozen=True)
-class Embed:
+class Embed(BaseOp):
     """The table has the tokens from `first` onwards. Any other token's row is left as it is."""
 
     table: Weight
@@ -33,9 +24,21 @@ class Embed:
     scale: float = 1.0
     first: int = 0
 
+    ON_EVERY_RANK = True
+
+    @property
+    def is_partial(self) -> bool:
+        return True
+
+    def sharded(self, shard: Shard) -> Embed:
+        return replace(self, first=shard.units[VOCAB].start)
+
+    def widths(self) -> Widths:
+        return [(self.out, self.table.shape[1])]
+
 
 @dataclass(frozen=True)
-class Angles:
+class Angles(BaseOp):
     """Each row gets `scale` times the cosines, then the sines, of its position times `frequencies`.
 
     Frequency i takes the position on axis `axes[i]`. Text has one position on all three axes.
@@ -46,9 +49,14 @@ class Angles:
     scale: float
     out: Buffer
 
+    ON_EVERY_RANK = True
+
+    def widths(self) -> Widths:
+        return [(self.out, 2 * len(self.frequencies))]
+
 
 @dataclass(frozen=True)
-class Norm:
+class Norm(BaseOp):
     """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first.
 
     It multiplies by `offset` plus the weight. With `add`, the result is added to `out`.
@@ -62,9 +70,16 @@ class Norm:
     offset: float = 0.0
     add: bool = False
 
+    @property
+    def adds(self) -> bool:
+        return self.add
+
+    def widths(self) -> Widths:
+        return [(self.x, self.weight.shape[0]), (self.out, self.weight.shape[0])]
+
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(BaseOp):
     """The result is activation((x @ weight + bias) * scale), and with `add` is added to `out`.
 
     With a gated weight it is activation(gate) * up, and there no activation means SiLU.
@@ -76,36 +91,86 @@ class Linear:
     out: Buffer
     add: bool = False
     scale: float = 1.0
-    activation: Literal["gelu", "gelu_tanh"] | None = None
+    activation: Activation | None = None
+
+    @property
+    def adds(self) -> bool:
+        return self.add
+
+    @property
+    def is_partial(self) -> bool:
+        split = self.weight.parts[0].split
+        return split is not None and split.axis == 1
+
+    @property
+    def is_idle(self) -> bool:
+        return not all(self.weight.shape)
+
+    def features(self) -> Iterator[str]:
+        yield from super().features()
+        if self.weight.gated:
+            yield f"Linear.gated={self.activation or 'silu'}"
+
+    def sharded(self, shard: Shard) -> Linear:
+        split = self.weight.parts[0].split
+        if not (split and self.is_partial):
+            return self
+        if self.activation or self.weight.gated:
+            raise ValueError(f"{self.weight.parts[0].name} would be activated before it is summed")
+        # Only one of the partial sums has the bias.
+        return replace(self, add=True, bias=None if shard.units[split.group].start else self.bias)
+
+    def widths(self) -> Widths:
+        outputs, inputs = self.weight.shape
+        return [(self.x, inputs), (self.out, outputs // (1 + self.weight.gated))]
 
 
 @dataclass(frozen=True)
-class Interpolate:
+class Interpolate(BaseOp):
     """Adds a weighted sum of the table's rows. A row of `taps` has their numbers, then weights."""
 
     table: Weight
     taps: Buffer
     out: Buffer
 
+    @property
+    def adds(self) -> bool:
+        return True
+
+    def widths(self) -> Widths:
+        return [(self.taps, self.taps.width), (self.out, self.table.shape[1])]
+
 
 @dataclass(frozen=True)
-class Fold:
+class Fold(BaseOp):
     """Lays each run of `out.folds` rows end to end."""
 
     x: Buffer
     out: Buffer
 
+    def widths(self) -> Widths:
+        return [(self.x, self.x.width), (self.out, self.out.width)]
+
 
 @dataclass(frozen=True)
-class Inject:
+class Inject(BaseOp):
     """Where a token's embedding was given, adds to its row what was given from that column on."""
 
     x: Buffer
     first_column: int
 
+    WRITES = ("x",)
+
+    @property
+    def adds(self) -> bool:
+        return True
+
+    def widths(self) -> Widths:
+        return [(self.x, self.x.width)]
+
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(BaseOp):
     """Norms each query and key head if asked, rotates them, caches, and attends.
 
     `qkv` holds the query heads, the key heads and the value heads, and is overwritten. Rope turns
@@ -126,9 +191,22 @@ class Attention:
     norm_offset: float = 0.0
     gated: bool = False
 
+    def features(self) -> Iterator[str]:
+        yield from super().features()
+        yield from options_of(self.cache, "Attention")
+
+    def sharded(self, shard: Shard) -> Attention:
+        heads = len(shard.units[HEADS])
+        keys = -(-heads * self.cache.heads // self.heads)
+        return replace(self, heads=heads, cache=replace(self.cache, heads=keys))
+
+    def widths(self) -> Widths:
+        size, inputs = self.cache.head_dim, self.heads * (1 + self.gated) + 2 * self.cache.heads
+        return [(self.qkv, inputs * size), (self.out, self.heads * size)]
+
 
 @dataclass(frozen=True)
-class DeltaNet:
+class DeltaNet(BaseOp):
     """A gated delta net: linear attention whose memory is a matrix S for each value head.
 
     `qkvz` holds the queries, keys, values and output gates, and `ba` a b and an a for each value
@@ -152,9 +230,18 @@ class DeltaNet:
     interleaved: bool
     out: Buffer
 
+    def sharded(self, shard: Shard) -> DeltaNet:
+        state, keys = self.state, len(shard.units[STATE_HEADS])
+        values = keys * state.value_heads // state.key_heads
+        return replace(self, state=replace(state, key_heads=keys, value_heads=values))
+
+    def widths(self) -> Widths:
+        heads, values = self.state.value_heads, self.state.value_heads * self.state.value_dim
+        return [(self.qkvz, self.state.channels + values), (self.ba, 2 * heads), (self.out, values)]
+
 
 @dataclass(frozen=True)
-class LatentAttention:
+class LatentAttention(BaseOp):
     """Attention whose keys and values are `maps` times a cached latent.
 
     Each head of `queries`, and `latent` too, ends in the part that rope turns. A backend may fold
@@ -173,6 +260,22 @@ class LatentAttention:
     absorbed: Buffer
     out: Buffer
 
+    SCRATCH = ("absorbed",)
+
+    def features(self) -> Iterator[str]:
+        yield from super().features()
+        yield from options_of(self.cache, "LatentAttention")
+
+    def widths(self) -> Widths:
+        maps, cache = self.maps.absorbed, self.cache
+        assert maps
+        return [
+            (self.queries, maps.heads * (maps.key_dim + cache.rope_dim)),
+            (self.latent, cache.head_dim),
+            (self.absorbed, maps.heads * cache.head_dim),
+            (self.out, maps.heads * maps.value_dim),
+        ]
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -188,7 +291,7 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Route:
+class Route(BaseOp):
     """A row of `out` gets the chosen experts and then their weights. `bias` only sways choice."""
 
     logits: Buffer
@@ -196,9 +299,16 @@ class Route:
     bias: Weight | None
     out: Buffer
 
+    def features(self) -> Iterator[str]:
+        yield from super().features()
+        yield from options_of(self.routing, "Route")
+
+    def widths(self) -> Widths:
+        return [(self.logits, self.logits.width), (self.out, self.out.width)]
+
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(BaseOp):
     """Adds each row's weighted experts to `out`, working in `hidden` and `results`.
 
     Routes choose `among` so many experts, of which this op may have only some.
@@ -213,25 +323,69 @@ class Experts:
     out: Buffer
     among: int
 
+    SCRATCH = ("hidden", "results")
+
+    @property
+    def adds(self) -> bool:
+        return True
+
+    @property
+    def is_partial(self) -> bool:
+        return True
+
+    @property
+    def is_idle(self) -> bool:
+        return not (len(self.down) and all(self.down[0].shape))
+
+    def widths(self) -> Widths:
+        outputs, inner = self.down[0].shape
+        return [(self.x, self.gate_up[0].shape[1]), (self.hidden, inner), (self.out, outputs)]
+
 
 @dataclass(frozen=True)
-class Sum:
-    """Puts in `out`, or with `add` adds to it, the sum of `x` over a stage's ranks. Zeroes `x`."""
+class Sum(BaseOp):
+    """An all-reduce. Puts in `out`, or with `add` adds to it, the sum of the partial `x` over a
+    stage's ranks. Zeroes `x`."""
 
     x: Buffer
     out: Buffer
     add: bool
 
+    ON_EVERY_RANK = True
+
+    @property
+    def adds(self) -> bool:
+        return self.add
+
+    def widths(self) -> Widths:
+        return [(self.x, self.out.width), (self.out, self.out.width)]
+
 
 @dataclass(frozen=True)
-class KeepDrawn:
+class KeepDrawn(BaseOp):
     """Drops the rows that no token is drawn from. Later ops see only those that remain."""
 
     buffers: tuple[Buffer, ...]
 
+    ON_EVERY_RANK = True
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.buffers
+
+    @property
+    def writes(self) -> tuple[Buffer, ...]:
+        return self.buffers
+
+    def widths(self) -> Widths:
+        return []
+
+    def with_buffers(self, change: Callable[[Buffer], Buffer]) -> KeepDrawn:
+        return KeepDrawn(tuple(own for own in map(change, self.buffers) if own.width))
+
 
 @dataclass(frozen=True)
-class Logits:
+class Logits(BaseOp):
     """Projects each remaining row onto the vocabulary, and makes its draw.
 
     Under a split, each rank has the vocabulary up to its one of `ends`, and the first rank draws.
@@ -241,6 +395,15 @@ class Logits:
     weight: Weight
     scale: float = 1.0
     ends: tuple[int, ...] = ()
+
+    WRITES = ()
+    ON_EVERY_RANK = True
+
+    def sharded(self, shard: Shard) -> Logits:
+        return replace(self, ends=shard.vocab_ends)
+
+    def widths(self) -> Widths:
+        return [(self.x, self.weight.shape[1])]
 
 
 Op = (
@@ -279,6 +442,10 @@ def caches_in(ops: Iterable[Op]) -> tuple[Cache, ...]:
     return _each(ops, Cache)
 
 
+def states_in(ops: Iterable[Op]) -> tuple[RecurrentState, ...]:
+    return _each(ops, RecurrentState)
+
+
 @dataclass(frozen=True)
 class Graph:
     opening: tuple[Op, ...]
@@ -291,6 +458,8 @@ class Graph:
     # Patterns for stored tensors that the model has no use for, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
+    # The window of each cache group. A rank's graph has them all, whichever layers it holds.
+    windows: tuple[int | None, ...] = (None,)
 
     @property
     def hidden_size(self) -> int:
@@ -323,7 +492,13 @@ class Graph:
 
     @cached_property
     def states(self) -> tuple[RecurrentState, ...]:
-        return _each(self.ops, RecurrentState)
+        return states_in(self.ops)
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """The ops and options that a backend must implement to run it."""
+        own = frozenset(feature for op in self.ops for feature in op.features())
+        return own | self.tower.graph.features if self.tower else own
 
     @cached_property
     def window(self) -> int | None:

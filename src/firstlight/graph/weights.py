@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+# The split groups that ops and the planner know by name. A family may name others.
+HEADS, STATE_HEADS, EXPERTS, VOCAB = "heads", "state heads", "experts", "vocab"
+
 
 class Use(Enum):
     """What a matrix is for, which limits how it may be quantised."""
@@ -14,7 +17,7 @@ class Use(Enum):
     LAYER = auto()
     HEAD = auto()
     TABLE = auto()  # rows are looked up in it, and it may also be the head
-    ROUTER = auto()  # a rounding could change which expert is chosen
+    ROUTER = auto()  # a few outputs that steer the rest: which expert, or how fast a state fades
     TOWER = auto()  # part of a vision tower
     FILTER = auto()  # a depthwise convolution's taps: in float32, as stored, [channel, tap]
     POSITIONS = auto()  # a tower's table, whose rows are blended
@@ -114,7 +117,8 @@ class Weight:
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.parts[0].shape) > 1
+        """Whether it is multiplied or looked up. If not, it is held as plain float32."""
+        return len(self.parts[0].shape) > 1 and self.use is not Use.FILTER
 
     def first_row(self, part: int) -> int:
         return sum(earlier.shape[0] for earlier in self.parts[:part])
