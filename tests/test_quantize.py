@@ -6,8 +6,8 @@ import torch
 
 from firstlight import LLM, FirstlightError, SamplingParams
 from firstlight.formats.convert import convert
-from firstlight.formats.rows import DenseRows, Float8Rows
-from firstlight.graph.kinds import Float8, GroupedInt
+from firstlight.formats.rows import BlockRows, DenseRows
+from firstlight.graph.kinds import FP8, INT4, INT8
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.support.plans import MIB, start
 from tests.support.quantized import ROUNDED, typical_error
@@ -26,34 +26,32 @@ def test_eight_bits_are_within_half_a_step_of_every_weight(depth, group):
     values = np.random.default_rng(0).standard_t(3, (40, depth)).astype("f4")
     values[:4] = [[0], [1e-38], [-3], [1e30]]
     step = (values.max(1, initial=0) - values.min(1, initial=0))[:, None] / 254
-    assert (np.abs(round_trip(values, GroupedInt(8, group)) - values) <= 0.501 * step + 1e-30).all()
+    assert (np.abs(round_trip(values, INT8.grouped(group)) - values) <= 0.501 * step + 1e-30).all()
 
 
 def test_four_bits_beat_a_symmetric_grid_and_keep_zero_and_the_extreme():
     values = np.random.default_rng(0).standard_t(5, (2000, 64))
     values[:, 0] = 0
-    ours = round_trip(values, GroupedInt(4, 64))
+    ours = round_trip(values, INT4.grouped(64))
     extreme = np.arange(2000), np.abs(values).argmax(1)
     step = values[extreme][:, None] / 8
     symmetric = np.round(values / step).clip(-7, 8) * step
     assert np.mean((ours - values) ** 2) < 0.8 * np.mean((symmetric - values) ** 2)
     assert not ours[:, 0].any() and ours[extreme] == pytest.approx(values[extreme])
     for constant in (0.0, 2.5, -1e-20):
-        assert round_trip(np.full((1, 64), constant), GroupedInt(4, 64)) == pytest.approx(
+        assert round_trip(np.full((1, 64), constant), INT4.grouped(64)) == pytest.approx(
             constant, rel=1e-3
         )
 
 
 def test_fp8_rounds_as_torch_does_at_every_boundary():
     every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    ours = Float8Rows(np.arange(256, dtype="u1")[None], np.ones((1, 1), "f4"), None).as_float32()
+    ours = BlockRows(FP8, 256, np.arange(256, dtype="u1")[None], np.ones((1, 1), "f4")).as_float32()
     assert np.array_equal(ours[0], every, equal_nan=True)
     exact = every[every.isfinite()].sort().values
     ties = (exact[1:] + exact[:-1]) / 2
     values = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1])])[None]
-    assert np.array_equal(
-        round_trip(values.numpy(), Float8(None)), values.to(torch.float8_e4m3fn).float()
-    )
+    assert np.array_equal(round_trip(values.numpy(), FP8), values.to(torch.float8_e4m3fn).float())
 
 
 def test_kernels_read_all_the_fp8_codes(tmp_path, isa):

@@ -7,7 +7,7 @@ import numpy as np
 
 from firstlight import LLM, SamplingParams
 from firstlight.formats.planned_kinds import AT_LOAD
-from firstlight.graph.kinds import GroupedInt
+from firstlight.graph.kinds import INT4
 
 
 def random_tokens(count, seed=0, vocab=320):
@@ -35,7 +35,7 @@ def logprobs_of(llm, prompt, new_tokens):
 
 def logprobs_in_groups_of(group, model, prompt, **options):
     """With 4-bit weights in longer groups than quantising at load makes, as AWQ has."""
-    with mock.patch.dict(AT_LOAD, int4=(GroupedInt(4, group), None)):
+    with mock.patch.dict(AT_LOAD, int4=(INT4.grouped(group), None)):
         return all_logprobs(model, prompt, 1, quantization="int4", **options)[1]
 
 

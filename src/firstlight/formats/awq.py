@@ -16,7 +16,7 @@ from firstlight.formats.layout import (
     read_group,
     words_for,
 )
-from firstlight.graph.kinds import GroupedInt, group_count
+from firstlight.graph.kinds import INT4, group_count
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -43,10 +43,10 @@ def _by_output(words: NDArray[Any]) -> NDArray[Any]:
 
 
 def _layout(outputs: int, inputs: int, group: int | None) -> Layout:
-    groups = group_count(inputs, group)
+    kind, groups = INT4.grouped(group), group_count(inputs, group)
 
     def open_tensors(tensors: Tensors) -> Callable[[int, int], Rows]:
-        from firstlight.formats.rows import IntRows, split_nibbles, widen
+        from firstlight.formats.rows import BlockRows, split_nibbles, widen
         from firstlight.formats.words import as_bytes
 
         codes, zeros, scales = (tensors[leaf].array() for leaf in ("qweight", "qzeros", "scales"))
@@ -57,7 +57,7 @@ def _layout(outputs: int, inputs: int, group: int | None) -> Layout:
 
             own_scales = widen(scales[:, first:end].T, tensors["scales"].dtype)
             own_zeros = split_nibbles(rows_of(zeros))[:, :groups].astype("f4")
-            return IntRows(rows_of(codes), own_scales, own_zeros, 4, inputs, group)
+            return BlockRows(kind, inputs, rows_of(codes), own_scales, own_zeros)
 
         return read
 
@@ -66,7 +66,7 @@ def _layout(outputs: int, inputs: int, group: int | None) -> Layout:
         "qzeros": Expected([(groups, words_for(outputs, 4))], WORDS),
         "scales": Expected([(groups, outputs)]),
     }
-    return Layout(GroupedInt(4, group), expected, open_tensors, maps_whole=True)
+    return Layout(kind, expected, open_tensors, maps_whole=True)
 
 
 def awq(config: Config) -> Format:

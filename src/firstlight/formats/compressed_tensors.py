@@ -19,7 +19,7 @@ from firstlight.formats.layout import (
     read_group,
     words_for,
 )
-from firstlight.graph.kinds import GroupedInt
+from firstlight.graph.kinds import INTEGERS, BlockQuant
 
 if TYPE_CHECKING:
     from firstlight.formats.rows import Rows
@@ -57,14 +57,14 @@ class _Scheme:
             expected["weight_zero_point"] = (
                 packed if packs_zeros else Expected(scales.shapes, ["int8"])
             )
-        kind = GroupedInt(self.bits, self.block[1], self.ordered)
+        kind = INTEGERS[self.bits].grouped(self.block[1], self.ordered)
         return Layout(kind, expected, lambda tensors: self._open(tensors, kind, inputs))
 
-    def _open(self, tensors: Tensors, kind: GroupedInt, inputs: int) -> Callable[[int, int], Rows]:
+    def _open(self, tensors: Tensors, kind: BlockQuant, inputs: int) -> Callable[[int, int], Rows]:
         import numpy as np
 
         from firstlight.formats import words
-        from firstlight.formats.rows import IntRows
+        from firstlight.formats.rows import BlockRows
 
         middle = 2 ** (self.bits - 1)  # added to signed values, to make them unsigned
         order = words.read_order(tensors.get("weight_g_idx"), kind, inputs)
@@ -82,9 +82,7 @@ class _Scheme:
                 zeros = words.zeros_by_row(stored, self.bits, first, end)
             else:
                 zeros = read_scales(tensors, "weight_zero_point", self.block, first, end) + middle
-            return words.in_order(
-                IntRows(codes, scales, zeros, self.bits, inputs, kind.group), order
-            )
+            return words.in_order(BlockRows(kind, inputs, codes, scales, zeros), order)
 
         return read
 

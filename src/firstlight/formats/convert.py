@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,9 +10,12 @@ from firstlight import _native
 from firstlight.errors import refusal
 from firstlight.formats.binding import Binding
 from firstlight.formats.contents import Contents
-from firstlight.formats.rows import DenseRows, Float8Rows, Floats, IntRows, Rows
-from firstlight.graph.kinds import Dense, Float8, GroupedInt, Kind, group_count
+from firstlight.formats.rows import BlockRows, DenseRows, Floats, Rows
+from firstlight.graph.kinds import FP8, INT4, INT8, BlockQuant, Dense, Kind, group_count
 from firstlight.graph.weights import Weight
+
+# The `bits` by which csrc/quantize.h knows each kind.
+_QUANTIZERS = {INT4: 4, INT8: 8, FP8: 0}
 
 
 def read_weight(
@@ -26,7 +28,7 @@ def read_weight(
         source = binding.sources[weight.parts[index]]
         for first, stored in source.read(source.window_rows(weight, kind)):
             rows = convert(stored, kind, threads)
-            if isinstance(rows, IntRows) and rows.order is not None:
+            if isinstance(rows, BlockRows) and rows.order is not None:
                 order = rows.order if order is None else order
                 if not np.array_equal(order, rows.order):
                     raise refusal(
@@ -56,28 +58,22 @@ def convert(rows: Rows, kind: Kind, threads: int) -> Rows:
         return rows if isinstance(rows, DenseRows) else DenseRows(rows.as_float32(), "float32")
     if isinstance(rows, DenseRows):
         return _quantize(rows, kind, threads)
-    depth = rows.depth if isinstance(rows, IntRows) else rows.codes.shape[1]
+    depth, group = rows.depth, rows.kind.group
 
     def regroup(values: Floats) -> Floats:
-        if rows.group != kind.group:
-            values = values[:, np.arange(0, depth, kind.group or depth) // (rows.group or depth)]
+        if group != kind.group:
+            values = values[:, np.arange(0, depth, kind.group or depth) // (group or depth)]
         return np.ascontiguousarray(values)
 
-    if isinstance(rows, Float8Rows):
-        return Float8Rows(rows.codes, regroup(rows.scales), kind.group)
-    assert isinstance(kind, GroupedInt)
-    codes = np.ascontiguousarray(rows.codes if rows.bits == kind.bits else rows.unpacked())
-    scales, zeros = regroup(rows.scales), regroup(rows.zeros)
-    return replace(rows, codes=codes, scales=scales, zeros=zeros, bits=kind.bits, group=kind.group)
+    codes = rows.codes if rows.kind.element == kind.element else rows.unpacked()
+    offsets = None if rows.offsets is None else regroup(rows.offsets)
+    return BlockRows(kind, depth, codes, regroup(rows.scales), offsets, rows.order)
 
 
-def _quantize(rows: DenseRows, kind: GroupedInt | Float8, threads: int) -> Rows:
-    count, depth = rows.values.shape
-    bits = kind.bits if isinstance(kind, GroupedInt) else 0
-    codes = np.empty((count, -(-depth // 2) if bits == 4 else depth), np.uint8)
+def _quantize(rows: DenseRows, kind: BlockQuant, threads: int) -> BlockRows:
+    bits, (count, depth) = kind.kernel(_QUANTIZERS, "The quantiser"), rows.values.shape
+    codes = np.empty((count, kind.code_bytes(depth)), np.uint8)
     scales, zeros = np.empty((2, count, group_count(depth, kind.group)), np.float32)
     dtype = _native.DType[rows.dtype]
     _native.quantize(rows.values, dtype, bits, kind.group or depth, threads, codes, scales, zeros)
-    if isinstance(kind, Float8):
-        return Float8Rows(codes, scales, kind.group)
-    return IntRows(codes, scales, zeros, bits, depth, kind.group)
+    return BlockRows(kind, depth, codes, scales, zeros if kind.offset else None)

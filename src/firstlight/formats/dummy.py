@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from firstlight.formats.rows import DenseRows, Float8Rows, IntRows, Rows
-from firstlight.graph.kinds import Dense, GroupedInt, Kind, group_count
+from firstlight.formats.rows import BlockRows, DenseRows, Rows
+from firstlight.graph.kinds import Dense, Kind, group_count
 from firstlight.graph.weights import Weight
 
 _WINDOW = 2**22
@@ -53,14 +53,9 @@ def dummy_rows(weight: Weight, kind: Kind, seed: int) -> Iterator[tuple[int, int
                 yield index, first, DenseRows(noise(kind.dtype, count, depth), kind.dtype)
                 continue
             ones = np.ones((count, group_count(depth, kind.group)), np.float32)
-            if not isinstance(kind, GroupedInt):
-                yield (
-                    index,
-                    first,
-                    Float8Rows(noise("codes", count, depth), ones * _SIZE / 64, kind.group),
-                )
-                continue
-            middle, codes = 2 ** (kind.bits - 1), noise("codes", count, -(-depth * kind.bits // 8))
+            codes = noise("codes", count, kind.code_bytes(depth))
+            # About the size of a code's value. For integers it is also the middle of their range.
+            size = 2 ** (kind.element.bits - 1) if kind.element.is_integer else 64
+            offsets = ones * size if kind.offset else None
             order = np.arange(depth, dtype=np.int32) if kind.ordered else None
-            scales, zeros = ones * _SIZE / middle, ones * middle
-            yield index, first, IntRows(codes, scales, zeros, kind.bits, depth, kind.group, order)
+            yield index, first, BlockRows(kind, depth, codes, ones * _SIZE / size, offsets, order)

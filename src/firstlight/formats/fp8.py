@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from firstlight.checkpoint import Config
 from firstlight.formats.layout import SCALAR, Expected, Format, Layout, Tensors, read_block
-from firstlight.graph.kinds import FLOAT8, Float8, group_count
+from firstlight.graph.kinds import FLOAT8, FP8, group_count
 
 if TYPE_CHECKING:
     from firstlight.formats.rows import Floats, Rows
@@ -32,20 +32,23 @@ def read_scales(tensors: Tensors, leaf: str, block: Block, first: int, end: int)
 
 
 def float8_layout(outputs: int, inputs: int, block: Block, scale_leaf: str) -> Layout:
-    def open_tensors(tensors: Tensors) -> Callable[[int, int], Rows]:
-        from firstlight.formats.rows import Float8Rows
+    kind = FP8.grouped(block[1])
 
-        return lambda first, end: Float8Rows(
+    def open_tensors(tensors: Tensors) -> Callable[[int, int], Rows]:
+        from firstlight.formats.rows import BlockRows
+
+        return lambda first, end: BlockRows(
+            kind,
+            inputs,
             tensors["weight"].rows(first, end),
             read_scales(tensors, scale_leaf, block, first, end),
-            block[1],
         )
 
     expected = {
         "weight": Expected([(outputs, inputs)], [FLOAT8]),
         scale_leaf: scale_shapes(outputs, inputs, block),
     }
-    return Layout(Float8(block[1]), expected, open_tensors)
+    return Layout(kind, expected, open_tensors)
 
 
 def fp8(config: Config) -> Format:

@@ -16,32 +16,33 @@ from firstlight.formats.layout import (
     read_group,
     words_for,
 )
-from firstlight.graph.kinds import GroupedInt, group_count
+from firstlight.graph.kinds import INTEGERS, BlockQuant, group_count
 
 if TYPE_CHECKING:
     from firstlight.formats.rows import Rows
 
 
-def _layout(outputs: int, inputs: int, kind: GroupedInt, version_1: bool) -> Layout:
+def _layout(outputs: int, inputs: int, kind: BlockQuant, version_1: bool) -> Layout:
+    bits = kind.element.bits
+
     def open_tensors(tensors: Tensors) -> Callable[[int, int], Rows]:
         from firstlight.formats import words
-        from firstlight.formats.rows import IntRows, widen
+        from firstlight.formats.rows import BlockRows, widen
 
         codes, scales = tensors["qweight"].array(), tensors["scales"].array()
         zeros = tensors["qzeros"].array().view("u4")
         if version_1:
             # It stores each zero less one, subtracted from the whole word, borrows and all.
-            zeros = zeros + (0x11111111 if kind.bits == 4 else 0x01010101)
+            zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
         order = words.read_order(tensors.get("g_idx"), kind, inputs)
 
         def read(first: int, end: int) -> Rows:
-            rows = IntRows(
+            rows = BlockRows(
+                kind,
+                inputs,
                 words.as_bytes(codes[:, first:end].T),
                 widen(scales[:, first:end].T, tensors["scales"].dtype),
-                words.zeros_by_row(zeros, kind.bits, first, end),
-                kind.bits,
-                inputs,
-                kind.group,
+                words.zeros_by_row(zeros, bits, first, end),
             )
             return words.in_order(rows, order)
 
@@ -49,18 +50,18 @@ def _layout(outputs: int, inputs: int, kind: GroupedInt, version_1: bool) -> Lay
 
     groups = group_count(inputs, kind.group)
     expected = {
-        "qweight": Expected([(words_for(inputs, kind.bits), outputs)], WORDS),
-        "qzeros": Expected([(groups, words_for(outputs, kind.bits))], WORDS),
+        "qweight": Expected([(words_for(inputs, bits), outputs)], WORDS),
+        "qzeros": Expected([(groups, words_for(outputs, bits))], WORDS),
         "scales": Expected([(groups, outputs)]),
         "g_idx": Expected([(inputs,)], ("int32", "int64"), required=kind.ordered),
     }
     return Layout(kind, expected, open_tensors, maps_whole=True)
 
 
-def _kind(config: Config) -> GroupedInt:
+def _kind(config: Config) -> BlockQuant:
     group = read_group(config, "group_size")
     ordered = config.switch("desc_act") and group is not None
-    return GroupedInt(read_bits(config, "bits", 4, 8), group, ordered)
+    return INTEGERS[read_bits(config, "bits", *INTEGERS)].grouped(group, ordered)
 
 
 def gptq(config: Config) -> Format:
@@ -73,7 +74,7 @@ def gptq(config: Config) -> Format:
     overrides = [dynamic.section(name).over(config.values) for name in dynamic.values]
     kinds = list(dict.fromkeys(map(_kind, [config, *overrides])))
     if any(kind.ordered for kind in kinds):
-        kinds = [GroupedInt(k.bits, k.group, ordered=k.group is not None) for k in kinds]
+        kinds = [k.grouped(k.group, ordered=k.group is not None) for k in kinds]
 
     def layouts(outputs: int, inputs: int) -> Sequence[Layout]:
         return [_layout(outputs, inputs, kind, version_1) for kind in kinds]

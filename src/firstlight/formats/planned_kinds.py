@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from firstlight.graph.kinds import Dense, Float8, GroupedInt, Kind
+from firstlight.graph.kinds import FP8, INT4, INT8, BlockQuant, Dense, Kind
 from firstlight.graph.weights import Use, Weight
 
-_INT8 = GroupedInt(8, 64)
+_INT8 = INT8.grouped(64)
 # For each value of --quantization: the kind for layers, and for the vocabulary's matrices. Errors
 # in those reach the logits undamped, so they keep more bits.
 AT_LOAD: dict[str, tuple[Kind, Kind | None]] = {
     "int8": (_INT8, _INT8),
-    "int4": (GroupedInt(4, 32), _INT8),
-    "fp8": (Float8(None), None),
+    "int4": (INT4.grouped(32), _INT8),
+    "fp8": (FP8, None),
 }
 
 
@@ -26,16 +26,21 @@ def planned_kind(weight: Weight, stored: Sequence[Kind], dtype: str, at_load: st
     if at_load and weight.use is not Use.TOWER:
         layers, vocabulary = AT_LOAD[at_load]
         return (layers if weight.use is Use.LAYER else vocabulary) or Dense(dtype)
-    integers = [kind for kind in stored if isinstance(kind, GroupedInt)]
-    floats = [kind for kind in stored if isinstance(kind, Float8)]
-    # Parts that differ share the narrowest kind that holds each of them exactly.
-    group = math.gcd(*(kind.group or 0 for kind in stored if not isinstance(kind, Dense))) or None
-    looked_up = weight.use is Use.TABLE
-    if len(floats) == len(stored) and not looked_up:
-        return Float8(group)
-    if len(integers) == len(stored):
-        if not any(kind.ordered for kind in integers):
-            return GroupedInt(max(kind.bits for kind in integers), group)
-        if len(set(integers)) == 1 and not looked_up:
-            return integers[0]
-    return Dense(dtype)
+    shared = _shared_kind(stored)
+    # Rows can be looked up only in plain integers.
+    if shared and weight.use is Use.TABLE and (shared.ordered or not shared.element.is_integer):
+        return Dense(dtype)
+    return shared or Dense(dtype)
+
+
+def _shared_kind(stored: Sequence[Kind]) -> BlockQuant | None:
+    """The narrowest kind that holds each of these exactly, if they are all quantised."""
+    kinds = {kind for kind in stored if isinstance(kind, BlockQuant)}
+    if kinds != set(stored):
+        return None
+    if len(kinds) == 1:
+        return kinds.pop()
+    widest = max(kinds, key=lambda kind: kind.element.bits)
+    if any(kind.ordered or not widest.holds(kind) for kind in kinds):
+        return None
+    return widest.grouped(math.gcd(*(kind.group or 0 for kind in kinds)) or None)

@@ -1,4 +1,4 @@
-"""Some rows of a matrix in each canonical kind: what formats make, and backends take."""
+"""Some rows of a matrix as floats or as codes: what formats make, and backends take."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from firstlight.graph.kinds import FP8, BlockQuant
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -62,6 +64,9 @@ def float8_values() -> Floats:
     return np.where(code & 127 == 127, np.nan, np.where(code < 128, size, -size)).astype("f4")
 
 
+# What each code stands for, where it is not an integer.
+_VALUES = {FP8.element: float8_values()}
+
 R = TypeVar("R", bound="_Rows")
 
 
@@ -82,37 +87,32 @@ class DenseRows(_Rows):
 
 
 @dataclass(frozen=True)
-class IntRows(_Rows):
-    """Unsigned codes fill their bytes from the low bits up. Code k is for input `order[k]`."""
+class BlockRows(_Rows):
+    """Packed codes, and each group's scale and offset. Code k is for input `order[k]`."""
 
+    kind: BlockQuant
+    depth: int
     codes: Bytes
     scales: Floats
-    zeros: Floats
-    bits: int
-    depth: int
-    group: int | None
+    offsets: Floats | None = None
     order: NDArray[np.int32] | None = None
 
     def unpacked(self) -> Bytes:
-        return (split_nibbles(self.codes) if self.bits == 4 else self.codes)[:, : self.depth]
+        """A byte for each code."""
+        codes = split_nibbles(self.codes) if self.kind.element.bits == 4 else self.codes
+        return codes[:, : self.depth]
+
+    def nan_count(self) -> int:
+        return int((self.codes & 127 == 127).sum()) if self.kind.element == FP8.element else 0
 
     def as_float32(self) -> Floats:
-        values = self.unpacked().astype("f4")
-        values -= by_input(self.zeros, self.depth, self.group)
-        values *= by_input(self.scales, self.depth, self.group)
+        element, codes = self.kind.element, self.unpacked()
+        values = codes.astype("f4") if element.is_integer else _VALUES[element][codes]
+        if self.offsets is not None:
+            values -= by_input(self.offsets, self.depth, self.kind.group)
+        values *= by_input(self.scales, self.depth, self.kind.group)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
 
-@dataclass(frozen=True)
-class Float8Rows(_Rows):
-    codes: Bytes
-    scales: Floats
-    group: int | None
-
-    def as_float32(self) -> Floats:
-        values = float8_values()[self.codes]
-        values *= by_input(self.scales, values.shape[1], self.group)
-        return values
-
-
-Rows = DenseRows | IntRows | Float8Rows
+Rows = DenseRows | BlockRows
+IntRows = BlockRows

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from firstlight.checkpoint import StoredTensor
 from firstlight.errors import refusal
-from firstlight.formats.rows import Bytes, Floats, IntRows, join_nibbles, split_nibbles
-from firstlight.graph.kinds import GroupedInt
+from firstlight.formats.rows import BlockRows, Bytes, Floats, join_nibbles, split_nibbles
+from firstlight.graph.kinds import BlockQuant
 
 
 def as_bytes(words: NDArray[Any]) -> Bytes:
@@ -26,7 +26,7 @@ def zeros_by_row(words: NDArray[Any], bits: int, first: int, end: int) -> Floats
 
 
 def read_order(
-    g_idx: StoredTensor | None, kind: GroupedInt, depth: int
+    g_idx: StoredTensor | None, kind: BlockQuant, depth: int
 ) -> NDArray[np.int32] | None:
     """The order of inputs that gathers each group, if the kind has one."""
     groups = np.arange(depth) // (kind.group or depth)
@@ -46,8 +46,10 @@ def read_order(
     return order if kind.ordered else None
 
 
-def in_order(rows: IntRows, order: NDArray[np.int32] | None) -> IntRows:
+def in_order(rows: BlockRows, order: NDArray[np.int32] | None) -> BlockRows:
     if order is None:
         return rows
     codes = rows.unpacked().take(order, axis=1)
-    return replace(rows, codes=join_nibbles(codes) if rows.bits == 4 else codes, order=order)
+    return replace(
+        rows, codes=join_nibbles(codes) if rows.kind.element.bits == 4 else codes, order=order
+    )

@@ -18,7 +18,7 @@ from firstlight.formats import match, read_format, read_quantization
 from firstlight.formats.convert import check_zero_tensors, convert, read_weight
 from firstlight.formats.dummy import dummy_rows
 from firstlight.formats.lora import Adapter
-from firstlight.formats.rows import DenseRows, IntRows, Rows, dense_rows
+from firstlight.formats.rows import BlockRows, DenseRows, Rows, dense_rows
 from firstlight.graph import ops
 from firstlight.graph.kinds import Dense, Kind
 from firstlight.graph.weights import Weight
@@ -113,11 +113,11 @@ class Loader:
             window = rows.values[first : first + step]
             own = replace(rows, values=window if order is None else window[:, order])
             made = convert(own, kind, self._plan.footprint.threads)
-            yield index, first, replace(made, order=order) if isinstance(made, IntRows) else made
+            yield index, first, replace(made, order=order) if isinstance(made, BlockRows) else made
 
     def _put(self, weight: Weight, windows: Iterable[tuple[int, int, Rows]]) -> None:
         for part, first, rows in windows:
-            if isinstance(rows, IntRows) and rows.order is not None:
+            if isinstance(rows, BlockRows) and rows.order is not None:
                 self._orders[weight] = rows.order
             if unfit := self._backend.load(weight, part, first, rows):
                 raise _overflow(weight.parts[part].name, self._binding.kinds[weight], unfit)

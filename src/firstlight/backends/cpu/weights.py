@@ -11,9 +11,30 @@ from numpy.typing import NDArray
 from firstlight import _native
 from firstlight.backends.cpu.arena import Arena
 from firstlight.footprints.cpu import CpuFootprint
-from firstlight.formats.rows import DenseRows, Float8Rows, IntRows, Rows
-from firstlight.graph.kinds import FLOAT8, Dense, Float8, GroupedInt, Kind
+from firstlight.formats.rows import BlockRows, DenseRows, Rows
+from firstlight.graph.kinds import FLOAT8, FP8, INT4, INT8, Dense, Float8, GroupedInt, Kind
 from firstlight.graph.weights import Use, Weight
+
+_Place = tuple[int, int, int]  # the first row, how many parts alternate, and which one this is
+
+
+def _pack_integers(
+    device: _native.Device, rows: BlockRows, matrix: _native.Matrix, place: _Place
+) -> int:
+    assert rows.offsets is not None
+    codes, group = np.ascontiguousarray(rows.codes), rows.kind.group or rows.depth
+    _native.pack_codes(device, codes, rows.scales, rows.offsets, group, matrix, place)
+    return 0
+
+
+def _pack_float8(
+    device: _native.Device, rows: BlockRows, matrix: _native.Matrix, place: _Place
+) -> int:
+    _native.pack_scales(device, rows.scales, rows.kind.group or rows.depth, matrix, place)
+    return _native.pack_floats(device, rows.codes, _native.DType[FLOAT8], matrix, place)
+
+
+_PACKERS = {INT4: _pack_integers, INT8: _pack_integers, FP8: _pack_float8}
 
 
 class CpuWeights:
@@ -74,24 +95,14 @@ class CpuWeights:
             case DenseRows():
                 dtype = _native.DType[rows.dtype]
                 return _native.pack_floats(device, rows.values, dtype, matrices[0], place)
-            case Float8Rows():
-                group = rows.group or weight.shape[1]
-                _native.pack_scales(device, rows.scales, group, matrices[0], place)
-                return _native.pack_floats(
-                    device, rows.codes, _native.DType[FLOAT8], matrices[0], place
-                )
-            case IntRows():
+            case BlockRows():
                 if rows.order is not None:
                     self._orders[weight][:] = rows.order
-                group = rows.group or rows.depth
-                _native.pack_codes(
-                    device, rows.codes, rows.scales, rows.zeros, group, matrices[0], place
+                return rows.kind.kernel(_PACKERS, "The cpu backend")(
+                    device, rows, matrices[0], place
                 )
-                return 0
 
-    def _load_vector(
-        self, weight: Weight, place: tuple[int, int, int], values: NDArray[Any]
-    ) -> None:
+    def _load_vector(self, weight: Weight, place: _Place, values: NDArray[Any]) -> None:
         (first, interleaved, turn), lanes = place, self._footprint.lanes
         vector, lane = np.divmod(np.arange(first, first + len(values)), lanes)
         self.vectors[weight][(vector * interleaved + turn) * lanes + lane] = values

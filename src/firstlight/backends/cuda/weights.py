@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from firstlight.backends.codes import decode
 from firstlight.backends.cuda.device import Device
 from firstlight.footprints import CudaFootprint
-from firstlight.formats.rows import DenseRows, IntRows, Rows
-from firstlight.graph.kinds import Dense, GroupedInt, Kind, group_count
+from firstlight.formats.rows import DenseRows, Rows
+from firstlight.graph.kinds import Dense, Kind, group_count
 from firstlight.graph.weights import Weight
 
 
@@ -20,7 +21,7 @@ class Stack:
     """Like matrices, one after another and numbered from `first`. A plain weight is a stack of one.
 
     Packed `values` are [matrix, output, word of codes], and `words` are [matrix, group, output]: a
-    float32 scale, which for integers has the zero in its low byte.
+    float32 scale, with any offset in its low byte.
     """
 
     kind: Kind
@@ -38,17 +39,14 @@ class Stack:
         kind, values = self.kind, self.values[matrix][rows]
         if isinstance(kind, Dense):
             return values.float()
-        depth, codes, words = self.shape[1], values.view(torch.uint8), self.words[matrix].T[rows]
-        if isinstance(kind, GroupedInt) and kind.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-        size = kind.group or depth
-        padded = torch.nn.functional.pad(codes[:, :depth], (0, -depth % size))
-        grouped, words = padded.unflatten(1, (-1, size)), words[:, :, None]
-        if isinstance(kind, GroupedInt):
-            wide = grouped.float().sub_(words & 255).mul_((words & -256).view(torch.float32))
-        else:
-            wide = grouped.view(torch.float8_e4m3fn).float().mul_(words.view(torch.float32))
-        return torch.flatten(wide, 1)[:, :depth]
+        depth, words = self.shape[1], self.words[matrix].T[rows][:, :, None]
+        size, wide = kind.group or depth, decode(kind, values.view(torch.uint8), depth)
+        if depth % size:
+            wide = torch.nn.functional.pad(wide, (0, -depth % size))
+        grouped = wide.unflatten(1, (-1, size))
+        if kind.offset:
+            grouped, words = grouped.sub_(words & 255), words & -256
+        return torch.flatten(grouped.mul_(words.view(torch.float32)), 1)[:, :depth]
 
 
 class CudaWeights:
@@ -74,12 +72,10 @@ class CudaWeights:
             )
             return Stack(kind, first, weight.shape, values, none, none)
         rows, depth = weight.shape
-        bits, ordered = (kind.bits, kind.ordered) if isinstance(kind, GroupedInt) else (8, False)
-        values = shaped(0, torch.int32, rows, -(-depth * bits // 32))
+        values = shaped(0, torch.int32, rows, -(-kind.code_bytes(depth) // 4))
         words = shaped(1, torch.int32, group_count(depth, kind.group), rows)
-        return Stack(
-            kind, first, weight.shape, values, words, shaped(2, torch.int32, depth * ordered)
-        )
+        orders = shaped(2, torch.int32, depth * kind.ordered)
+        return Stack(kind, first, weight.shape, values, words, orders)
 
     def copy(self, stack: Stack, matrix: int, first: int, values: torch.Tensor) -> int:
         target = stack.values[matrix, first : first + len(values)].copy_(values)
@@ -98,12 +94,10 @@ class CudaWeights:
         codes = rows.codes[:, : target.shape[1]]
         target[:, codes.shape[1] :] = 0
         target[:, : codes.shape[1]] = send(codes).view(codes.shape)
-        words, unfit = np.ascontiguousarray(rows.scales, np.float32).view(np.int32), 0
-        if isinstance(rows, IntRows):
-            words = (words + 128) & -256 | rows.zeros.astype(np.int32)
-            if rows.order is not None:
-                stack.orders[matrix] = send(rows.order).view(torch.int32)
-        else:
-            unfit = int((codes & 127 == 127).sum())
+        words = np.ascontiguousarray(rows.scales, np.float32).view(np.int32)
+        if rows.offsets is not None:
+            words = (words + 128) & -256 | rows.offsets.astype(np.int32)
+        if rows.order is not None:
+            stack.orders[matrix] = send(rows.order).view(torch.int32)
         stack.words[matrix, :, own] = send(words).view(torch.int32).view(words.shape).T
-        return unfit
+        return rows.nan_count()
