@@ -12,8 +12,7 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from firstlight import LLM, FirstlightError, LoRARequest, plan
-from firstlight.checkpoint import HubAccess
-from firstlight.checkpoint.source import Source
+from firstlight.checkpoint import Folder, HubAccess
 from firstlight.executor.node_probe import describe_node
 from firstlight.settings import Settings
 from firstlight.startup import prepare
@@ -209,6 +208,6 @@ def test_modelscope_is_never_passed_over_in_silence(hub, scratch, refused, monke
 def test_a_download_must_fit_on_the_disk(tmp_path):
     folder, free = tmp_path / "model/snapshots" / COMMIT, shutil.disk_usage(tmp_path).free
     folder.mkdir(parents=True)
-    Source(folder, to_fetch={"model.safetensors": free // 2}).check_disk()
+    Folder(folder, to_fetch={"model.safetensors": free // 2}).check_disk()
     with pytest.raises(FirstlightError, match="--download-dir"):
-        Source(folder, to_fetch={"a": free, "b": free}).check_disk()
+        Folder(folder, to_fetch={"a": free, "b": free}).check_disk()

@@ -7,18 +7,16 @@ import json
 import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from firstlight.checkpoint import hub
 from firstlight.checkpoint.config import read_json
-from firstlight.checkpoint.headers import WeightFiles, find_weights, no_weights, read_headers
+from firstlight.checkpoint.folder import Folder
 from firstlight.checkpoint.hub import HubAccess, Repository
-from firstlight.checkpoint.tensors import StoredTensor
-from firstlight.errors import FirstlightError, Problem, listing, refusal, show, size_text
+from firstlight.errors import FirstlightError, Problem, listing, refusal, show
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # These mostly repeat what other files say, so a model can start without them.
@@ -37,64 +35,7 @@ _OLDER_TOKENIZER = ("vocab.json", "merges.txt")
 # Folders in a repository's cache that list each commit's files: ours, and `hf download`'s.
 _LISTINGS = ("listings", "trees")
 
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """A folder with a model's small files. The weights may still be in its `repository`."""
-
-    folder: Path
-    repository: Repository | None = None
-    # The repository's files at the commit that the folder is named after.
-    files: Sequence[str] | None = None
-    notes: Sequence[str] = ()
-    # The size of each weight file whose header was read from the Hub.
-    to_fetch: dict[str, int] = field(default_factory=dict)
-
-    def weights(self) -> WeightFiles:
-        return find_weights(self.folder, self.files)
-
-    def absent(self, names: Iterable[str]) -> list[str]:
-        """Those that are still to be downloaded."""
-        listed = set(self.files or ())
-        return [name for name in names if name in listed and not (self.folder / name).exists()]
-
-    def read_headers(self) -> dict[str, StoredTensor]:
-        weights, remote = self.weights(), {}
-        if self.repository and not weights.names:
-            raise no_weights(self.repository.name, weights.unused)
-        if self.repository and (lost := sorted(set(weights.names) - set(self.files or ()))):
-            raise refusal(
-                "missing-file",
-                f"Shards of {self.repository.name} are not on the Hub",
-                found=f"no {listing(lost)}",
-                expected="each file that the index lists",
-                fix="Choose another --revision, or another release of the model.",
-            )
-        if self.repository and (absent := self.absent(weights.names)):
-            remote = self.repository.read_openings(self.folder.name, absent)
-            self.to_fetch.update({name: opening.file_size for name, opening in remote.items()})
-        return read_headers(self.folder, weights, remote)
-
-    def check_disk(self) -> None:
-        if not self.to_fetch:
-            return
-        begun = sum(path.stat().st_size for path in self.folder.glob("../../blobs/*.incomplete"))
-        needed, free = sum(self.to_fetch.values()) - begun, shutil.disk_usage(self.folder).free
-        if needed > free:
-            raise refusal(
-                "disk-full",
-                "The download does not fit on the disk",
-                found=f"{size_text(free)} free in {self.folder.parents[2]}",
-                expected=size_text(needed),
-                fix=hub.LARGER_DISK,
-            )
-
-    def fetch(self, names: Iterable[str], *, progress: bool = True) -> None:
-        if self.repository and (absent := self.absent(names)):
-            self.repository.download(self.folder.name, absent, progress=progress)
-
-    def fetch_weights(self) -> None:
-        self.fetch(self.weights().names)
+Source = Folder
 
 
 def is_hub_name(name: str) -> bool:
@@ -103,7 +44,7 @@ def is_hub_name(name: str) -> bool:
 
 def locate(
     model: str, revision: str | None, access: HubAccess | None = None, *, weights: bool = True
-) -> Source:
+) -> Folder:
     """Without `weights`, a cached copy counts as whole if it has the small files."""
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
@@ -116,7 +57,7 @@ def locate(
                 fix="Leave --revision out.",
                 changes={"revision": None},
             )
-        return Source(path)
+        return Folder(path)
     if model.lower().endswith(".gguf"):
         fix = "Use the model's safetensors release. For a small one, add --quantization int4."
         raise hub.not_found(model, "a GGUF file", fix)
@@ -147,14 +88,14 @@ def _small_files(files: Sequence[str]) -> list[str]:
     return [name for name in files if any(fnmatchcase(name, own) for own in patterns)]
 
 
-def _is_whole(cached: Source, weights: bool) -> bool:
+def _is_whole(cached: Folder, weights: bool) -> bool:
     """Only a commit's list of files can show it."""
     if cached.files is None or cached.absent(_small_files(cached.files)):
         return False
     return not (weights and cached.absent(cached.weights().names))
 
 
-def _without_the_hub(cached: Source, name: str, why: Problem) -> Source:
+def _without_the_hub(cached: Folder, name: str, why: Problem) -> Folder:
     if cached.files is None:
         note = f"The Hub could not be asked whether {cached.folder} is whole. It is used unchecked."
         return replace(cached, notes=[note])
@@ -171,7 +112,7 @@ def _without_the_hub(cached: Source, name: str, why: Problem) -> Source:
     return replace(cached, notes=[note] if lacking else [])
 
 
-def _from_hub(repository: Repository, revision: str, weights: bool) -> Source:
+def _from_hub(repository: Repository, revision: str, weights: bool) -> Folder:
     cached = _cached(repository, revision)
     if cached and _is_whole(cached, weights):
         return cached
@@ -181,7 +122,7 @@ def _from_hub(repository: Repository, revision: str, weights: bool) -> Source:
         if cached is None:
             raise
         return _without_the_hub(cached, repository.name, error.problems[0])
-    source = Source(repository.cache / "snapshots" / commit, repository, files)
+    source = Folder(repository.cache / "snapshots" / commit, repository, files)
     _remember(repository.cache / _LISTINGS[0] / f"{commit}.json", json.dumps({"files": files}))
     source.fetch(_small_files(files), progress=False)  # a bar would come before the verdict
     if revision != commit:
@@ -198,7 +139,7 @@ def _remember(path: Path, text: str) -> None:
         partial.replace(path)
 
 
-def _cached(repository: Repository, revision: str) -> Source | None:
+def _cached(repository: Repository, revision: str) -> Folder | None:
     ref = repository.cache / "refs" / revision
     try:
         commit = ref.read_text().strip() if ref.is_file() else revision
@@ -209,5 +150,5 @@ def _cached(repository: Repository, revision: str) -> Source | None:
     for place in _LISTINGS:
         with contextlib.suppress(FirstlightError, KeyError, TypeError):
             files = read_json(repository.cache / place / f"{commit}.json").values["files"]
-            return Source(folder, repository, list(files))
-    return Source(folder)
+            return Folder(folder, repository, list(files))
+    return Folder(folder)

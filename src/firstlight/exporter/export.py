@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from firstlight.checkpoint import HubAccess, locate, read_json
+from firstlight.checkpoint import HubAccess, locate
 from firstlight.checkpoint.versions import Watch
 from firstlight.errors import Problems, refusal
 from firstlight.exporter import files
@@ -16,12 +16,11 @@ from firstlight.exporter.companions import choose_companions
 from firstlight.exporter.merging import Merge
 from firstlight.exporter.reading import ReadTensor
 from firstlight.exporter.recipe import Recipe
-from firstlight.formats import read_quantization
 from firstlight.formats.convert import check_zero_tensors
 from firstlight.formats.lora import WEIGHTS_FILE
 from firstlight.hardware import probe_cpu
-from firstlight.models import build_graph
 from firstlight.planner.memory import MEMORY_CODES
+from firstlight.planner.stored_model import StoredModel
 from firstlight.settings import Settings
 from firstlight.startup.adapters import locate_adapter
 from firstlight.startup.survey import Survey
@@ -49,14 +48,15 @@ class Export:
             problems.extend(
                 _check(replace(base, tokenizer=str(adapter) if has_tokenizer else None))
             )
-            config, notes = read_json(source.folder / "config.json"), list(source.notes)
-            stored = {name: ReadTensor(*own) for name, own in source.read_headers().items()}
+            model = StoredModel.read(source, None, with_tensors=False)
+            stored = {name: ReadTensor(*own) for name, own in source.tensors.items()}
+            model = replace(model, tensors=stored)
             inputs = {own.path for own in stored.values() if own.path.exists()}
             self._watch = Watch([*inputs, adapter / WEIGHTS_FILE] if adapter else inputs)
             if adapter:
-                self.merge = Merge(adapter, build_graph(config, stored))
-            settings = read_quantization(source.folder, config, stored, notes)
-            self.recipe = Recipe(config, settings, stored, self.merge, quantization)
+                self.merge = Merge(adapter, model.graph)
+            notes = [*source.notes, *model.notes]
+            self.recipe = Recipe(model, self.merge, quantization)
             self._companions, choices = choose_companions(source.folder, adapter)
             size = files.bytes_of(self.recipe.pieces)
         with problems.gather():

@@ -7,33 +7,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from firstlight.checkpoint import Config, StoredTensor
+from firstlight.checkpoint import Config
 from firstlight.errors import counted, listing, show
 from firstlight.exporter import pieces
 from firstlight.exporter.merging import Merge
 from firstlight.exporter.pieces import Piece
 from firstlight.exporter.schemes import Scheme, Spec
-from firstlight.formats import match, read_format
 from firstlight.formats.layout import Source
 from firstlight.graph.kinds import Dense
 from firstlight.graph.weights import ExpertWeights, Part, Use, Weight
-from firstlight.models import build_graph
+from firstlight.planner.stored_model import StoredModel
 
 _LABELS = ("quantization_config", "compression_config")
 
 
 class Recipe:
-    def __init__(
-        self,
-        config: Config,
-        quantization: Config,
-        stored: Mapping[str, StoredTensor],
-        merge: Merge | None,
-        wanted: str | None,
-    ) -> None:
-        stored = merge.applied_to(stored) if merge else stored
-        graph = build_graph(config, stored)
-        self.contents = contents = match(graph, stored, read_format(quantization))
+    def __init__(self, model: StoredModel, merge: Merge | None, wanted: str | None) -> None:
+        assert model.tensors is not None
+        stored = model.tensors
+        if merge:
+            model = replace(model, tensors=(stored := merge.applied_to(stored)))
+        graph = model.graph
+        self.contents = contents = model.contents(graph)
         self._merge, self._dtype, self.converter = (
             merge,
             contents.float_types[0],
@@ -64,7 +59,7 @@ class Recipe:
         else:
             self.pieces += [pieces.copied({name: tensor}) for name, tensor in others.items()]
         is_tied = any(len(w.parts[0].modules) > 1 for w in graph.weights if w.use is Use.TABLE)
-        self.config = self._config(config, quantization, is_tied)
+        self.config = self._config(model.config, model.quantization, is_tied)
 
     def summary(self) -> str:
         tensors = counted(sum(len(piece.specs) for piece in self.pieces), "tensor")

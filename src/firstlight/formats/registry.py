@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from firstlight.checkpoint import Config, StoredTensor, read_json
+from firstlight.checkpoint import Checkpoint, Config, StoredTensor, as_checkpoint
 from firstlight.errors import listing, refusal, show
 from firstlight.formats.awq import awq
 from firstlight.formats.compressed_tensors import compressed_tensors
@@ -20,14 +20,14 @@ _TELLING = ("bits", "group_size", "desc_act", "sym")
 _UNQUANTIZED = Format("unquantised", lambda outputs, inputs: (), tuple(AT_LOAD), quantized=False)
 
 
-def _labels(folder: Path, config: Config) -> Iterator[tuple[str, Config]]:
+def _labels(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, Config]]:
     """Each place that describes a format, the likeliest first. Older tools wrote their own file."""
     for holder in (config, config.section("text_config")):
         for key in ("quantization_config", "compression_config"):
             if key in holder:
                 yield "config.json", holder.section(key)
     for name in ("quantize_config.json", "quant_config.json"):
-        own = read_json(folder / name, optional=True)
+        own = checkpoint.json(name, optional=True)
         if "w_bit" in own:
             bits, group = own.values["w_bit"], own.values.get("q_group_size")
             yield name, own.over({"quant_method": "awq", "bits": bits, "group_size": group})
@@ -44,13 +44,13 @@ def _is_plain(stored: Mapping[str, StoredTensor]) -> bool:
 
 
 def read_quantization(
-    folder: Path,
+    checkpoint: Checkpoint | Path,
     config: Config,
     stored: Mapping[str, StoredTensor] | None = None,
     notes: list[str] | None = None,
 ) -> Config:
     """The settings of the checkpoint's format, or none if its `stored` tensors are in none."""
-    labels, notes = list(_labels(folder, config)), [] if notes is None else notes
+    labels, notes = list(_labels(as_checkpoint(checkpoint), config)), [] if notes is None else notes
     if not labels:
         return Config({}, config.path)
     place, taken = labels[0]

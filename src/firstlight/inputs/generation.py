@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from firstlight.checkpoint import Config, read_json
+from firstlight.checkpoint import Checkpoint, Config, Folder
 from firstlight.errors import FirstlightError, RequestError
 from firstlight.settings import SamplingParams, Settings
 
@@ -47,10 +47,10 @@ def _defaults(config: Config, fix: str, changes: Mapping[str, Any]) -> dict[str,
     return defaults
 
 
-def read_generation(folder: Path, model_config: Config, settings: Settings) -> Generation:
+def read_generation(checkpoint: Checkpoint, model_config: Config, settings: Settings) -> Generation:
     if settings.generation_config not in ("auto", "vllm"):
-        folder = Path(settings.generation_config)
-    config = read_json(folder / "generation_config.json", optional=True)
+        checkpoint = Folder(Path(settings.generation_config))
+    config = checkpoint.generation_config()
     defaults = {}
     if settings.generation_config != "vllm":
         fix = "Correct the field, or start with --generation-config vllm."

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from firstlight.checkpoint import Config, read_json, read_text
+from firstlight.checkpoint import Checkpoint, Config, as_checkpoint, read_text
 from firstlight.inputs.chat import ChatTemplate
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.inputs.tokenizer_files import read_tokenizer_config, special_tokens
+from firstlight.inputs.tokenizer_files import special_tokens
 
 
 class StoredTemplates(NamedTuple):
@@ -35,19 +35,20 @@ def _in_config(config: Config) -> dict[str, str]:
     return named
 
 
-def _sources(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
+def _sources(checkpoint: Checkpoint) -> Iterator[tuple[str, dict[str, str]]]:
     """Each file that may hold templates. A vision model's processor prefers the legacy file."""
     order = ["chat_template.jinja", "tokenizer_config.json"]
-    order.insert(0 if any(folder.glob("*processor_config.json")) else 2, "chat_template.json")
+    order.insert(0 if checkpoint.find("*processor_config.json") else 2, "chat_template.json")
     for name in order:
         if name.endswith(".json"):
-            yield name, _in_config(read_json(folder / name, optional=True))
-        elif (folder / name).exists():
-            yield name, {"default": read_text(folder / name)}
+            yield name, _in_config(checkpoint.json(name, optional=True))
+        elif checkpoint.has(name):
+            yield name, {"default": checkpoint.text(name)}
 
 
-def find_templates(folder: Path) -> StoredTemplates:
-    sources = [(name, templates) for name, templates in _sources(folder) if templates]
+def find_templates(source: Checkpoint | Path) -> StoredTemplates:
+    checkpoint = as_checkpoint(source)
+    sources = [(name, templates) for name, templates in _sources(checkpoint) if templates]
     if not sources:
         return StoredTemplates({}, [])
     (taken, templates), *others = sources
@@ -56,8 +57,8 @@ def find_templates(folder: Path) -> StoredTemplates:
         for name, other in others
         if other["default"].strip() != templates["default"].strip()
     ]
-    named = sorted(folder.glob("additional_chat_templates/*.jinja"))
-    return StoredTemplates(templates | {path.stem: read_text(path) for path in named}, notes)
+    named = checkpoint.find("additional_chat_templates/*.jinja")
+    return StoredTemplates(templates | {Path(n).stem: checkpoint.text(n) for n in named}, notes)
 
 
 def given_template(value: str) -> StoredTemplates:
@@ -67,11 +68,14 @@ def given_template(value: str) -> StoredTemplates:
 
 
 def load_templates(
-    folder: Path, tokenizer: Tokenizer, override: str | None, defaults: Mapping[str, Any]
+    source: Checkpoint | Path,
+    tokenizer: Tokenizer,
+    override: str | None,
+    defaults: Mapping[str, Any],
 ) -> Templates:
-    """`folder` is the tokenizer's or an adapter's, which may name special tokens of its own."""
-    by_name, notes = find_templates(folder) if override is None else given_template(override)
-    tokens = tokenizer.special_tokens | special_tokens(read_tokenizer_config(folder))
+    """`source` is the tokenizer's or an adapter's, which may name special tokens of its own."""
+    by_name, notes = find_templates(source) if override is None else given_template(override)
+    tokens = tokenizer.special_tokens | special_tokens(as_checkpoint(source).tokenizer_config())
     plain = with_tools = ChatTemplate(by_name.get("default"), {**tokens, **defaults})
     plain.check()
     if "tool_use" in by_name:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from firstlight.checkpoint import Checkpoint, as_checkpoint
 from firstlight.errors import bad_field, show
 from firstlight.inputs.tokenizer_files import is_byte_level, load_tokenizer, special_tokens
 
@@ -25,8 +26,8 @@ _LONG = 1024
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._inner, self.config, self.notes = load_tokenizer(folder)
+    def __init__(self, source: Checkpoint | Path) -> None:
+        self._inner, self.config, self.notes = load_tokenizer(as_checkpoint(source))
         self.special_tokens = special_tokens(self.config)
         self._bytes: dict[int, bytes] = {}
 

@@ -1,4 +1,4 @@
-"""Builds a tokenizer from a folder as transformers does, which is more than reading tokenizer.json.
+"""Builds a tokenizer as transformers does, which is more than reading tokenizer.json.
 
 Its tokenizer classes keep only the file's vocabulary, and its other files add tokens.
 """
@@ -6,16 +6,16 @@ Its tokenizer classes keep only the file's vocabulary, and its other files add t
 from __future__ import annotations
 
 import contextlib
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from firstlight.checkpoint import Config, read_json, read_text
+from firstlight.checkpoint import Checkpoint, Config
 from firstlight.checkpoint.config import damaged
 from firstlight.errors import FirstlightError, listing, refusal, show
 
 if TYPE_CHECKING:
     from tokenizers import AddedToken, Tokenizer
 
+_FILE = "tokenizer.json"
 _LLAMA, _CODE_LLAMA = "LlamaTokenizer", "CodeLlamaTokenizer"
 _GPT2, _QWEN2 = "GPT2Tokenizer", "Qwen2Tokenizer"
 _END = "<|endoftext|>"
@@ -41,14 +41,6 @@ _SAMPLE = "It's  1234 cafe\u0301s,\n\n  the end"
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
     return tokenizer.decoder is not None and tokenizer.decoder.decode(["a\u0120b"]) == "a b"
-
-
-def read_tokenizer_config(folder: Path) -> Config:
-    """special_tokens_map.json counts only in saves that predate added_tokens_decoder."""
-    config = read_json(folder / "tokenizer_config.json", optional=True)
-    if "added_tokens_decoder" in config:
-        return config
-    return config.with_values(**read_json(folder / "special_tokens_map.json", optional=True).values)
 
 
 def _content(token: Any) -> str | None:
@@ -77,10 +69,10 @@ def _added_token(stored: Any, **fixed: bool) -> AddedToken:
     return AddedToken(_content(stored), **flags | fixed)
 
 
-def _class_of(folder: Path, config: Config) -> str:
+def _class_of(checkpoint: Checkpoint, config: Config) -> str:
     model: dict[str, Any] = {}
     with contextlib.suppress(FirstlightError):  # a tokenizer's folder need not have a model
-        model |= read_json(folder / "config.json").values
+        model |= checkpoint.config().values
     family = str(model.get("model_type"))
     declared = config.values.get("tokenizer_class") or model.get("tokenizer_class")
     if family == "qwen2" or (family.startswith("qwen") and not declared):
@@ -88,31 +80,32 @@ def _class_of(folder: Path, config: Config) -> str:
     return "" if family in _AS_STORED else str(declared).removesuffix("Fast")
 
 
-def _read_stored(folder: Path, kind: str) -> Tokenizer:
+def _read_stored(checkpoint: Checkpoint, kind: str) -> Tokenizer:
     from tokenizers import Tokenizer, decoders, models
 
-    path, vocab, merges = (folder / name for name in ("tokenizer.json", "vocab.json", "merges.txt"))
-    is_older = (
-        not path.exists() and kind in (_GPT2, _QWEN2) and vocab.is_file() and merges.is_file()
-    )
-    if not (is_older or path.exists()):
+    folder, has_json = checkpoint.folder, checkpoint.has(_FILE)
+    vocab, merges = folder / "vocab.json", folder / "merges.txt"  # the library reads these itself
+    is_older = not has_json and kind in (_GPT2, _QWEN2) and vocab.is_file() and merges.is_file()
+    if not (is_older or has_json):
         raise refusal(
             "missing-file",
             f"{folder} has no tokenizer that Firstlight reads",
-            found="only tokenizer.model" if (folder / "tokenizer.model").exists() else "none",
-            expected="tokenizer.json",
+            found="only tokenizer.model" if checkpoint.has("tokenizer.model") else "none",
+            expected=_FILE,
             fix="Copy it from the base model, or save the tokenizer again with transformers.",
         )
     try:
         if not is_older:
-            return Tokenizer.from_str(read_text(path))
+            return Tokenizer.from_str(checkpoint.text(_FILE))
         stored = Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
         stored.decoder = decoders.ByteLevel()
         return stored
     except FirstlightError:
         raise
     except Exception as error:  # the library raises the bare class
-        raise damaged(vocab if is_older else path, str(error)[:200], "a tokenizer") from None
+        raise damaged(
+            vocab if is_older else folder / _FILE, str(error)[:200], "a tokenizer"
+        ) from None
 
 
 def _rebuilt(stored: Tokenizer, kind: str, config: Config) -> Tokenizer:
@@ -141,14 +134,16 @@ def _rebuilt(stored: Tokenizer, kind: str, config: Config) -> Tokenizer:
     return built
 
 
-def _listed_tokens(folder: Path, config: Config, stored: Tokenizer) -> dict[int, AddedToken]:
+def _listed_tokens(
+    checkpoint: Checkpoint, config: Config, stored: Tokenizer
+) -> dict[int, AddedToken]:
     """The added tokens, by the ids that the files give them."""
     if "added_tokens_decoder" in config:
         entries = config.section("added_tokens_decoder").values
         if not all(key.isdecimal() and _content(entry) for key, entry in entries.items()):
             raise config.refuse("added_tokens_decoder", "a token for each id")
         return {int(key): _added_token(entry) for key, entry in entries.items()}
-    older = read_json(folder / "added_tokens.json", optional=True)
+    older = checkpoint.json("added_tokens.json", optional=True)
     special = set(map(_content, _specials(config)))
     listed = {
         older.count(text, low=0): _added_token(text, special=text in special)
@@ -177,17 +172,17 @@ def _add_tokens(built: Tokenizer, listed: dict[int, AddedToken], config: Config,
     built.add_tokens(new)
 
 
-def load_tokenizer(folder: Path) -> tuple[Tokenizer, Config, list[str]]:
+def load_tokenizer(checkpoint: Checkpoint) -> tuple[Tokenizer, Config, list[str]]:
     """Also gives its config, and notes on where the files disagree."""
     from tokenizers import models
 
-    config = read_tokenizer_config(folder)
-    kind = _class_of(folder, config)
-    built = stored = _read_stored(folder, kind)
+    config = checkpoint.tokenizer_config()
+    kind = _class_of(checkpoint, config)
+    built = stored = _read_stored(checkpoint, kind)
     # Training runs leave these in the file. A prompt is never cut or padded.
     stored.no_truncation()
     stored.no_padding()
-    in_file, listed = stored.get_added_tokens_decoder(), _listed_tokens(folder, config, stored)
+    in_file, listed = stored.get_added_tokens_decoder(), _listed_tokens(checkpoint, config, stored)
     sample = _SAMPLE + "".join(in_file[i].content + "the" for i in sorted(in_file)[:1])
     as_stored = _ids(stored, sample)
     # A class that was made for the other kind of vocabulary would lose every space.

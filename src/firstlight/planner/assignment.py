@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from firstlight.checkpoint.source import Source
+from firstlight.checkpoint import Checkpoint
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
-from firstlight.formats import Binding, assume, bind, match, read_format, read_quantization
+from firstlight.formats import Binding, bind
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.ops import Graph
-from firstlight.models import build_graph, without_tower
-from firstlight.models.spellings import read_config
+from firstlight.models import without_tower
 from firstlight.planner.dealing import Ranks
 from firstlight.planner.memory import Memory
 from firstlight.planner.plan import Plan
 from firstlight.planner.sharding import Dealer
+from firstlight.planner.stored_model import StoredModel
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class RankPlan:
     memory: Memory
     adapter_slots: AdapterSlots | None
     whole_graph: Graph
+    overrides: dict[str, Any]
     device: str
 
 
@@ -78,21 +79,20 @@ class Assignment:
             own if isinstance(own, ReferenceFootprint) else None,
         )
 
-    def rank_plan(self, source: Source) -> RankPlan:
-        config = read_config(source.folder, self.overrides)
-        stored = {} if self.is_dummy else source.read_headers()
-        whole = build_graph(config, stored)
-        settings = read_quantization(source.folder, config, stored)
-        whole = whole if self.has_tower else without_tower(whole)
-        stored_format = read_format(settings)
-        if self.is_dummy:
-            contents = assume(whole, config, settings, stored_format)
-        else:
-            contents = match(whole, stored, stored_format)
-        dealer = Dealer(whole, bind(contents, self.dtype, self.quantization))
+    def rank_plan(self, checkpoint: Checkpoint) -> RankPlan:
+        model = StoredModel.read(checkpoint, self.overrides, with_tensors=not self.is_dummy)
+        whole = model.graph if self.has_tower else without_tower(model.graph)
+        dealer = Dealer(whole, bind(model.contents(whole), self.dtype, self.quantization))
         graph, binding = dealer.rank_graph(self.ranks, self.rank)
         footprint = self.cpu or self.cuda or self.reference
         assert footprint
         return RankPlan(
-            graph, binding, footprint, self.memory, self.adapter_slots, whole, self.device
+            graph,
+            binding,
+            footprint,
+            self.memory,
+            self.adapter_slots,
+            whole,
+            self.overrides,
+            self.device,
         )

@@ -8,19 +8,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from firstlight.checkpoint import Config, HubAccess, locate
-from firstlight.checkpoint.headers import has_weights
-from firstlight.checkpoint.source import Source
+from firstlight.checkpoint import Checkpoint, HubAccess, locate
 from firstlight.errors import FirstlightError, Problem, Problems, listing, show, size_text
-from firstlight.formats import read_quantization
 from firstlight.formats.lora import CONFIG_FILE, Adapter, read_adapter
 from firstlight.hardware import Target, is_here
 from firstlight.inputs.generation import Generation, read_generation
 from firstlight.inputs.templates import Templates, load_templates
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.models.spellings import read_config
 from firstlight.planner import Outcome, Plan, Planner
 from firstlight.planner.checks import check_target
+from firstlight.planner.stored_model import StoredModel
 from firstlight.settings import Settings
 from firstlight.settings.options import MAX_LORA_RANK
 from firstlight.startup.adapters import locate_adapter, rank_problem, refuse_adapter_as_model
@@ -34,7 +31,7 @@ class Findings:
 
     problems: Problems = field(default_factory=Problems)
     notes: list[str] = field(default_factory=list)
-    source: Source | None = None
+    source: Checkpoint | None = None
     plan: Plan | None = None
     tokenizer: Tokenizer | None = None
     templates: Templates | None = None
@@ -85,28 +82,25 @@ class Survey:
         return self._memo[key]  # type: ignore[no-any-return]
 
     def _examine_model(
-        self, settings: Settings, target: Target, source: Source, found: Findings
+        self, settings: Settings, target: Target, source: Checkpoint, found: Findings
     ) -> None:
-        folder, problems = source.folder, found.problems
-        config_only = not (self._to_run or source.repository or self._once(has_weights, folder))
-        stored = None
+        problems, has_tensors = found.problems, False
+        config_only = not (self._to_run or self._once(source.has_weights))
         if not config_only and settings.load_format != "dummy":
             with problems.gather():
-                stored = self._once(Source.read_headers, source)
-                found.notes += self._once(_weight_notes, source)
+                found.notes += self._once(_examine_weights, source)
+                has_tensors = True
         with problems.gather():
             overrides = json.dumps(settings.hf_overrides or {})
-            config = self._once(_read_config, folder, overrides)
+            model = self._once(_read_model, source, overrides, has_tensors)
             with problems.gather():
-                planner, notes = self._once(self._planner, source, config, stored is not None)
-                found.notes += notes
+                found.notes += model.notes
+                planner = self._once(_planner, model)
                 self._examine_plan(planner, settings, target, found)
             with problems.gather():
-                found.generation = read_generation(folder, config, settings)
+                found.generation = read_generation(source, model.config, settings)
 
-        has_tokenizer = (
-            not config_only or (folder / "tokenizer.json").exists() or settings.tokenizer
-        )
+        has_tokenizer = not config_only or source.has("tokenizer.json") or settings.tokenizer
         if has_tokenizer:
             with problems.gather():
                 own = source
@@ -122,12 +116,10 @@ class Survey:
                 + (not has_tokenizer) * ", the tokenizer and the chat template"
             )
             found.notes.append(f"Planned from config.json alone. Not checked: {unchecked}.")
-        if source.to_fetch:
-            found.notes.append(
-                f"The weights are a download of {size_text(sum(source.to_fetch.values()))}."
-            )
+        if size := source.download_bytes():
+            found.notes.append(f"The weights are a download of {size_text(size)}.")
             if is_here(target):
-                self._once(Source.check_disk, source)
+                self._once(source.check_disk)
 
     def _examine_plan(
         self, planner: Planner, settings: Settings, target: Target, found: Findings
@@ -148,16 +140,8 @@ class Survey:
     def _adapter(self, planner: Planner, with_tower: bool, folder: Path) -> Adapter:
         return read_adapter(folder, planner.graph(with_tower))
 
-    def _planner(
-        self, source: Source, config: Config, has_headers: bool
-    ) -> tuple[Planner, list[str]]:
-        stored = self._once(Source.read_headers, source) if has_headers else None
-        notes: list[str] = []
-        quantization = read_quantization(source.folder, config, stored, notes)
-        return Planner(config, quantization, stored), notes
-
-    def _examine_text(self, settings: Settings, source: Source, found: Findings) -> None:
-        tokenizer = found.tokenizer = self._once(Tokenizer, source.folder)
+    def _examine_text(self, settings: Settings, source: Checkpoint, found: Findings) -> None:
+        tokenizer = found.tokenizer = self._once(Tokenizer, source)
         found.notes += tokenizer.notes
         if found.plan:
             found.problems.extend(
@@ -165,7 +149,7 @@ class Survey:
             )
         variables = json.dumps(settings.default_chat_template_kwargs or {})
         given = (tokenizer, settings.chat_template, variables)
-        templates = found.templates = self._once(_templates, source.folder, *given)
+        templates = found.templates = self._once(_templates, source, *given)
         found.notes += templates.notes
         if not templates.plain.exists:
             found.notes.append("The model has no chat template, so it takes only plain prompts.")
@@ -175,18 +159,15 @@ class Survey:
                 found.notes.append(f"The adapter {name} is served with its own chat template.")
 
 
-def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Source:
+def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Checkpoint:
     return locate(name, revision, access, weights=False)
 
 
-def _weight_notes(source: Source) -> list[str]:
-    names, unused, _ = source.weights()
-    notes = []
-    if unused:
-        notes.append(
-            f"The weights are those of {listing(names, 1)}. Not read: {listing(unused, 2)}."
-        )
-    if (source.folder / CONFIG_FILE).exists():
+def _examine_weights(source: Checkpoint) -> list[str]:
+    """Raises unless their headers can be read, and gives notes."""
+    _ = source.tensors
+    notes = source.weight_notes()
+    if source.has(CONFIG_FILE):
         notes.append(
             "An adapter is stored beside the model. It is not applied, as it may be merged in "
             "already. To apply it, name the folder in --lora-modules too."
@@ -194,14 +175,18 @@ def _weight_notes(source: Source) -> list[str]:
     return notes
 
 
-def _read_config(folder: Path, overrides: str) -> Config:
-    return read_config(folder, json.loads(overrides))
+def _read_model(source: Checkpoint, overrides: str, with_tensors: bool) -> StoredModel:
+    return StoredModel.read(source, json.loads(overrides), with_tensors)
+
+
+def _planner(model: StoredModel) -> Planner:
+    return Planner(model.config, model.quantization, model.tensors)
 
 
 def _templates(
-    folder: Path, tokenizer: Tokenizer, override: str | None, defaults: str
+    source: Checkpoint | Path, tokenizer: Tokenizer, override: str | None, defaults: str
 ) -> Templates:
-    return load_templates(folder, tokenizer, override, json.loads(defaults))
+    return load_templates(source, tokenizer, override, json.loads(defaults))
 
 
 def _check_vocabulary(tokenizer: Tokenizer, vocab_size: int, notes: list[str]) -> list[Problem]:

@@ -7,14 +7,12 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstlight.backends import Backend
-from firstlight.checkpoint import read_json
+from firstlight.checkpoint import Folder
 from firstlight.checkpoint.config import unreadable
-from firstlight.checkpoint.headers import read_headers
 from firstlight.errors import FirstlightError, listing, refusal
-from firstlight.formats import match, read_format, read_quantization
 from firstlight.formats.convert import check_zero_tensors, convert, read_weight
 from firstlight.formats.dummy import dummy_rows
 from firstlight.formats.lora import Adapter
@@ -22,10 +20,9 @@ from firstlight.formats.rows import BlockRows, DenseRows, Rows, dense_rows
 from firstlight.graph import ops
 from firstlight.graph.kinds import Dense, Kind
 from firstlight.graph.weights import Weight
-
-if TYPE_CHECKING:
-    from firstlight.planner import Plan
-    from firstlight.planner.assignment import RankPlan
+from firstlight.planner import Plan
+from firstlight.planner.assignment import RankPlan
+from firstlight.planner.stored_model import StoredModel
 
 
 class Loader:
@@ -60,9 +57,11 @@ class Loader:
 
     def use_folder(self, folder: Path) -> None:
         """It becomes the checkpoint."""
-        graph = getattr(self._plan, "whole_graph", self._plan.graph)
-        config, stored = read_json(folder / "config.json"), read_headers(folder)
-        contents = match(graph, stored, read_format(read_quantization(folder, config, stored)))
+        if isinstance(plan := self._plan, RankPlan):
+            graph, overrides = plan.whole_graph, plan.overrides
+        else:
+            graph, overrides = plan.graph, dict(plan.settings.hf_overrides or {})
+        contents = StoredModel.read(Folder(folder), overrides).contents(graph)
         self._binding = replace(self._binding, contents=contents)
         self._stamps = self._stamp_files()
 

@@ -1,0 +1,63 @@
+"""A checkpoint read as a model. Planning, loading, reloading and export all read it here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from firstlight.checkpoint import Checkpoint, Config, StoredTensor
+from firstlight.formats import Contents, assume, match, read_format, read_quantization
+from firstlight.formats.layout import Format
+from firstlight.graph.ops import Graph
+from firstlight.models import build_graph
+from firstlight.models.spellings import read_config
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    """Each property raises its own problems, so that one fault does not hide the others."""
+
+    checkpoint: Checkpoint
+    config: Config
+    tensors: Mapping[str, StoredTensor] | None
+
+    @classmethod
+    def read(
+        cls, checkpoint: Checkpoint, overrides: Mapping[str, Any] | None, with_tensors: bool = True
+    ) -> StoredModel:
+        """`overrides` are those of --hf-overrides."""
+        config = read_config(checkpoint.folder, overrides or {})
+        return cls(checkpoint, config, checkpoint.tensors if with_tensors else None)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return build_graph(self.config, self.tensors or ())
+
+    @cached_property
+    def _label(self) -> tuple[Config, list[str]]:
+        notes: list[str] = []
+        return read_quantization(self.checkpoint, self.config, self.tensors, notes), notes
+
+    @property
+    def quantization(self) -> Config:
+        return self._label[0]
+
+    @property
+    def notes(self) -> list[str]:
+        return self._label[1]
+
+    @cached_property
+    def format(self) -> Format:
+        return read_format(self.quantization)
+
+    def contents(self, graph: Graph) -> Contents:
+        """Where the weights of `graph` are. That may be another checkpoint's, or lack a tower."""
+        if self.tensors is None:
+            return self.assumed_contents(graph)
+        return match(graph, self.tensors, self.format)
+
+    def assumed_contents(self, graph: Graph) -> Contents:
+        """What the config implies."""
+        return assume(graph, self.config, self.quantization, self.format)
