@@ -20,11 +20,11 @@ from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.reference import attention, routing
 from firstlight.footprints import CudaFootprint
 from firstlight.formats.convert import convert
-from firstlight.formats.rows import DenseRows, IntRows
+from firstlight.formats.rows import BlockRows, DenseRows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk
 from firstlight.graph.cache import BLOCK_TOKENS, KVCache, LatentCache
-from firstlight.graph.kinds import Dense, Float8, GroupedInt, Kind
+from firstlight.graph.kinds import FP8, INT4, INT8, Dense, Kind
 from firstlight.graph.weights import Part, Weight
 from firstlight.hardware.gpu import CARDS
 
@@ -86,7 +86,7 @@ class Bench:
             rows = convert(
                 DenseRows(self.noise(outputs, inputs).float().cpu().numpy(), "float32"), kind, 1
             )
-            if isinstance(rows, IntRows) and getattr(kind, "ordered", False):
+            if isinstance(rows, BlockRows) and rows.kind.ordered:
                 rows = replace(
                     rows, order=np.random.default_rng(matrix).permutation(inputs).astype("i4")
                 )
@@ -206,11 +206,11 @@ def route(bench: Bench) -> float:
 
 
 _KINDS: list[Kind] = [
-    GroupedInt(4, 32),
-    GroupedInt(4, 64, ordered=True),
-    GroupedInt(8, None),
-    Float8(None),
-    Float8(128),
+    INT4.grouped(32),
+    INT4.grouped(64, ordered=True),
+    INT8,
+    FP8,
+    FP8.grouped(128),
 ]
 
 

@@ -13,7 +13,7 @@ from firstlight import _native
 from firstlight.footprints import CpuFootprint
 from firstlight.graph import ops
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.graph.kinds import GroupedInt
+from firstlight.graph.kinds import BlockQuant
 from firstlight.graph.weights import Weight
 from firstlight.hardware.bandwidth import measure_bandwidth
 from firstlight.planner import Plan
@@ -82,7 +82,7 @@ def measure_limits(plan: Plan, floats: bool = False) -> Limits:
         for kind in set(plan.binding.kinds.values())
         if footprint.input_bits(kind) and not floats
     ]
-    bits = min((kind.bits for kind in kinds if isinstance(kind, GroupedInt)), default=0)
+    bits = min((kind.element.bits for kind in kinds if isinstance(kind, BlockQuant)), default=0)
     threads = footprint.threads
     device = _native.Device(footprint.isa, np.zeros((threads, 64), np.uint8))
     flops = _best_rate(lambda: device.exercise_arithmetic(bits, 16 * threads, 500_000))

@@ -47,6 +47,13 @@ class Change:
         return product
 
 
+def tied_names(graph: Graph) -> tuple[tuple[str, ...], ...]:
+    """The embeddings' names and then the head's, if they are one table. Otherwise nothing."""
+    names = [name for w in graph.weights if w.use is Use.TABLE for name in w.parts[0].modules]
+    heads = tuple(name for name in names if name.endswith("lm_head"))
+    return (tuple(name for name in names if name not in heads), heads) if heads else ()
+
+
 class Merge:
     """Raises unless every tensor of the adapter has a place in the model."""
 
@@ -57,7 +64,7 @@ class Merge:
         self._changes: dict[object, Change] = {}
         self._wrong: list[tuple[str, str]] = []
         self._parts = {(m, p.leaf): p for w in graph.weights for p in w.parts for m in p.modules}
-        self._tables = [w.parts[0].modules for w in graph.weights if w.use is Use.TABLE]
+        self._tied = tied_names(graph)
         self._fused = {
             name.rpartition(".")[0]: part.fused.experts
             for part in self._parts.values()
@@ -93,18 +100,18 @@ class Merge:
     def applied_to(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """With whole modules replaced, and a tied head made its own if the two now differ."""
         found = dict(stored)
-        for table, head in (names for names in self._tables if len(names) == 2):
-            touched = [
-                n for n in (table, head) if n in self._changes or f"{n}.weight" in self.replacements
-            ]
-            tied = stored.get(f"{table}.weight") or stored.get(f"{head}.weight")
-            if tied and touched not in ([], [table] * self._config.switch("ensure_weight_tying")):
-                found |= {n: tied._replace(name=n) for n in (f"{table}.weight", f"{head}.weight")}
+        changed = {*self._changes, *(name.removesuffix(".weight") for name in self.replacements)}
+        touched = [own for own in self._tied if not changed.isdisjoint(own)]
+        stays_tied = self._tied[:1] * self._config.switch("ensure_weight_tying")
+        if touched and tuple(touched) != stays_tied:
+            names = [[f"{module}.weight" for module in own] for own in self._tied]
+            if copies := [found.pop(name) for own in names for name in own if name in found]:
+                found |= {own[0]: copies[0]._replace(name=own[0]) for own in names}
         for name, tensor in self.replacements.items():
             module, _, leaf = name.rpartition(".")
             if leaf == "weight" and (part := self._parts.get((module, leaf))):
                 # It may be stored under another name, and quantised.
-                olds = [module] if part.modules in self._tables else part.modules
+                olds = next((own for own in self._tied if module in own), part.modules)
                 kept = [
                     f"{old}.{other}"
                     for old in olds
@@ -117,8 +124,8 @@ class Merge:
 
     def changes(self, part: Part) -> Iterator[tuple[Change, int, int]]:
         """Each with the part's first row within it, and its expert."""
-        # A tied table's second name is the head, which `applied_to` has set apart if need be.
-        for module in part.modules[: 1 if "lm_head" in part.modules[1:] else None]:
+        # A table that is still tied has no change to its head: `applied_to` would have untied it.
+        for module in next((own for own in self._tied if part.modules[0] in own), part.modules):
             if part.leaf == "weight" and module in self._changes:
                 yield self._changes[module], 0, 0
         if (place := part.fused) and (key := (place.experts.names, place.is_down)) in self._changes:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from firstlight.checkpoint import Config
+from firstlight.checkpoint import Config, StoredTensor
 from firstlight.errors import counted, listing, show
 from firstlight.exporter import pieces
-from firstlight.exporter.merging import Merge
+from firstlight.exporter.merging import Merge, tied_names
 from firstlight.exporter.pieces import Piece
 from firstlight.exporter.schemes import Scheme, Spec
-from firstlight.formats.layout import Source
+from firstlight.formats.layout import Source, Tensors
+from firstlight.formats.registry import is_plain
 from firstlight.graph.kinds import Dense
+from firstlight.graph.ops import Graph
 from firstlight.graph.weights import ExpertWeights, Part, Use, Weight
 from firstlight.planner.stored_model import StoredModel
 
@@ -53,13 +56,27 @@ class Recipe:
 
         self.pieces = [piece for declared in graph.declared for piece in self._pieces(declared)]
         others = {name: tensor for name, tensor in stored.items() if tensor.name not in self._read}
-        if others and (wanted or contents.format.quantized) and not self._keeps_codes:
-            first = listing([show(next(iter(others)))], 1, len(others) - 1)
+        if (wanted or contents.format.quantized) and not self._keeps_codes:
+            others = self._still_valid(graph, others)
+        self.pieces += [pieces.copied({name: tensor}) for name, tensor in others.items()]
+        self.config = self._config(model.config, model.quantization, bool(tied_names(graph)))
+
+    def _still_valid(self, graph: Graph, others: Tensors) -> dict[str, StoredTensor]:
+        """Of the tensors that the model does not use, those that suit a new format.
+
+        Other engines may need a whole unused part, such as a vision encoder. It can stay if it is
+        in floats. Anything else belongs to the old format, or to no model.
+        """
+        kept: dict[str, StoredTensor] = {}
+        for pattern, _ in graph.unused:
+            group = {name: own for name, own in others.items() if re.fullmatch(pattern, name)}
+            kept |= group if is_plain(group) else {}
+        matrices = (name for name, own in kept.items() if len(own.shape) > 1)
+        self._skipped |= dict.fromkeys(name.rpartition(".")[0] for name in matrices)
+        if left := [name for name in others if name not in kept]:
+            first = listing([show(left[0])], 1, len(left) - 1)
             self.notes.append(f"Left out, as the model does not use them: {first}.")
-        else:
-            self.pieces += [pieces.copied({name: tensor}) for name, tensor in others.items()]
-        is_tied = any(len(w.parts[0].modules) > 1 for w in graph.weights if w.use is Use.TABLE)
-        self.config = self._config(model.config, model.quantization, is_tied)
+        return kept
 
     def summary(self) -> str:
         tensors = counted(sum(len(piece.specs) for piece in self.pieces), "tensor")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from firstlight.footprints import tiles
 from firstlight.footprints.base import Holding, round_up
 from firstlight.graph.cache import Cache, blocks_for
-from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
+from firstlight.graph.kinds import DTYPE_BYTES, FP8, INT4, INT8, Dense, Kind
 from firstlight.graph.weights import Weight
 from firstlight.hardware.gpu import Card
 
@@ -23,6 +23,13 @@ ROW_FIELDS = 7
 CHUNK_FIELDS = 3
 # What PyTorch's own ops may hold at once on a card that has no Triton path.
 TORCH_OPS_BYTES = 512 * _MIB
+
+
+def matmul_bits(kind: Kind) -> int:
+    """The BITS by which the matmul kernel knows a kind."""
+    if isinstance(kind, Dense):
+        return 16
+    return kind.kernel({INT4: 4, INT8: 8, FP8: 0}, "The cuda backend")
 
 
 @dataclass(frozen=True)
@@ -56,11 +63,10 @@ class CudaFootprint:
         if isinstance(kind, Dense):
             return round_up(math.prod(weight.shape) * DTYPE_BYTES[kind.dtype], ALIGNMENT), 0, 0
         rows, depth = weight.shape
-        bits, ordered = (kind.bits, kind.ordered) if isinstance(kind, GroupedInt) else (8, False)
-        codes, groups = round_up(depth * bits, 32) // 8, group_count(depth, kind.group)
-        a, b, c = (
-            round_up(n, ALIGNMENT) for n in (rows * codes, 4 * rows * groups, 4 * depth * ordered)
-        )
+        matmul_bits(kind)  # the plan refuses what has no kernel
+        codes, words = round_up(kind.code_bytes(depth), 4), kind.scale_bytes(depth)
+        sizes = (rows * codes, rows * words, 4 * depth * kind.ordered)
+        a, b, c = (round_up(size, ALIGNMENT) for size in sizes)
         return a, b, c
 
     def weight_bytes(self, weight: Weight, kind: Kind) -> int:

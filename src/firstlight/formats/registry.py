@@ -35,7 +35,7 @@ def _labels(checkpoint: Checkpoint, config: Config) -> Iterator[tuple[str, Confi
             yield name, own.over({"quant_method": "gptq"})
 
 
-def _is_plain(stored: Mapping[str, StoredTensor]) -> bool:
+def is_plain(stored: Mapping[str, StoredTensor]) -> bool:
     """Every format stores codes in a narrow type, or scales beside its weights."""
     return all(
         tensor.dtype in (*FLOAT_TYPES, "int64", "bool") and "weight_scale" not in name
@@ -54,7 +54,7 @@ def read_quantization(
     if not labels:
         return Config({}, config.path)
     place, taken = labels[0]
-    if taken.values and stored and _is_plain(stored):
+    if taken.values and stored and is_plain(stored):
         method = show(taken.values.get("quant_method", "quantised"))
         notes.append(f"{place} says {method}, but no tensor is quantised. They load as they are.")
         return Config({}, config.path)

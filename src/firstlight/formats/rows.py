@@ -115,4 +115,3 @@ class BlockRows(_Rows):
 
 
 Rows = DenseRows | BlockRows
-IntRows = BlockRows

@@ -88,7 +88,8 @@ class Survey:
         config_only = not (self._to_run or self._once(source.has_weights))
         if not config_only and settings.load_format != "dummy":
             with problems.gather():
-                found.notes += self._once(_examine_weights, source)
+                self._once(getattr, source, "tensors")
+                found.notes += self._once(_weight_notes, source)
                 has_tensors = True
         with problems.gather():
             overrides = json.dumps(settings.hf_overrides or {})
@@ -163,9 +164,7 @@ def _locate_tokenizer(name: str, revision: str | None, access: HubAccess) -> Che
     return locate(name, revision, access, weights=False)
 
 
-def _examine_weights(source: Checkpoint) -> list[str]:
-    """Raises unless their headers can be read, and gives notes."""
-    _ = source.tensors
+def _weight_notes(source: Checkpoint) -> list[str]:
     notes = source.weight_notes()
     if source.has(CONFIG_FILE):
         notes.append(

@@ -12,10 +12,10 @@ from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.kernels import attention, experts, matmul, rowwise
 from firstlight.backends.cuda.weights import Stack
 from firstlight.footprints import tiles
+from firstlight.footprints.cuda import matmul_bits
 from firstlight.footprints.tiles import Tile, power_of_two
 from firstlight.graph import ops
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
-from firstlight.graph.kinds import Dense, GroupedInt
 
 Tensor = torch.Tensor
 
@@ -227,7 +227,6 @@ class TritonOps:
         kind, (outputs, depth) = stack.kind, stack.shape
         few_rows = groups.few_rows if groups else len(x) <= _FEW_ROWS
         tile = tiles.matmul_tile(kind, few_rows, groups is not None, self._capability)
-        is_integer = isinstance(kind, GroupedInt)
         words, orders = (
             own if own.numel() else stack.values for own in (stack.words, stack.orders)
         )
@@ -255,8 +254,8 @@ class TritonOps:
                 words.stride(0),
                 orders.stride(0),
             ),
-            BITS=getattr(kind, "bits", 16 if isinstance(kind, Dense) else 0),
-            ORDERED=is_integer and bool(stack.orders.numel()),
+            BITS=matmul_bits(kind),
+            ORDERED=bool(stack.orders.numel()),
             STACKED=groups is not None,
             ADDS=adds,
             ROWS=tile.rows,
