@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 
+from firstlight.conversation.events import CallDelta, Reasoning, Text
 from firstlight.conversation.parsers import MessageParser, forced
 from firstlight.conversation.parsers.dialects import DIALECTS, dialect_for_template
 from firstlight.conversation.parsers.reasoning import Start, is_thinking_after, start_of
@@ -95,11 +96,12 @@ def new_parser(dialect):
 def parse(dialect, thinking, pieces):
     calls = new_parser(dialect)
     parser = MessageParser(thinking if isinstance(thinking, Start) else Start(thinking), calls)
-    parts = [parser.push(piece, last=i == len(pieces)) for i, piece in enumerate(pieces, 1)]
+    events = [e for i, p in enumerate(pieces, 1) for e in parser.push(p, last=i == len(pieces))]
     reasoning, content = (
-        "".join(getattr(p, key) for p in parts) for key in ("reasoning", "content")
+        "".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Text)
     )
-    return reasoning, content, [(c.name, json.loads(c.arguments)) for p in parts for c in p.calls]
+    calls = [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, CallDelta)]
+    return reasoning, content, calls
 
 
 @pytest.mark.parametrize(("dialect", "text", "content", "calls"), CASES)

@@ -19,7 +19,7 @@ from firstlight.offline.engine_args import (
     tokenizer_of,
 )
 from firstlight.offline.hf_tokenizer import HfTokenizer
-from firstlight.offline.prompts import Prompt, read_prompt
+from firstlight.offline.prompts import PromptType, read_prompt
 from firstlight.settings import LoRARequest, SamplingParams
 
 E = TypeVar("E", bound="AsyncLLMEngine")
@@ -45,7 +45,7 @@ class AsyncLLMEngine:
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: PromptType,
         sampling_params: SamplingParams,
         request_id: str,
         lora_request: LoRARequest | None = None,

@@ -9,17 +9,16 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeVar
 
+from firstlight.conversation.chat import Conversation
+from firstlight.conversation.prompt import Prompt
 from firstlight.engine.outputs import RequestOutput
 from firstlight.errors import FirstlightError, RequestError, bad_field, listing, show
 from firstlight.inputs.chat import ChatTemplate, Message
-from firstlight.inputs.content import pictures_in
-from firstlight.inputs.history import final_text
 from firstlight.offline.engine_args import EngineArgs
 from firstlight.offline.hf_tokenizer import HfTokenizer
 from firstlight.offline.llm_engine import LLMEngine
 from firstlight.offline.progress import progress_bar
-from firstlight.offline.prompts import Prompt, ReadPrompt, read_prompt
-from firstlight.request.images import check_count
+from firstlight.offline.prompts import PromptType, read_prompt, tokenized
 from firstlight.request.params import check_params
 from firstlight.request.request import Request
 from firstlight.settings import OPTIONS, LoRARequest, SamplingParams
@@ -68,7 +67,7 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt] | None = None,
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -87,10 +86,10 @@ class LLM:
         given: Any = prompts if prompt_token_ids is None else prompt_token_ids
         several = isinstance(given, list | tuple) and not (given and isinstance(given[0], Integral))
 
-        def read(prompt: Any, _: LoRARequest | None) -> ReadPrompt:
+        def read(prompt: Any, _: LoRARequest | None) -> Prompt:
             own = read_prompt(prompt)
-            own = own._replace(processor_kwargs=own.processor_kwargs or mm_processor_kwargs)
-            return own.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
+            own = replace(own, processor_kwargs=own.processor_kwargs or mm_processor_kwargs)
+            return tokenized(own, self.llm_engine.tokenizer, tokenization_kwargs)
 
         every = given if several else [given]
         requests = self._requests("prompts", every, read, sampling_params, lora_request, priority)
@@ -119,23 +118,21 @@ class LLM:
             given = ChatTemplate(source, self._startup.chat_template.variables)
         name = "chat_template_content_format"
         content_format = read_options({name: chat_template_content_format}, OPTIONS, str).get(name)
-        as_parts = "openai" in (content_format, self.plan.settings.chat_template_content_format)
+        tools = tools and (chat_template_kwargs or {}).get("tools", tools)
 
-        def read(conversation: Any, adapter: LoRARequest | None) -> ReadPrompt:
-            pictures = pictures_in(conversation)
-            check_count(self.plan, len(pictures))
-            text = (given or self._startup.template_for(adapter, bool(tools))).render(
-                conversation,
+        def read(conversation: Any, adapter: LoRARequest | None) -> Prompt:
+            prompt = Conversation(
+                messages=conversation,
+                tools=tools,
+                adapter=adapter,
+                template=given,
+                variables=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                variables={"tools": tools or None, **(chat_template_kwargs or {})},
-                as_parts=as_parts,
-            )
-            continued = final_text(conversation) if continue_final_message else ""
-            prompt = ReadPrompt(
-                text, pictures, mm_processor_kwargs, add_special_tokens=False, continued=continued
-            )
-            return prompt.tokenized(self.llm_engine.tokenizer, tokenization_kwargs)
+                as_parts=content_format == "openai",
+                processor_kwargs=mm_processor_kwargs,
+            ).render(self._startup)
+            return tokenized(prompt, self.llm_engine.tokenizer, tokenization_kwargs)
 
         several = isinstance(messages, list | tuple) and all(
             isinstance(conversation, list | tuple) for conversation in messages
@@ -152,7 +149,7 @@ class LLM:
         self,
         name: str,
         prompts: Sequence[Any],
-        read: Callable[[Any, LoRARequest | None], ReadPrompt],
+        read: Callable[[Any, LoRARequest | None], Prompt],
         params: Params,
         adapters: Adapters,
         priority: Sequence[int] | None,

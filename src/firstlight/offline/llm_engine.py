@@ -17,7 +17,7 @@ from firstlight.offline.engine_args import (
     tokenizer_of,
 )
 from firstlight.offline.hf_tokenizer import HfTokenizer
-from firstlight.offline.prompts import Prompt, read_prompt
+from firstlight.offline.prompts import PromptType, read_prompt
 from firstlight.request.request import Request
 from firstlight.settings import LoRARequest, SamplingParams
 
@@ -46,7 +46,7 @@ class LLMEngine:
     def add_request(
         self,
         request_id: str,
-        prompt: Prompt,
+        prompt: PromptType,
         params: SamplingParams,
         *,
         lora_request: LoRARequest | None = None,

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from firstlight.errors import FirstlightError, Problem, RequestError, listing, show, size_text
+from firstlight.errors import (
+    FirstlightError,
+    Problem,
+    RequestError,
+    bad_field,
+    listing,
+    show,
+    size_text,
+)
+from firstlight.inputs.chat import ChatTemplate
 from firstlight.settings import LoRARequest
 from firstlight.startup import Startup
 
@@ -79,3 +88,18 @@ class Service:
             served = listing([*names, *self.adapters])
             raise RequestError(Problem("model-not-found", what, show(name), served, fix), "model")
         return names[0], None
+
+    def request_template(
+        self, source: str | None, adapter: LoRARequest | None
+    ) -> ChatTemplate | None:
+        """The template that a request brings, if the server's owner allows that."""
+        if source is None:
+            return None
+        if not self.settings.trust_request_chat_template:
+            fix = "Leave it out, or start with --trust-request-chat-template."
+            raise bad_field("chat_template", found="a template", expected="none", fix=fix)
+        variables = self.startup.template_for(adapter, False).variables
+        try:
+            return ChatTemplate(source, variables)
+        except FirstlightError as error:
+            raise RequestError(error.problems[0], "chat_template") from None

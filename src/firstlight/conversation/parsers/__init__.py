@@ -5,9 +5,11 @@ A whole reply goes through the same parsers as a stream, and how the text is cut
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import secrets
+import string
 
-from firstlight.conversation.parsers.calls import Call, CallParser
+from firstlight.conversation.events import CallDelta, Event, Reasoning, Text
+from firstlight.conversation.parsers.calls import CallParser
 from firstlight.conversation.parsers.dialects import dialect_for_template
 from firstlight.conversation.parsers.reasoning import ReasoningParser, Start, parser_for_template
 from firstlight.settings import Settings
@@ -20,21 +22,32 @@ def parser_names(settings: Settings, template: str) -> tuple[str | None, str | N
     return None if calls == "none" else calls, None if reasoning == "none" else reasoning
 
 
-@dataclass
-class Parsed:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
-
-
 class MessageParser:
-    def __init__(self, start: Start, calls: CallParser | None) -> None:
+    """Turns one output's text into events. Unless calls may be `parallel`, it keeps the first."""
+
+    def __init__(self, start: Start, calls: CallParser | None, parallel: bool = True) -> None:
         self._reasoning, self._calls = ReasoningParser(start.thinking, start.half_tag), calls
+        self._parallel = parallel
+        self.call_count = 0
         if calls:
             calls.resume(start.answer)
 
-    def push(self, text: str, *, last: bool) -> Parsed:
-        parsed = Parsed(*self._reasoning.push(text, last))
-        if self._calls:
-            parsed.content, parsed.calls = self._calls.push(parsed.content, last)
-        return parsed
+    def push(self, text: str, *, last: bool) -> list[Event]:
+        """What is now certain: any reasoning, then any text, then any calls."""
+        reasoning, text = self._reasoning.push(text, last)
+        text, calls = self._calls.push(text, last) if self._calls else (text, [])
+        events: list[Event] = [Reasoning(reasoning)] if reasoning else []
+        if text:
+            events.append(Text(text))
+        for name, arguments in calls:
+            if name is None:
+                events.append(CallDelta(self.call_count - 1, arguments))
+            elif self._parallel or not self.call_count:
+                events.append(CallDelta(self.call_count, arguments, _call_id(), name))
+                self.call_count += 1
+        return events
+
+
+def _call_id() -> str:
+    """Mistral's templates take back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -2,58 +2,45 @@
 
 from __future__ import annotations
 
-import secrets
-import string
-from collections import Counter
 from dataclasses import replace
 
-from firstlight.conversation.parsers import MessageParser, parser_names
-from firstlight.conversation.parsers.calls import Call
-from firstlight.conversation.parsers.reasoning import start_of
+from firstlight.conversation.chat import Conversation, Turn
+from firstlight.conversation.events import CallDelta, Reasoning, Text
+from firstlight.conversation.parsers import MessageParser
+from firstlight.conversation.tools import NamedTool, ToolChoice
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
-from firstlight.errors import FirstlightError, RequestError, bad_field
-from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN, ChatTemplate
-from firstlight.inputs.content import pictures_in
+from firstlight.errors import bad_field
 from firstlight.inputs.history import final_text
-from firstlight.request.images import check_count
-from firstlight.request.params import check_params
-from firstlight.request.request import make_request
-from firstlight.server.openai.protocol import ChatBody, TokenizeBody, functions
+from firstlight.server.openai.protocol import ChatBody, NamedToolChoice, TokenizeBody
 from firstlight.server.openai.reply import Reply, finite, prompt_logprobs_json
-from firstlight.server.openai.tools import tool_use
 from firstlight.server.service import Json, Service
 
 
-def _tools_shown(body: ChatBody | TokenizeBody, service: Service) -> list[Json] | None:
-    is_unused = isinstance(body, ChatBody) and body.tool_choice == "none"
-    is_excluded = is_unused and service.settings.exclude_tools_when_tool_choice_none
-    return body.tools if functions(body.tools) and not is_excluded else None
-
-
-def render(body: ChatBody | TokenizeBody, service: Service) -> str:
-    check_count(service.startup.plan, len(pictures_in(body.messages or ())))
-    settings, tools = service.settings, _tools_shown(body, service)
-    template = service.startup.template_for(service.model_named(body.model)[1], bool(tools))
-    if body.chat_template is not None:
-        if not settings.trust_request_chat_template:
-            fix = "Leave it out, or start with --trust-request-chat-template."
-            raise bad_field("chat_template", found="a template", expected="none", fix=fix)
-        try:
-            template = ChatTemplate(body.chat_template, template.variables)
-        except FirstlightError as error:
-            raise RequestError(error.problems[0], "chat_template") from None
-    effort = body.reasoning_effort or ""
-    named = {
-        "tools": tools,
-        "documents": body.documents,
-        "reasoning_effort": (settings.reasoning_effort_map or {}).get(effort, effort),
-    }
-    return template.render(
-        body.messages or (),
+def conversation_of(body: ChatBody | TokenizeBody, service: Service) -> Conversation:
+    _, adapter = service.model_named(body.model)
+    chat = Conversation(
+        messages=body.messages or (),
+        tools=body.tools,
+        adapter=adapter,
+        template=service.request_template(body.chat_template, adapter),
+        variables=body.chat_template_kwargs,
+        documents=body.documents,
+        reasoning_effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
-        variables=(body.chat_template_kwargs or {}) | {k: v for k, v in named.items() if v},
-        as_parts=settings.chat_template_content_format == "openai",
+        processor_kwargs=body.mm_processor_kwargs,
+        add_special_tokens=bool(body.add_special_tokens),
+    )
+    if isinstance(body, TokenizeBody):
+        return chat
+    asked = body.tool_choice or "auto"
+    choice: ToolChoice = asked if isinstance(asked, str) else NamedTool(asked.function.name)
+    return replace(
+        chat,
+        tool_choice=choice,
+        parallel_calls=body.parallel_tool_calls,
+        cache_salt=body.cache_salt,
+        keep_start=body.truncation_side == "right",
     )
 
 
@@ -65,50 +52,25 @@ class ChatReply(Reply):
     body: ChatBody
 
     def __init__(self, body: ChatBody, service: Service) -> None:
-        startup, (model, adapter) = service.startup, service.model_named(body.model)
+        startup, (model, _) = service.startup, service.model_named(body.model)
         if body.top_logprobs and not body.logprobs:
             fix = "Set logprobs to true."
             raise bad_field(
                 "top_logprobs", found="no logprobs", expected="both or neither", fix=fix
             )
-        source = startup.template_for(adapter, True).source or ""
-        dialect, reasoning = parser_names(service.settings, source)
-        self._tools = tools = tool_use(body, dialect, startup.tokenizer)
         limit = body.max_completion_tokens
         params = body.sampling_params(
             {"max_tokens": None, **startup.generation.defaults},
             max_tokens=body.max_tokens if limit is None else limit,
             logprobs=body.top_logprobs if body.logprobs else None,
-            structured_outputs=tools.grammar,
+            structured_outputs=body.constraint(),
         )
-        prompt = render(body, service)
-        last_text = final_text(body.messages)
-        self._start = start = start_of(prompt, reasoning, last_text * body.continue_final_message)
-        rules = check_params(startup, params, adapter)
-        if tools.grammar:
-            begun = tools.begun(start.answer)
-            grammar = startup.grammars.compile(tools.grammar, tools.or_else, begun)
-            rules = replace(rules, grammar=grammar)
-            self._start = start._replace(answer=grammar.written)
-        request = make_request(
-            startup,
-            prompt,
-            rules,
-            add_special_tokens=body.add_special_tokens,
-            cache_salt=body.cache_salt,
-            lora_request=adapter,
-            thinking=start.thinking,
-            markers=tools.markers + (THINK_OPEN, THINK_CLOSE) * (start.thinking is not False),
-            keep_start=body.truncation_side == "right",
-            pictures=pictures_in(body.messages),
-            processor_kwargs=body.mm_processor_kwargs,
-        )
-        super().__init__(body, model, [request], service)
+        self._turn = Turn(startup, conversation_of(body, service), params)
+        super().__init__(body, model, [self._turn.request], service)
         last_role = body.messages[-1]["role"]
         self._role = service.settings.response_role if body.add_generation_prompt else last_role
-        self._echo = last_text if body.echo and last_role == self._role else ""
+        self._echo = final_text(body.messages) if body.echo and last_role == self._role else ""
         self._parsers: dict[int, MessageParser] = {}
-        self._calls: Counter[int] = Counter()
 
     def prompt_fields(self, output: RequestOutput) -> Json:
         fields: Json = {}
@@ -121,10 +83,14 @@ class ChatReply(Reply):
     def choice(self, output: RequestOutput, piece: CompletionOutput, first: bool) -> Json:
         fields: Json = {}
         message: Json = {"content": piece.text}
-        if self._start.thinking is not False or self._tools.make_parser:
-            message = self._parse(piece)
-            if piece.finish_reason == "stop" and self._calls[piece.index]:
-                fields["finish_reason"] = self._tools.finish_reason
+        if not self._turn.is_only_text:
+            if piece.index not in self._parsers:
+                self._parsers[piece.index] = self._turn.parser()
+            message = self._message(parser := self._parsers[piece.index], piece)
+            # As in OpenAI's API, a call that was asked for by name ends with "stop".
+            is_named = isinstance(self.body.tool_choice, NamedToolChoice)
+            if piece.finish_reason == "stop" and parser.call_count and not is_named:
+                fields["finish_reason"] = "tool_calls"
         if first:
             content = self._echo + (message.get("content") or "")
             absent = not content and not self.body.stream and message.keys() - {"content"}
@@ -134,28 +100,24 @@ class ChatReply(Reply):
         }
         return fields | {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
-    def _parse(self, piece: CompletionOutput) -> Json:
-        if piece.index not in self._parsers:
-            calls = self._tools.make_parser() if self._tools.make_parser else None
-            self._parsers[piece.index] = MessageParser(self._start, calls)
-        parsed = self._parsers[piece.index].push(piece.text, last=piece.finished())
-        message: Json = {"content": parsed.content} if parsed.content else {}
-        if parsed.reasoning and self.body.include_reasoning:
-            message["reasoning"] = message["reasoning_content"] = parsed.reasoning
-        if calls_json := [made for call in parsed.calls if (made := self._call(piece.index, call))]:
-            message["tool_calls"] = calls_json
+    def _message(self, parser: MessageParser, piece: CompletionOutput) -> Json:
+        message: Json = {}
+        for event in parser.push(piece.text, last=piece.finished()):
+            match event:
+                case Reasoning(text) if self.body.include_reasoning:
+                    message["reasoning"] = message["reasoning_content"] = text
+                case Text(text):
+                    message["content"] = text
+                case CallDelta():
+                    message.setdefault("tool_calls", []).append(self._call(event))
         return message
 
-    def _call(self, choice: int, call: Call) -> Json | None:
-        if call.name is None:
-            return {"index": self._calls[choice] - 1, "function": {"arguments": call.arguments}}
-        if self._calls[choice] and not self.body.parallel_tool_calls:
-            return None
-        self._calls[choice] += 1
-        index = {"index": self._calls[choice] - 1} if self.body.stream else {}
-        # Mistral's templates take back only ids of nine letters and digits.
-        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-        return index | {"id": call_id, "type": "function", "function": call._asdict()}
+    def _call(self, delta: CallDelta) -> Json:
+        index = {"index": delta.index} if self.body.stream else {}
+        if delta.name is None:
+            return index | {"function": {"arguments": delta.arguments}}
+        function = {"name": delta.name, "arguments": delta.arguments}
+        return index | {"id": delta.id, "type": "function", "function": function}
 
     def _position(self, token: int, entries: Logprobs) -> Json:
         def describe(token: int) -> Json:

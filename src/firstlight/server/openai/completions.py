@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 
-from firstlight.conversation.parsers.reasoning import thinks_first
+from firstlight.conversation.prompt import Prompt
 from firstlight.engine.outputs import CompletionOutput, Logprobs, RequestOutput
 from firstlight.request.params import check_params
-from firstlight.request.request import make_request
 from firstlight.server.openai.protocol import CompletionBody
 from firstlight.server.openai.reply import Reply, finite, prompt_logprobs_json
 from firstlight.server.service import Json, Service
@@ -34,18 +33,15 @@ class CompletionReply(Reply):
             structured_outputs=body.constraint(),
         )
         rules = check_params(startup, params, adapter)
+        keep_start = body.truncation_side == "right"
         requests = [
-            make_request(
-                startup,
-                prompt,
-                rules,
-                add_special_tokens=body.add_special_tokens,
+            Prompt(
+                text,
                 cache_salt=body.cache_salt,
-                lora_request=adapter,
-                thinking=thinks_first(prompt, startup),
-                keep_start=body.truncation_side == "right",
-            )
-            for prompt in body.prompts()
+                add_special_tokens=body.add_special_tokens,
+                keep_start=keep_start,
+            ).request(startup, rules, adapter)
+            for text in body.prompts()
         ]
         super().__init__(body, model, requests, service)
 

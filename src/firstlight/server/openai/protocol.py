@@ -8,11 +8,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from firstlight.errors import bad_field, show
+from firstlight.errors import bad_field
 from firstlight.settings import SamplingParams, StructuredOutputsParams
 
 MAX_CHOICES = 8192
-MAX_TOOLS = 512
 
 # Each route sets these itself, since the two spell them differently, or has no such field.
 _OWN_PARAMS: tuple[str, ...] = ("logprobs", "detokenize", "structured_outputs", "guided_decoding")
@@ -209,22 +208,3 @@ class TokenizeBody(ModelBody, kw_only=True):
 
 class DetokenizeBody(ModelBody, kw_only=True):
     tokens: list[int]
-
-
-def functions(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
-    """They stay as they came, since a template writes their keys in that order."""
-    if len(tools or ()) > MAX_TOOLS:
-        raise bad_field("tools", found=f"{len(tools or ()):,}", expected=f"at most {MAX_TOOLS}")
-    found = []
-    for tool in tools or ():
-        function = tool.get("function") if tool.get("type", "function") == "function" else None
-        if not (
-            isinstance(function, dict)
-            and isinstance(function.get("name"), str)
-            and function["name"]
-            and isinstance(function.get("parameters"), dict | None)
-        ):
-            expected = "a function with a name, and a schema as its parameters"
-            raise bad_field("tools", found=show(tool), expected=expected, fix="Correct that tool.")
-        found.append(function)
-    return found

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 
+from firstlight.conversation.prompt import Prompt
+from firstlight.conversation.tools import functions
 from firstlight.errors import bad_field
 from firstlight.inputs import allowance
-from firstlight.inputs.content import pictures_in
 from firstlight.request.images import illustrate
 from firstlight.request.params import checked_ids
 from firstlight.request.request import readable_characters
 from firstlight.request.request import tokenize as tokenize_text
-from firstlight.server.openai.chat_completions import render
+from firstlight.server.openai.chat_completions import conversation_of
 from firstlight.server.openai.protocol import DetokenizeBody, TokenizeBody
 from firstlight.server.service import Json, Service
 
@@ -26,15 +27,19 @@ def tokenize(body: TokenizeBody, service: Service) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise bad_field("prompt", found="both or neither", expected="a prompt, or messages")
     tokenizer, context = service.startup.tokenizer, service.startup.plan.memory.max_model_len
-    text = render(body, service) if body.prompt is None else body.prompt
+    if body.prompt is None:
+        functions(body.tools)  # they are refused here as in a chat
+        prompt = conversation_of(body, service).render(service.startup)
+    else:
+        prompt = Prompt(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    text = str(prompt.text)
     if len(text) > (limit := max(readable_characters(context), _ALWAYS_READ_CHARACTERS)):
         found, expected = f"{len(text):,} characters", f"at most {limit:,}"
         raise bad_field("prompt", found=found, expected=expected, fix="Send it in pieces.")
-    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenize_text(tokenizer, text, special)
-    if pictures := pictures_in(body.messages or ()):
+    tokens = tokenize_text(tokenizer, text, prompt.add_special_tokens)
+    if prompt.images:
         plan = service.startup.plan
-        tokens, _ = illustrate(plan, tokenizer, tokens, pictures, body.mm_processor_kwargs)
+        tokens, _ = illustrate(plan, tokenizer, tokens, prompt.images, prompt.processor_kwargs)
     allowance.current().keep(_TOKEN_BYTES * len(tokens), "its tokens")
     names = map(tokenizer.token_name, tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}

@@ -21,11 +21,10 @@ from firstlight.hardware.cluster import interface_addresses
 from firstlight.inputs.templates import load_templates
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.offline.hf_tokenizer import HfTokenizer
-from firstlight.offline.prompts import Prompt
+from firstlight.offline.prompts import PromptType as PromptType
 from firstlight.settings import Settings
 
 TextPrompt = TokensPrompt = dict
-PromptType = Prompt
 AsyncLLM = firstlight.AsyncLLMEngine
 init_logger = logging.getLogger
 _latest = SimpleNamespace(tensor_parallel_size=1)

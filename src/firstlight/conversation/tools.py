@@ -1,18 +1,29 @@
-"""From a chat request's tools and tool_choice to a grammar and a parser."""
+"""From a conversation's tools, and its choice among them, to a grammar and a parser."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from firstlight.conversation.parsers import forced
 from firstlight.conversation.parsers.calls import CallParser
 from firstlight.conversation.parsers.dialects import DIALECTS
 from firstlight.errors import bad_field, listing, show
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.server.openai.protocol import ChatBody, functions
 from firstlight.settings import StructuredOutputsParams
+
+MAX_TOOLS = 512
+
+# {"type": "function", "function": {"name": ..., "parameters": ...}}, as chat templates take it.
+Tool = Mapping[str, Any]
+
+
+class NamedTool(NamedTuple):
+    name: str
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
 
 
 class ToolUse(NamedTuple):
@@ -21,16 +32,39 @@ class ToolUse(NamedTuple):
     # What the model may write in place of that.
     or_else: StructuredOutputsParams | None = None
     markers: tuple[str, ...] = ()
-    # As in OpenAI's API, a call that was asked for by name ends with "stop".
-    finish_reason: str = "tool_calls"
     # From the answer so far, what the grammar may go on from.
     begun: Callable[[str], str] = str
 
 
-def tool_use(body: ChatBody, dialect: str | None, tokenizer: Tokenizer) -> ToolUse:
-    tools = {f["name"]: f.get("parameters") or {} for f in functions(body.tools)}
-    choice = body.tool_choice or "auto"
-    constraint = body.constraint()
+def functions(tools: Sequence[Tool] | None) -> list[dict[str, Any]]:
+    """Checks them. They stay as they came, since a template writes their keys in that order."""
+    if len(tools or ()) > MAX_TOOLS:
+        raise bad_field("tools", found=f"{len(tools or ()):,}", expected=f"at most {MAX_TOOLS}")
+    found = []
+    for tool in tools or ():
+        function = tool.get("function") if tool.get("type", "function") == "function" else None
+        if not (
+            isinstance(function, dict)
+            and isinstance(function.get("name"), str)
+            and function["name"]
+            and isinstance(function.get("parameters"), dict | None)
+        ):
+            expected = "a function with a name, and a schema as its parameters"
+            raise bad_field("tools", found=show(tool), expected=expected, fix="Correct that tool.")
+        found.append(function)
+    return found
+
+
+def tool_use(
+    offered: Sequence[Tool] | None,
+    choice: ToolChoice,
+    *,
+    parallel: bool,
+    constraint: StructuredOutputsParams | None,
+    dialect: str | None,
+    tokenizer: Tokenizer,
+) -> ToolUse:
+    tools = {f["name"]: f.get("parameters") or {} for f in functions(offered)}
     # A format in JSON is for the answer, so it does not bind a call. Other constraints bind all.
     binds_all = constraint is not None and constraint.kind not in ("json", "json_object")
     if choice == "none" or (choice == "auto" and (binds_all or not tools)):
@@ -53,9 +87,9 @@ def tool_use(body: ChatBody, dialect: str | None, tokenizer: Tokenizer) -> ToolU
     if not tools:
         raise bad_field("tool_choice", found="no tools", expected="some to choose from")
     if isinstance(choice, str):
-        grammar = forced.required_grammar(tools, several=body.parallel_tool_calls)
+        grammar = forced.required_grammar(tools, several=parallel)
         return ToolUse(partial(forced.Required, tools), grammar, begun=forced.begun_calls)
-    if (name := choice.function.name) not in tools:
+    if (name := choice.name) not in tools:
         raise bad_field("tool_choice", found=show(name), expected=listing(map(show, tools)))
     grammar, begun = forced.named_grammar(tools[name]), partial(forced.begun_arguments, name)
-    return ToolUse(partial(forced.Named, name), grammar, finish_reason="stop", begun=begun)
+    return ToolUse(partial(forced.Named, name), grammar, begun=begun)

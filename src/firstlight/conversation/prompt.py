@@ -1,0 +1,66 @@
+"""A prompt before it is tokenized, whether it was given as it is or rendered from messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from firstlight.conversation.parsers.reasoning import thinks_first
+from firstlight.errors import bad_field, show
+from firstlight.inputs.chat import THINK_CLOSE
+from firstlight.inputs.content import Picture
+from firstlight.request.params import Rules, check_params
+from firstlight.request.request import Request, make_request
+from firstlight.settings import LoRARequest, SamplingParams
+from firstlight.startup import Startup
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | Sequence[int]
+    images: Sequence[Picture] = ()
+    processor_kwargs: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
+    add_special_tokens: bool = True
+    keep_start: bool = False  # if it is truncated
+    continued: str = ""  # the message that the output goes on from, and so its grammar does too
+
+    def request(
+        self, startup: Startup, params: SamplingParams | Rules, adapter: LoRARequest | None
+    ) -> Request:
+        """For output that is returned as the model wrote it."""
+        if not isinstance(params, SamplingParams | Rules):
+            raise bad_field("sampling_params", found=show(params), expected="a SamplingParams")
+        if not isinstance(self.processor_kwargs, Mapping | None):
+            raise bad_field(
+                "mm_processor_kwargs", found=show(self.processor_kwargs), expected="a dict"
+            )
+        rules = params if isinstance(params, Rules) else check_params(startup, params, adapter)
+        if self.continued and (wanted := rules.params.structured_outputs):
+            answer = self.continued.rpartition(THINK_CLOSE)[2]
+            rules = replace(rules, grammar=startup.grammars.compile(wanted, written=answer))
+        return self.request_under(startup, rules, adapter, thinks_first(self.text, startup))
+
+    def request_under(
+        self,
+        startup: Startup,
+        rules: Rules,
+        adapter: LoRARequest | None,
+        thinking: bool | None,
+        markers: Iterable[str] = (),
+    ) -> Request:
+        """For a caller that knows how the output begins. See `Request` for the last two."""
+        return make_request(
+            startup,
+            self.text,
+            rules,
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt and str(self.cache_salt),
+            lora_request=adapter,
+            thinking=thinking,
+            markers=markers,
+            keep_start=self.keep_start,
+            pictures=self.images,
+            processor_kwargs=self.processor_kwargs,
+        )
