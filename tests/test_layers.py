@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,3 +56,16 @@ firstlight.LLM({str(tiny)!r}).generate("a")
 print(sorted({{"torch", "transformers", "huggingface_hub"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n[]\n"
+
+
+def test_front_ends_see_only_the_engine_client():
+    """`LLMEngine.core` is a released name, and nothing else uses it."""
+    inner = r"\.(scheduler|ledger|runner|pool|features|core)\b|firstlight\.(engine\.engine|cache)\b"
+    found = [
+        line.strip()
+        for package in ("batch", "cli", "conversation", "offline", "server")
+        for path in (SOURCE / package).rglob("*.py")
+        for line in path.read_text().splitlines()
+        if re.search(inner, line) and "prometheus_client" not in line
+    ]
+    assert found == ["self.core = self.client.core"]

@@ -394,12 +394,12 @@ def test_large_weights_are_hashed_once_for_each_version(job, scratch, tmp_path, 
 
 
 def test_weights_that_are_replaced_as_they_load_answer_nothing(job, scratch, monkeypatch):
-    def late(startup, engine=run_batch.Engine):
+    def late(startup, start=run_batch.EngineClient.start):
         replace(weights, weights.read_bytes()[:-2] + bytes(2))
-        return engine(startup)
+        return start(startup)
 
     weights = scratch / "model.safetensors"
-    monkeypatch.setattr(run_batch, "Engine", late)
+    monkeypatch.setattr(run_batch.EngineClient, "start", late)
     job.write(LINES[:1])
     assert job.run("--model", scratch) == 2 and "changed while the job" in job.said
     assert not job.output.exists()

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import openai
 import psutil
 
+from firstlight.client import EngineClient
 from firstlight.server.server import Server
 
 COMMAND = [sys.executable, "-m", "firstlight"]
@@ -48,7 +49,7 @@ def serving(model, *flags, prefix=(), **options):
 def serving_here(engine):
     """In this process, so that a test can reach into the engine. Gives the server's address."""
     ready = threading.Event()
-    server = Server(engine, ready.set)
+    server = Server(EngineClient(engine), ready.set)
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
         url = Url(f"http://127.0.0.1:{listener.getsockname()[1]}")
         thread = threading.Thread(target=asyncio.run, args=[server.serve([listener])], daemon=True)

@@ -14,7 +14,7 @@ from typing import Any
 from firstlight.batch.answers import Answers, row_id
 from firstlight.batch.model import Fingerprints
 from firstlight.batch.requests import Line, Requests
-from firstlight.engine.engine import Engine
+from firstlight.client import EngineClient
 from firstlight.errors import FirstlightError, Problems, bad_field, counted, refusal, show
 from firstlight.flags.parser import describe_flags, from_environment, read_engine_flags
 from firstlight.offline.progress import progress_bar
@@ -109,7 +109,7 @@ def _answer_the_rest(
     startup = prepare(settings, earlier=problems, announce=announce)
     model = Fingerprints(settings)
     answers.require_model(model)
-    with closing(Engine(startup)) as engine:
+    with closing(EngineClient.start(startup)) as engine:
         model.require_unchanged()
         answers.tidy()
         batch = _Batch(engine, Service(startup), answers, model)
@@ -135,7 +135,7 @@ class _Pending:
 
 class _Batch:
     def __init__(
-        self, engine: Engine, service: Service, answers: Answers, model: Fingerprints
+        self, engine: EngineClient, service: Service, answers: Answers, model: Fingerprints
     ) -> None:
         self._engine, self._service, self._answers, self._model = engine, service, answers, model
         self._model_name = _model_name(service.settings)
@@ -169,7 +169,7 @@ class _Batch:
     def _has_room(self) -> bool:
         """Only enough is read ahead to refill the engine, within the plan's memory for requests."""
         plan = self._service.startup.plan
-        is_full = len(self._engine.scheduler.waiting) >= plan.settings.max_num_seqs
+        is_full = self._engine.load().waiting >= plan.settings.max_num_seqs
         return not is_full and self._held < plan.requests.held + plan.requests.images
 
     def _start(self, line: Line) -> None:

@@ -44,11 +44,11 @@ def run(words: Sequence[str]) -> int:
 
 def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
     # Imported only now, so that a refusal does not wait for NumPy.
-    from firstlight.engine.engine import Engine
+    from firstlight.client import EngineClient
     from firstlight.server.server import serve
 
     loading = time.perf_counter()
-    engine = Engine(startup)
+    client = EngineClient.start(startup)
     print(_loaded(startup, time.perf_counter() - loading), file=sys.stderr, flush=True)
 
     def welcome() -> None:
@@ -57,8 +57,8 @@ def _serve(startup: Startup, listener: socket.socket, started: float) -> int:
         )
 
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with closing(engine):
-        return serve(engine, listener, welcome)
+    with closing(client):
+        return serve(client, listener, welcome)
 
 
 def _loaded(startup: Startup, seconds: float) -> str:

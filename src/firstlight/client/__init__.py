@@ -1,1 +1,142 @@
-"""What front ends see of an engine."""
+"""All that front ends see of an engine: calls that take plain data, and snapshots of its figures.
+
+The scheduler, the cache and the ranks are behind it, so an engine in another process has only
+this to offer.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from firstlight.engine.engine import Engine
+from firstlight.engine.outputs import Update
+from firstlight.engine.pace import Pace
+from firstlight.engine.stats import Stats
+from firstlight.errors import Problem
+from firstlight.request.request import Request
+from firstlight.startup import Startup
+
+
+class Load(NamedTuple):
+    """Counts of outputs. It is cheap enough to take for each request."""
+
+    running: int
+    waiting: int
+    is_blocked: bool  # whether the next that waits cannot start
+
+
+class Figures(NamedTuple):
+    """A snapshot, which later steps do not change."""
+
+    load: Load
+    cache_usage: float  # from 0 to 1
+    preemptions: int
+    running_adapters: list[str]
+    waiting_adapters: list[str]
+    stats: Stats
+
+
+class EngineClient:
+    """One thread at a time may call it, but any thread may ask the questions that come first."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.startup = engine, engine.startup
+
+    @classmethod
+    def start(cls, startup: Startup) -> EngineClient:
+        """Launches the ranks and loads the weights."""
+        return cls(Engine(startup))
+
+    # Questions.
+
+    @property
+    def core(self) -> Engine:
+        """For tests and benchmarks, which look inside."""
+        return self._engine
+
+    @property
+    def busy(self) -> bool:
+        return self._engine.busy
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.ledger.asleep)
+
+    def obstacle(self) -> Problem | None:
+        """Why no step could run now, such as a sleep or missing weights."""
+        return self._engine.ledger.obstacle()
+
+    def progress(self) -> int:
+        """It changes as long as a step gets on, however slowly."""
+        return self._engine.runner.progress()
+
+    def load(self) -> Load:
+        scheduler = self._engine.scheduler
+        return Load(len(scheduler.running), len(scheduler.waiting), scheduler.is_blocked)
+
+    def figures(self) -> Figures:
+        engine, scheduler = self._engine, self._engine.scheduler
+        adapters = engine.adapter_names() if self.startup.plan.adapter_slots else ([], [])
+        stats = copy.deepcopy(engine.stats)
+        return Figures(self.load(), scheduler.usage, scheduler.preemptions, *adapters, stats)
+
+    # Generating.
+
+    def require_ready(self) -> None:
+        """Raises the obstacle, if there is one."""
+        self._engine.ledger.complete()
+
+    def add(self, request: Request, sender: Hashable = None) -> None:
+        """Requests of one `sender` run in order, and give way to others if they are many."""
+        self._engine.add(request, sender)
+
+    def abort(self, request: Request) -> None:
+        self._engine.abort(request)
+
+    def step(self) -> list[Update]:
+        return self._engine.step()
+
+    def pace_steps(self) -> None:
+        """From now on, steps are kept short enough that no stream stalls."""
+        self._engine.pace = Pace()
+
+    def on_failure(self, tell: Callable[[Problem], None]) -> None:
+        """`tell` is called, on any thread, if no more steps can run."""
+        self._engine.runner.on_failure(tell)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    # Memory and weights. `LLMEngine` describes those that it shares.
+
+    def sleep(self, level: int) -> None:
+        self._engine.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None) -> None:
+        self._engine.wake_up(tags)
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
+
+    def reset_encoder_cache(self) -> None:
+        self._engine.features.forget_all()
+
+    def expect_weights(self, entries: Iterable[tuple[str, str, Sequence[int]]]) -> list[str]:
+        """Checks each name, dtype and shape before it is sent. Gives the tensors that they set."""
+        return [target.name for entry in entries for target in self._engine.ledger.check(*entry)]
+
+    def distrust_weights(self, names: Iterable[str]) -> None:
+        """Until these tensors are loaded, nothing runs."""
+        self._engine.ledger.distrust(names)
+
+    def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> set[str]:
+        return self._engine.load_weights(pairs)
+
+    def reload_weights(self, path: object = None) -> None:
+        self._engine.reload_weights(path)
+
+    def check_weights(self) -> None:
+        """Raises if weights that have changed cannot answer."""
+        self._engine.check_weights()

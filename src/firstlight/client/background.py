@@ -12,10 +12,9 @@ from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import TypeVar
 
-from firstlight.client.stream import Job as Job
-from firstlight.engine.engine import Engine
+from firstlight.client import EngineClient
+from firstlight.client.stream import Stream
 from firstlight.engine.outputs import Update
-from firstlight.engine.pace import Pace
 from firstlight.errors import FirstlightError, Problem, bad_field, counted, show
 from firstlight.inputs.allowance import UNLIMITED, Allowance
 from firstlight.request.request import Request
@@ -32,31 +31,31 @@ _KEPT_SHARE = 8
 class BackgroundEngine:
     """Every method is for the event loop's thread. `on_death` is called there if a step crashes."""
 
-    def __init__(self, engine: Engine, on_death: Callable[[], None] = lambda: None) -> None:
-        self.startup = engine.startup
+    def __init__(self, client: EngineClient, on_death: Callable[[], None] = lambda: None) -> None:
+        self.startup = client.startup
         self.failure: Problem | None = None
         self.stall: Problem | None = None
         self.unfinished = 0  # outputs
         self._booked = 0  # places, for outputs that run or are in the queue
-        self.engine, self._on_death = engine, on_death
-        self._steps, settings = 0, engine.startup.plan.settings
+        self.client, self._on_death = client, on_death
+        self._steps, settings = 0, client.startup.plan.settings
         # A launcher's ranks each schedule for themselves, and must all do so alike.
         if settings.distributed_executor_backend != "external_launcher":
-            engine.pace = Pace()
+            client.pace_steps()
         # Reasons not to step. Requests are still taken, and wait.
         self.holds: frozenset[str] = frozenset()
         self._is_called = False
         self._draining: Problem | None = None
         self._loop: asyncio.AbstractEventLoop = None  # type: ignore[assignment]
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._jobs: dict[Request, Job] = {}
+        self._streams: dict[Request, Stream] = {}
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
     def start(self) -> None:
         """A program that runs one loop after another calls it on each."""
         earlier, self._loop = self._loop, asyncio.get_running_loop()
         if earlier is None:
-            self.engine.runner.on_failure(self._report)
+            self.client.on_failure(self._report)
             self._thread.start()
         if earlier is not self._loop:
             self._watcher = self._loop.create_task(self._watch())
@@ -94,10 +93,10 @@ class BackgroundEngine:
                 await asyncio.sleep(0.01)
         finally:
             self._draining = None
-        for job in list({*self._jobs.values()}):
-            if job.choices_left:
-                job.fail(problem)
-                self.release(job)
+        for stream in list({*self._streams.values()}):
+            if stream.choices_left:
+                stream.fail(problem)
+                self.release(stream)
 
     def dismiss(self) -> None:
         """Any thread may call it."""
@@ -116,25 +115,25 @@ class BackgroundEngine:
     def ailment(self) -> Problem | None:
         """Why it cannot answer, unless that is by its owner's wish."""
         # While weights are arriving, some are missing for good reason.
-        is_meant = self.engine.ledger.asleep or self.holds or self._is_called
-        return self.failure or self.stall or (None if is_meant else self.engine.ledger.obstacle())
+        is_meant = self.client.is_sleeping or self.holds or self._is_called
+        return self.failure or self.stall or (None if is_meant else self.client.obstacle())
 
     def check_room(self, outputs: int = 1) -> int:
         """Raises unless a prompt with so many outputs can be taken. Gives the places to spare."""
-        ledger, settings = self.engine.ledger, self.startup.plan.settings
+        client, settings = self.client, self.startup.plan.settings
         if problem := self.failure or self._draining:
             raise FirstlightError(problem)
-        if (ledger.asleep or not (self.holds or self._is_called)) and (
-            problem := ledger.obstacle()
+        if (client.is_sleeping or not (self.holds or self._is_called)) and (
+            problem := client.obstacle()
         ):
             raise FirstlightError(problem)
-        limit, scheduler = settings.max_queued_requests, self.engine.scheduler
+        limit, load = settings.max_queued_requests, client.load()
         if outputs > (most := settings.max_num_seqs + limit):
             expected = f"at most {most:,}, which can run or wait at once"
             fix = "Ask for fewer, or start with a higher --max-queued-requests."
             raise bad_field("n", found=f"{outputs:,}", expected=expected, fix=fix)
         # Those that the next step will start are not waiting for anything.
-        starting = len(scheduler.running) if scheduler.is_blocked else settings.max_num_seqs
+        starting = load.running if load.is_blocked else settings.max_num_seqs
         waiting = self._booked - starting
         # On a busy server, the last places are for requests that need few.
         kept = limit // _KEPT_SHARE
@@ -145,34 +144,34 @@ class BackgroundEngine:
             raise FirstlightError(Problem("queue-full", what, found, expected, fix))
         return max(0, -waiting) + max(0, limit - kept - max(0, waiting)) // 2
 
-    def submit(self, requests: list[Request], allowance: Allowance = UNLIMITED) -> Job:
-        """The caller must `release` the job, whether or not it finished.
+    def submit(self, requests: list[Request], allowance: Allowance = UNLIMITED) -> Stream:
+        """The caller must `release` the stream, whether or not it finished.
 
-        A wide job takes only enough places to keep the engine full, and at most half of those that
-        are free. Its later prompts enter the queue as earlier ones finish.
+        A wide stream takes only enough places to keep the engine full, and at most half of those
+        that are free. Its later prompts enter the queue as earlier ones finish.
         """
         outputs = requests[0].params.n
         spare = self.check_room(outputs)
         enough = outputs + self.startup.plan.settings.max_num_seqs
-        job = Job(requests, max(outputs, min(enough, spare)), allowance)
-        self.unfinished += job.choices_left
-        self._booked += job.booked
-        self._feed(job)
-        return job
+        stream = Stream(requests, max(outputs, min(enough, spare)), allowance)
+        self.unfinished += stream.choices_left
+        self._booked += stream.booked
+        self._feed(stream)
+        return stream
 
-    def release(self, job: Job) -> None:
-        if not job.cancelled:
-            job.cancel()
-            self.unfinished -= job.choices_left
-            self._booked -= job.booked
-            for request in job.sent:
-                del self._jobs[request]
-            self._commands.put(partial(_each, self.engine.abort, job.sent))
+    def release(self, stream: Stream) -> None:
+        if not stream.cancelled:
+            stream.cancel()
+            self.unfinished -= stream.choices_left
+            self._booked -= stream.booked
+            for request in stream.sent:
+                del self._streams[request]
+            self._commands.put(partial(_each, self.client.abort, stream.sent))
 
-    def _feed(self, job: Job) -> None:
-        if requests := job.next_requests():
-            self._jobs.update(dict.fromkeys(requests, job))
-            self._commands.put(partial(_each, partial(self.engine.add, client=job), requests))
+    def _feed(self, stream: Stream) -> None:
+        if requests := stream.next_requests():
+            self._streams.update(dict.fromkeys(requests, stream))
+            self._commands.put(partial(_each, partial(self.client.add, sender=stream), requests))
 
     async def _watch(self) -> None:
         """A slow step still moves the runner's count on. Watches are counted, not timed, so a
@@ -181,7 +180,7 @@ class BackgroundEngine:
         last, still = None, 0
         while True:
             await asyncio.sleep(timeout / _WATCHES)
-            now = (self._steps, self.engine.runner.progress())
+            now = (self._steps, self.client.progress())
             still = still + 1 if self._has_work and not self._is_called and now == last else 0
             last = now
             if still < _WATCHES:
@@ -194,7 +193,7 @@ class BackgroundEngine:
     def _run(self) -> None:
         try:
             while self._obey():
-                if updates := self.engine.step():
+                if updates := self.client.step():
                     self._tell(self._deliver, updates)
                 self._steps += 1
         except FirstlightError as error:
@@ -206,7 +205,7 @@ class BackgroundEngine:
 
     @property
     def _has_work(self) -> bool:
-        return self.engine.busy and not self.holds
+        return self.client.busy and not self.holds
 
     def _report(self, problem: Problem) -> None:
         self._tell(self._die, problem)
@@ -225,23 +224,23 @@ class BackgroundEngine:
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
-            if job := self._jobs.get(update.request):
-                choices_left, booked = job.choices_left, job.booked
-                job.deliver(update)
-                self.unfinished -= choices_left - job.choices_left
-                self._booked -= booked - job.booked
-                if job.failure:
-                    self.release(job)
+            if stream := self._streams.get(update.request):
+                choices_left, booked = stream.choices_left, stream.booked
+                stream.deliver(update)
+                self.unfinished -= choices_left - stream.choices_left
+                self._booked -= booked - stream.booked
+                if stream.failure:
+                    self.release(stream)
                 elif update.finish_reason:
-                    self._feed(job)
+                    self._feed(stream)
 
     def _die(self, problem: Problem) -> None:
         if self.failure:
             return
         self.failure = problem
         logger.error("%s [%s]", problem.one_line(), problem.code)
-        for job in self._jobs.values():
-            job.fail(self.failure)
+        for stream in self._streams.values():
+            stream.fail(self.failure)
         self._on_death()
 
 

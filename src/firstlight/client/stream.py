@@ -1,4 +1,4 @@
-"""One client's requests, on their way through a background engine."""
+"""The updates of one caller's requests, as they come from a background engine."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from firstlight.request.request import Request
 _UPDATE_BYTES = 256
 
 
-class Job:
+class Stream:
     """Iterating gives a list of all the updates that came since the last one.
 
     Its requests have the same parameters. The engine has at most `places` of their outputs at once.
@@ -61,7 +61,7 @@ class Job:
         self.cancelled = True
         self._changed.set()
 
-    def __aiter__(self) -> Job:
+    def __aiter__(self) -> Stream:
         return self
 
     async def __anext__(self) -> list[Update]:

@@ -29,14 +29,14 @@ class Compiled:
     for them all, so it lives only as long as a request that uses it."""
 
     def __init__(self, vocabulary: LLTokenizer, tried: Tried) -> None:
-        self._vocabulary, self._tried = vocabulary, tried
+        self._vocabulary, self.tried = vocabulary, tried
         self._first: LLMatcher | None = self._build_for_request()
 
     def _build(self) -> LLMatcher:
-        return on_a_deep_stack(lambda: build(self._vocabulary, self._tried.text))
+        return on_a_deep_stack(lambda: build(self._vocabulary, self.tried.text))
 
     def _build_for_request(self) -> LLMatcher:
-        with allowance.current().working(self._tried.peak, "compiling its grammar"):
+        with allowance.current().working(self.tried.peak, "compiling its grammar"):
             check(matcher := self._build())
         return matcher
 
@@ -91,17 +91,21 @@ class Grammars:
         return Grammar(options)
 
     def _compile(self, params: StructuredOutputsParams) -> Compiled:
-        source, vocabulary = source_of(params, self._compact), self._indexed()
-        tried = self._tried.get(source) or self._trials.run(vocabulary, *source)
+        source = source_of(params, self._compact)
+        tried = self._tried.get(source) or self._trials.run(self._indexed(), *source)
         self._remember(source, tried)
         if tried.unenforced:
             warn_once(
                 f"A grammar cannot enforce all of this schema: {tried.unenforced}. "
                 "The rest is enforced. Validate the output if you rely on these."
             )
+        return self.compiled(tried)
+
+    def compiled(self, tried: Tried) -> Compiled:
+        """Its trial may have been on another replica."""
         if not (compiled := self._in_use.get(tried.text)):
             allowance.current().keep(tried.kept, "its grammar")
-            compiled = self._in_use[tried.text] = Compiled(vocabulary, tried)
+            compiled = self._in_use[tried.text] = Compiled(self._indexed(), tried)
         return compiled
 
     def _remember(self, source: tuple[str, str], tried: Tried) -> None:

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from firstlight.client.background import BackgroundEngine, Job
+from firstlight.client.background import BackgroundEngine
+from firstlight.client.stream import Stream
 from firstlight.engine.outputs import Gatherer, RequestOutput
 from firstlight.errors import FirstlightError, bad_field, show
 from firstlight.offline.engine_args import (
@@ -30,10 +31,10 @@ class AsyncLLMEngine:
     """Takes `LLM`'s keywords. It serves one event loop at a time. The methods are `LLMEngine`'s."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._core = start_engine({"model": model, **options})
-        self.model_config = SimpleNamespace(**describe_model(self._core))
-        self.tokenizer = tokenizer_of(self._core)
-        self._background, self._jobs = BackgroundEngine(self._core), dict[str, Job]()
+        self._client = start_engine({"model": model, **options})
+        self.model_config = SimpleNamespace(**describe_model(self._client.startup.plan))
+        self.tokenizer = tokenizer_of(self._client.startup)
+        self._background, self._streams = BackgroundEngine(self._client), dict[str, Stream]()
         self.shutdown = weakref.finalize(self, self._background.dismiss)
 
     @classmethod
@@ -53,52 +54,52 @@ class AsyncLLMEngine:
         """Closing or cancelling it ends the request."""
         read = read_prompt(prompt)
         request = await asyncio.to_thread(
-            read.request, self._core.startup, sampling_params, lora_request
+            read.request, self._client.startup, sampling_params, lora_request
         )
-        if request_id in self._jobs:
+        if request_id in self._streams:
             raise bad_field("request_id", found=show(request_id), expected="one that is not in use")
         gatherer = Gatherer(request_id, request)
-        job = self._jobs[request_id] = self._running().submit([request])
+        stream = self._streams[request_id] = self._running().submit([request])
         try:
-            async for updates in job:
+            async for updates in stream:
                 if output := gatherer.add(updates):
                     yield output
         finally:
-            del self._jobs[request_id]
-            self._background.release(job)
+            del self._streams[request_id]
+            self._background.release(stream)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         for own in [request_id] if isinstance(request_id, str) else request_id:
-            if job := self._jobs.get(own):
-                self._background.release(job)
+            if stream := self._streams.get(own):
+                self._background.release(stream)
 
     async def check_health(self) -> None:
         if problem := self._background.failure or self._background.stall:
             raise FirstlightError(problem)
 
     async def sleep(self, level: int = 1) -> None:
-        await self._call(lambda: self._core.sleep(level))
+        await self._call(lambda: self._client.sleep(level))
 
     async def wake_up(self, tags: Collection[str] | None = None) -> None:
-        await self._call(lambda: self._core.wake_up(tags))
+        await self._call(lambda: self._client.wake_up(tags))
 
     async def is_sleeping(self) -> bool:
-        return bool(self._core.ledger.asleep)
+        return self._client.is_sleeping
 
     async def reset_prefix_cache(self, reset_running_requests: bool = True) -> bool:
-        await self._call(self._core.reset_prefix_cache)
+        await self._call(self._client.reset_prefix_cache)
         return True
 
     async def reset_encoder_cache(self) -> None:
-        await self._call(self._core.features.forget_all)
+        await self._call(self._client.reset_encoder_cache)
 
     reset_mm_cache = reset_encoder_cache
 
     async def load_weights(self, weights: Iterable[tuple[str, Any]]) -> set[str]:
-        return await self._call(lambda: self._core.load_weights(weights))
+        return await self._call(lambda: self._client.load_weights(weights))
 
     async def reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
-        await self._call(lambda: self._core.reload_weights(weights_path))
+        await self._call(lambda: self._client.reload_weights(weights_path))
 
     async def _call(self, action: Callable[[], T]) -> T:
         return await self._running().call(action)

@@ -9,16 +9,16 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from firstlight.engine.engine import Engine
+from firstlight.client import EngineClient
 from firstlight.errors import refusal
 from firstlight.flags.parser import inherited_options
 from firstlight.flags.scripts import ENGINE_OPTIONS, add_engine_flags
 from firstlight.offline.hf_tokenizer import HfTokenizer
-from firstlight.planner import Verdict
+from firstlight.planner import Plan, Verdict
 from firstlight.planner.report import announce
 from firstlight.settings import EVERY_OPTION, Settings
 from firstlight.settings.option import read_options
-from firstlight.startup import prepare
+from firstlight.startup import Startup, prepare
 
 A = TypeVar("A", bound="EngineArgs")
 P = TypeVar("P", bound=argparse.ArgumentParser)
@@ -67,7 +67,7 @@ class AsyncEngineArgs(EngineArgs):
     pass
 
 
-def start_engine(options: Mapping[str, Any]) -> Engine:
+def start_engine(options: Mapping[str, Any]) -> EngineClient:
     if listening := [name for name in _LISTENING if name in options]:
         raise refusal(
             "bad-option",
@@ -84,17 +84,16 @@ def start_engine(options: Mapping[str, Any]) -> Engine:
         if not is_launched or os.environ.get("RANK", "0") == "0":
             announce(verdict)
 
-    return Engine(prepare(settings, earlier=problems, announce=tell))
+    return EngineClient.start(prepare(settings, earlier=problems, announce=tell))
 
 
-def tokenizer_of(engine: Engine) -> HfTokenizer:
-    startup = engine.startup
-    return HfTokenizer(startup.tokenizer, startup.templates, describe_model(engine)["tokenizer"])
+def tokenizer_of(startup: Startup) -> HfTokenizer:
+    name = describe_model(startup.plan)["tokenizer"]
+    return HfTokenizer(startup.tokenizer, startup.templates, name)
 
 
-def describe_model(engine: Engine) -> dict[str, Any]:
+def describe_model(plan: Plan) -> dict[str, Any]:
     """The fields of vLLM's ModelConfig that clients read."""
-    plan = engine.startup.plan
     shared = ("model", "revision", "seed", "quantization", "max_logprobs", "logprobs_mode")
     return {name: getattr(plan.settings, name) for name in shared} | {
         "tokenizer": plan.settings.tokenizer or plan.settings.model,

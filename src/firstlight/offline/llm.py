@@ -38,7 +38,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.llm_engine = engine = LLMEngine(model, **options)
-        self._core, self._startup = engine.core, engine.core.startup
+        self._client, self._startup = engine.client, engine.client.startup
         self.plan, self._request_ids = self._startup.plan, itertools.count()
         self.sleep, self.wake_up, self.is_sleeping = (
             engine.sleep,
@@ -196,15 +196,15 @@ class LLM:
             finally:
                 # After Ctrl-C, the next call must not inherit this one's work.
                 for request in requests:
-                    self._core.abort(request)
+                    self._client.abort(request)
 
     def _complete(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
         outputs = {r: RequestOutput.empty(str(next(self._request_ids)), r) for r in requests}
         for request in requests:
-            self._core.add(request)
+            self._client.add(request)
         with progress_bar(sum(r.params.n for r in requests), show_progress) as advance:
-            while self._core.busy:
-                updates = self._core.step()
+            while self._client.busy:
+                updates = self._client.step()
                 for update in updates:
                     if update.failure:
                         raise FirstlightError(update.failure)

@@ -28,9 +28,10 @@ class LLMEngine:
     """Takes `LLM`'s keywords. Any thread may call it, and they take turns."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self.core = start_engine({"model": model, **options})
-        self.model_config = SimpleNamespace(**describe_model(self.core))
-        self.tokenizer = tokenizer_of(self.core)
+        self.client = start_engine({"model": model, **options})
+        self.core = self.client.core
+        self.model_config = SimpleNamespace(**describe_model(self.client.startup.plan))
+        self.tokenizer = tokenizer_of(self.client.startup)
         self.lock = threading.RLock()
         self._requests: dict[str, Request] = {}
         self._gatherers: dict[Request, tuple[str, Gatherer]] = {}
@@ -51,23 +52,23 @@ class LLMEngine:
         *,
         lora_request: LoRARequest | None = None,
     ) -> None:
-        request = read_prompt(prompt).request(self.core.startup, params, lora_request)
+        request = read_prompt(prompt).request(self.client.startup, params, lora_request)
         with self.lock:
             if request_id in self._requests:
                 raise bad_field(
                     "request_id", found=show(request_id), expected="one that is not in use"
                 )
-            self.core.ledger.complete()
+            self.client.require_ready()
             self._requests[request_id] = request
             self._gatherers[request] = request_id, Gatherer(request_id, request)
-            self.core.add(request)
+            self.client.add(request)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         with self.lock:
             for request_id in [request_ids] if isinstance(request_ids, str) else list(request_ids):
                 if request := self._requests.pop(request_id, None):
                     del self._gatherers[request]
-                    self.core.abort(request)
+                    self.client.abort(request)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests or self._failures)
@@ -82,9 +83,9 @@ class LLMEngine:
                 raise self._failures.pop(0)
             if not self._requests:
                 return []
-            self.core.ledger.complete()  # requests wait out a sleep
+            self.client.require_ready()  # requests wait out a sleep
             news: dict[Request, list[Update]] = {}
-            for update in self.core.step():
+            for update in self.client.step():
                 news.setdefault(update.request, []).append(update)
             outputs = []
             for request, updates in news.items():
@@ -100,36 +101,36 @@ class LLMEngine:
     def sleep(self, level: int = 1) -> None:
         """Level 1 drops the cache, and keeps the weights on the host. Level 2 drops both."""
         with self.lock:
-            self.core.sleep(level)
+            self.client.sleep(level)
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:
         with self.lock:
-            self.core.wake_up(tags)
+            self.client.wake_up(tags)
 
     def is_sleeping(self) -> bool:
-        return bool(self.core.ledger.asleep)
+        return self.client.is_sleeping
 
     def reset_prefix_cache(self, reset_running_requests: bool = True) -> bool:
         """It always succeeds, as running requests are always computed again."""
         with self.lock:
-            self.core.reset_prefix_cache()
+            self.client.reset_prefix_cache()
         return True
 
     def reset_encoder_cache(self) -> None:
         with self.lock:
-            self.core.features.forget_all()
+            self.client.reset_encoder_cache()
 
     reset_mm_cache = reset_encoder_cache
 
     def load_weights(self, weights: Iterable[tuple[str, Any]]) -> set[str]:
         """Takes (name, tensor) pairs as a trainer holds them, and returns the names."""
         with self.lock:
-            return self.core.load_weights(weights)
+            return self.client.load_weights(weights)
 
     def reload_weights(self, weights_path: str | os.PathLike[str] | None = None) -> None:
         """Reads every tensor from that folder, which becomes the checkpoint, or from the last."""
         with self.lock:
-            self.core.reload_weights(weights_path)
+            self.client.reload_weights(weights_path)
 
     def collective_rpc(
         self,
@@ -139,7 +140,7 @@ class LLMEngine:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
         self.reload_weights(reload_path(method, args, kwargs))
-        return [None] * self.core.startup.plan.ranks.count
+        return [None] * self.client.startup.plan.ranks.count
 
     @property
     def model_executor(self) -> _Executor:

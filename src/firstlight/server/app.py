@@ -148,7 +148,7 @@ class _Routes:
     async def metrics(self, _: Request) -> Response:
         from firstlight.server import metrics
 
-        text = metrics.exposition(self._engine.engine, self.http, self.visits.memory)
+        text = metrics.exposition(self._engine.client, self.http, self.visits.memory)
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def version(self, _: Request) -> Response:

@@ -57,7 +57,7 @@ class CallBody(msgspec.Struct):
 
 class DevRoutes:
     def __init__(self, engine: BackgroundEngine, threads: Threads) -> None:
-        self._engine, self._core, self._threads = engine, engine.engine, threads
+        self._engine, self._client, self._threads = engine, engine.client, threads
         self._transfer: Transfer | None = None
 
         def posted(path: str, summary: str, act: Any, body: type | None = None) -> Endpoint:
@@ -79,15 +79,15 @@ class DevRoutes:
         def calling(action: Callable[[], None]) -> Any:
             return lambda _: engine.call(action)
 
-        core, config = self._core, {"weight_transfer_config": {"backend": "gloo"}}
-        config["model_config"] = describe_model(core)
+        client, config = self._client, {"weight_transfer_config": {"backend": "gloo"}}
+        config["model_config"] = describe_model(client.startup.plan)
         self.endpoints = [
             posted("/sleep", "Give memory back", self._sleep),
             posted("/wake_up", "Take it again", self._wake_up),
             got(
                 "/is_sleeping",
                 "Whether any is given back",
-                lambda: {"is_sleeping": bool(core.ledger.asleep)},
+                lambda: {"is_sleeping": client.is_sleeping},
             ),
             posted("/pause", "Hold requests", self._pause),
             posted("/resume", "Go on with them", lambda _: engine.hold("pause", False)),
@@ -96,9 +96,9 @@ class DevRoutes:
                 "Whether they are held",
                 lambda: {"is_paused": "pause" in engine.holds},
             ),
-            posted("/reset_prefix_cache", "Forget prefixes", calling(core.reset_prefix_cache)),
-            posted("/reset_encoder_cache", "Forget pictures", calling(core.features.forget_all)),
-            posted("/reset_mm_cache", "The same", calling(core.features.forget_all)),
+            posted("/reset_prefix_cache", "Forget prefixes", calling(client.reset_prefix_cache)),
+            posted("/reset_encoder_cache", "Forget pictures", calling(client.reset_encoder_cache)),
+            posted("/reset_mm_cache", "The same", calling(client.reset_encoder_cache)),
             posted("/collective_rpc", "Reload the weights", self._reload, CallBody),
             got("/server_info", "The model's settings", lambda: {"vllm_config": config}),
             got(
@@ -134,11 +134,11 @@ class DevRoutes:
         if (level := request.query_params.get("level", "1")) not in ("1", "2"):
             raise bad_field("level", found=show(level), expected="1 or 2")
         await self._clear(request, ("abort", "wait"))
-        await self._engine.call(lambda: self._core.sleep(int(level)))
+        await self._engine.call(lambda: self._client.sleep(int(level)))
 
     async def _wake_up(self, request: Request) -> None:
         tags = request.query_params.getlist("tags") or None
-        await self._engine.call(lambda: self._core.wake_up(tags))
+        await self._engine.call(lambda: self._client.wake_up(tags))
 
     async def _pause(self, request: Request) -> None:
         await self._clear(request, ("abort", "wait", "keep"))
@@ -146,7 +146,7 @@ class DevRoutes:
 
     async def _reload(self, body: CallBody) -> None:
         path = reload_path(body.method, body.args, body.kwargs)
-        await self._engine.call(lambda: self._core.reload_weights(path))
+        await self._engine.call(lambda: self._client.reload_weights(path))
 
     async def _join(self, body: InitBody) -> None:
         info = body.init_info
@@ -173,31 +173,29 @@ class DevRoutes:
             )
         await self._engine.call(lambda: self._receive(transfer, body.update_info))
         if "update" not in self._engine.holds:
-            await self._engine.call(self._core.check_weights)
+            await self._engine.call(self._client.check_weights)
 
     async def _finish_update(self, _: Request) -> None:
         try:
-            await self._engine.call(self._core.check_weights)
+            await self._engine.call(self._client.check_weights)
         finally:
             await self._engine.hold("update", False)
 
     def _receive(self, transfer: Transfer, info: UpdateInfo) -> None:
-        ledger, types = (
-            self._core.ledger,
-            [name.removeprefix("torch.") for name in info.dtype_names],
-        )
+        types = [name.removeprefix("torch.") for name in info.dtype_names]
         try:
             if not len(info.names) == len(types) == len(info.shapes):
                 raise bad_field("update_info", found="lists of other lengths", expected="alike")
             entries = list(zip(info.names, types, info.shapes, strict=True))
-            names = [target.name for entry in entries for target in ledger.check(*entry)]
+            names = self._client.expect_weights(entries)
         except FirstlightError as error:
             transfer.decline(error.problems[0].one_line())
             raise
         arriving = transfer.receive(entries)
-        ledger.distrust(names)  # if it breaks off, old and new must not run together
+        # If it breaks off, old and new must not run together.
+        self._client.distrust_weights(names)
         try:
-            self._core.load_weights(arriving)
+            self._client.load_weights(arriving)
         except FirstlightError as error:
             if error.problems[0].code != "transfer-failed":
                 collections.deque(arriving, maxlen=0)  # the trainer is still sending

@@ -69,26 +69,26 @@ class Generating(_Writing):
         self._engine, self._reply = engine, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, own, streams = self._reply, allowance.current(), self._reply.body.stream
-        job = self._engine.submit(reply.requests, own)
+        reply, own, is_streamed = self._reply, allowance.current(), self._reply.body.stream
+        stream = self._engine.submit(reply.requests, own)
         try:
-            if streams:
+            if is_streamed:
                 headers = [(b"content-type", EVENT_STREAM), (b"cache-control", b"no-cache")]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-            async for updates in job:
-                if streams:
+            async for updates in stream:
+                if is_streamed:
                     is_long = reply.effort(updates) > _INLINE_EFFORT
                     await self._write(send, encoding.events(reply.chunks(updates)), is_long)
                 else:
                     for update in updates:
                         reply.add(update)
-                own.give_back(len(updates) * (job.update_bytes - reply.kept_bytes))
-            if streams:
+                own.give_back(len(updates) * (stream.update_bytes - reply.kept_bytes))
+            if is_streamed:
                 ending = b"".join(chain(encoding.events(reply.last_chunks()), [DONE]))
                 await send({"type": "http.response.body", "body": ending})
             else:
                 await self._write_json(send, reply.whole(), reply.effort() > _INLINE_EFFORT)
         finally:
-            self._engine.release(job)
+            self._engine.release(stream)
             if logger.isEnabledFor(logging.INFO):
                 logger.info(reply.summary())

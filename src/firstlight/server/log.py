@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from firstlight.engine.engine import Engine
+from firstlight.client import EngineClient
 from firstlight.errors import size_text
 from firstlight.planner.report import printable
 from firstlight.server.visits import Visits
@@ -74,23 +74,21 @@ def logging_to_stderr(settings: Settings) -> Iterator[None]:
         handler.finish()
 
 
-async def log_stats(engine: Engine, visits: Visits) -> None:
+async def log_stats(client: EngineClient, visits: Visits) -> None:
     """A line for each period in which there was work."""
-
-    def counts() -> tuple[float, int, int]:
-        return time.monotonic(), engine.stats.computed_tokens, engine.stats.generation_tokens
-
-    last = counts()
+    then, last = time.monotonic(), client.figures().stats
     while True:
         await asyncio.sleep(STATS_SECONDS)
-        now, scheduler = counts(), engine.scheduler
-        seconds, prompt, output = (new - old for new, old in zip(now, last, strict=True))
-        last, stats = now, engine.stats
-        if engine.busy or prompt or output:
+        now, seconds = client.figures(), time.monotonic() - then
+        stats = now.stats
+        prompt = stats.computed_tokens - last.computed_tokens
+        output = stats.generation_tokens - last.generation_tokens
+        then, last = then + seconds, stats
+        if client.busy or prompt or output:
             logger.info(
                 f"{prompt / seconds:,.1f} prompt and {output / seconds:,.1f} output tokens/s; "
-                f"{len(scheduler.running):,} running, {len(scheduler.waiting):,} waiting; "
-                f"cache {scheduler.pool.usage:.1%} full, "
+                f"{now.load.running:,} running, {now.load.waiting:,} waiting; "
+                f"cache {now.cache_usage:.1%} full, "
                 f"{stats.prefix_cache_hits / max(1, stats.prefix_cache_queries):.1%} prefix hits; "
                 f"requests hold {size_text(visits.memory.used)}"
             )

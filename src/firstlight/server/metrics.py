@@ -15,7 +15,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from firstlight.engine.engine import Engine
+from firstlight.client import EngineClient
 from firstlight.engine.stats import Histogram
 from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.inputs.allowance import RequestMemory
@@ -41,10 +41,11 @@ def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
     return list(zip(bounds, accumulate(histogram.counts), strict=True))
 
 
-class _Figures(Collector):
-    def __init__(self, engine: Engine, http: HttpStats, memory: RequestMemory) -> None:
-        self._engine, self._http, self._memory = engine, http, memory
-        self._labels = (engine.startup.plan.settings.model_names[0], "0")
+class _Metrics(Collector):
+    def __init__(self, client: EngineClient, http: HttpStats, memory: RequestMemory) -> None:
+        self._plan, self._figures = client.startup.plan, client.figures()
+        self._http, self._memory = http, memory
+        self._labels = (self._plan.settings.model_names[0], "0")
 
     def collect(self) -> Iterator[Metric]:
         yield from self._numbers()
@@ -53,16 +54,15 @@ class _Figures(Collector):
         yield from self._requests()
 
     def _numbers(self) -> Iterator[Metric]:
-        scheduler, stats = self._engine.scheduler, self._engine.stats
+        figures, stats = self._figures, self._figures.stats
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        used = scheduler.pool.usage
         for kind, name, text, value in (
-            (gauge, "num_requests_running", "Outputs being computed.", len(scheduler.running)),
-            (gauge, "num_requests_waiting", "Outputs waiting to run.", len(scheduler.waiting)),
-            (gauge, "kv_cache_usage_perc", "Share of the cache that is held.", used),
+            (gauge, "num_requests_running", "Outputs being computed.", figures.load.running),
+            (gauge, "num_requests_waiting", "Outputs waiting to run.", figures.load.waiting),
+            (gauge, "kv_cache_usage_perc", "Share of the cache that is held.", figures.cache_usage),
             (counter, "prompt_tokens", "Prompt tokens.", stats.prompt_tokens),
             (counter, "generation_tokens", "Output tokens.", stats.generation_tokens),
-            (counter, "num_preemptions", "Preemptions.", scheduler.preemptions),
+            (counter, "num_preemptions", "Preemptions.", figures.preemptions),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found.", stats.prefix_cache_hits),
             (counter, "spec_decode_num_drafts", "Drafts.", stats.drafts),
@@ -79,7 +79,7 @@ class _Figures(Collector):
         yield ended
 
     def _histograms(self) -> Iterator[Metric]:
-        stats = self._engine.stats
+        stats = self._figures.stats
         for name, text, histogram in (
             ("time_to_first_token_seconds", "From arrival to a token.", stats.first_token),
             ("inter_token_latency_seconds", "From token to token.", stats.between_tokens),
@@ -103,7 +103,7 @@ class _Figures(Collector):
             family.add_metric(list(map(str, labels.values())), value)
             return family
 
-        plan = self._engine.startup.plan
+        plan = self._plan
         yield information(
             "cache_config_info",
             "The cache's shape.",
@@ -115,14 +115,13 @@ class _Figures(Collector):
             gpu_memory_utilization=plan.settings.gpu_memory_utilization,
         )
         if plan.adapter_slots:
-            running, waiting = (",".join(names) for names in self._engine.adapter_names())
             yield information(
                 "lora_requests_info",
                 "The adapters in use.",
                 time.time(),
                 max_lora=plan.adapter_slots.count,
-                running_lora_adapters=running,
-                waiting_lora_adapters=waiting,
+                running_lora_adapters=",".join(self._figures.running_adapters),
+                waiting_lora_adapters=",".join(self._figures.waiting_adapters),
             )
 
     def _requests(self) -> Iterator[Metric]:
@@ -137,8 +136,8 @@ class _Figures(Collector):
         yield GaugeMetricFamily("request_memory_bytes", "Held by requests.", self._memory.used)
 
 
-def exposition(engine: Engine, http: HttpStats, memory: RequestMemory) -> bytes:
+def exposition(client: EngineClient, http: HttpStats, memory: RequestMemory) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Figures(engine, http, memory))
+    registry.register(_Metrics(client, http, memory))
     ProcessCollector(registry=registry)
     return generate_latest(registry)

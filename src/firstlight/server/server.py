@@ -14,8 +14,8 @@ from collections.abc import Callable
 
 import uvicorn
 
+from firstlight.client import EngineClient
 from firstlight.client.background import BackgroundEngine
-from firstlight.engine.engine import Engine
 from firstlight.errors import counted
 from firstlight.server.app import create_app
 from firstlight.server.connections import connection_class
@@ -33,9 +33,9 @@ _MALLOC = {-1: 2**22, -3: 2**19, -8: 2}
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: Engine, on_ready: Callable[[], None] = lambda: None) -> None:
-        self.background = BackgroundEngine(engine, on_death=self.stop)
-        self._settings = settings = engine.startup.plan.settings
+    def __init__(self, client: EngineClient, on_ready: Callable[[], None] = lambda: None) -> None:
+        self.background = BackgroundEngine(client, on_death=self.stop)
+        self._settings = settings = client.startup.plan.settings
         app, self._on_ready = create_app(self.background), on_ready
         self.visits: Visits = app.state.visits
         logs_access = settings.uvicorn_log_level in ("info", "debug", "trace")
@@ -61,7 +61,7 @@ class Server(uvicorn.Server):
         self.background.start()
         await super().startup(sockets)
         if not self._settings.disable_log_stats:
-            self._stats = asyncio.create_task(log_stats(self.background.engine, self.visits))
+            self._stats = asyncio.create_task(log_stats(self.background.client, self.visits))
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -72,7 +72,7 @@ class Server(uvicorn.Server):
         loop.call_later(seconds + _FAREWELL_SECONDS, self._hang_up)
         await super().shutdown(sockets)
         await self.background.stop()
-        stats = self.background.engine.stats
+        stats = self.background.client.figures().stats
         logger.info(
             f"Stopped, after {stats.prompt_tokens:,} prompt and {stats.generation_tokens:,} output "
             f"tokens. Refused or failed: {counted(self.visits.failed, 'request')}."
@@ -90,7 +90,7 @@ def _return_freed_memory() -> None:
             mallopt(parameter, value)
 
 
-def serve(engine: Engine, listener: socket.socket, on_ready: Callable[[], None]) -> int:
+def serve(client: EngineClient, listener: socket.socket, on_ready: Callable[[], None]) -> int:
     """Returns the exit status."""
 
     def ready() -> None:
@@ -99,8 +99,8 @@ def serve(engine: Engine, listener: socket.socket, on_ready: Callable[[], None])
 
     _return_freed_memory()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    with logging_to_stderr(engine.startup.plan.settings):
-        server = Server(engine, ready)
+    with logging_to_stderr(client.startup.plan.settings):
+        server = Server(client, ready)
         # uvicorn drains, and then raises the signal again. A drain that was asked for is a success.
         signal.signal(signal.SIGTERM, lambda *_: server.stop())
         asyncio.run(server.serve([listener]))
