@@ -7,8 +7,14 @@ import pytest
 import torch
 import transformers
 
-from firstlight import LLM, SamplingParams
-from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors, write_checkpoint
+from firstlight import LLM, SamplingParams, plan
+from tests.support.checkpoints import (
+    VARIANTS,
+    copy_checkpoint,
+    edit_tensors,
+    write_checkpoint,
+    write_multimodal,
+)
 from tests.support.oracle import error_ratios
 from tests.support.runs import all_logprobs, random_tokens
 
@@ -45,6 +51,8 @@ def test_a_slightly_wrong_model_fails_the_comparison(variant, name, tmp_path):
 @each_variant
 def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
     rope = json.loads((variant(name) / "config.json").read_text())["rope_parameters"]
+    local = rope.pop("sliding_attention", None)
+    rope = rope.get("full_attention", rope)
     theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
     old = copy_checkpoint(
         variant(name),
@@ -52,11 +60,57 @@ def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
         **dict.fromkeys(("rope_parameters", "dtype", "layer_types"), ...),
         torch_dtype="bfloat16",
         rope_theta=int(theta),
+        rope_local_base_freq=local["rope_theta"] if local else ...,
+        full_attention_interval=VARIANTS[name][1].get("full_attention_interval", ...),
         rope_scaling=None if kind == "default" else {"type": kind, **rope},
     )
     assert np.array_equal(
         all_logprobs(old, PROMPT, 2)[1], all_logprobs(variant(name), PROMPT, 2)[1]
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "tower"),
+    [
+        ("gemma3", "gemma3", {"num_hidden_layers": 1, "num_attention_heads": 2}),
+        ("qwen3_5", "qwen3.5", {"depth": 1, "num_heads": 2}),
+        ("qwen3_5_moe", "qwen3.5-moe", {"depth": 1, "num_heads": 2}),
+    ],
+)
+def test_the_language_half_of_a_multimodal_model(tmp_path, kind, name, tower):
+    folder = write_multimodal(tmp_path / "stored", kind, VARIANTS[name][1], tower)
+    edit_tensors(folder, lambda t: t.update({"mtp.fc.weight": torch.zeros(96, 192)}))
+    assert worst_ratio(folder, dtype="float32") <= 1
+    notes = " ".join(plan(folder).notes)
+    assert "served without images" in notes and "mtp.fc.weight" in notes
+    # A trainer may save the names that transformers holds.
+    held = write_multimodal(tmp_path / "held", kind, VARIANTS[name][1], tower, fused=True)
+    assert worst_ratio(held, truth=folder, dtype="float32") <= 1
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-next"])
+def test_quantising_at_load_stays_near_transformers(variant, name):
+    tokens, logprobs = all_logprobs(variant(name), PROMPT, 4, quantization="int8")
+    # Eight bits are about what bfloat16 has.
+    assert 0.2 < max(error_ratios(variant(name), tokens, logprobs, len(PROMPT))) < 3
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "hidden_activation", "relu"),
+        ("qwen3.5", "output_gate_type", "sigmoid"),
+        ("qwen3.5", "linear_num_value_heads", 7),
+        ("qwen3.5", "layer_types", ["sliding_attention"] * 3),
+        ("qwen3.5", "partial_rotary_factor", 0.1),
+        ("llama2", "partial_rotary_factor", 0.5),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_refused(variant, name, key, value):
+    [problem] = plan(variant(name), hf_overrides={key: value}).problems
+    assert problem.code == "bad-config" and key in str(problem)
 
 
 def test_rope_scaling_added_by_hand_wins_and_lengthens_the_context(variant, tmp_path):

@@ -19,6 +19,7 @@ from tests.support.servers import client_of, serving
 
 ALL = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+DELTA_NET = [*(f"in_proj_{name}" for name in ("qkv", "z", "b", "a", "qkvz", "ba")), "out_proj"]
 CONFIGS = {
     "all": {"r": 8, "lora_alpha": 16, "target_modules": ALL},
     "some": {
@@ -30,6 +31,7 @@ CONFIGS = {
     },
     "attention": {"r": 16, "lora_alpha": 32, "target_modules": ALL[:4]},
     "latent": {"r": 4, "target_modules": LATENT},
+    "delta net": {"r": 4, "target_modules": [*DELTA_NET, *ALL[:4]]},
     "head": {"target_modules": ["q_proj", "lm_head"]},
     "whole": {"target_modules": ["q_proj"], "modules_to_save": ["norm"]},
     "dora": {"target_modules": ["q_proj"], "use_dora": True},
@@ -78,6 +80,9 @@ def start(folder, **options):
         ("llama-linear-biased", ["all", "some"]),
         ("qwen3-moe", ["attention"]),
         ("deepseek-v2", ["latent"]),
+        ("gemma3", ["all"]),
+        ("qwen3.5", ["delta net", "all"]),
+        ("qwen3-next", ["delta net"]),
     ],
 )
 def test_a_mixed_batch_matches_peft(variant, trained, base, names, isa):
@@ -116,12 +121,13 @@ def test_on_the_gpu_backend(tiny, trained):
     )
 
 
-def test_under_a_split(variant, trained):
-    adapters, expected = zip(
-        *(trained(n, "llama-linear-biased") for n in ("all", "some")), strict=True
-    )
+@pytest.mark.parametrize(
+    ("base", "names"), [("llama-linear-biased", ["all", "some"]), ("qwen3.5", ["delta net"])]
+)
+def test_under_a_split(variant, trained, base, names):
+    adapters, expected = zip(*(trained(name, base) for name in names), strict=True)
     how = {"tensor_parallel_size": 3, "pipeline_parallel_size": 2, "max_loras": 1}
-    llm = start(variant("llama-linear-biased"), dtype="float32", **how)
+    llm = start(variant(base), dtype="float32", **how)
     assert np.abs(np.array(scores(llm, adapters)) - expected).max() < 1e-3
     planned = [rank.total_bytes - rank.reserve_bytes for rank in llm.plan.fit.ranks]
     assert llm.llm_engine.core.runner.allocated_bytes == planned

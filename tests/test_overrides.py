@@ -65,6 +65,28 @@ def test_rope_in_every_spelling(scratch, overrides, meant):
         assert_rope(angles(scratch, overrides), meant)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "sliding", "full"),
+    [
+        ({}, {}, LINEAR | THETA),
+        ({"rope_scaling": YARN}, {}, YARN | THETA),
+        ({"rope_scaling": None}, {}, {"rope_type": "default", **THETA}),
+        ({"rope_theta": 5e5}, {}, LINEAR | {"rope_theta": 5e5}),
+        ({"rope_local_base_freq": 50.0}, {"rope_theta": 50.0}, LINEAR | THETA),
+        ({"rope_parameters": {"sliding_attention": YARN}}, YARN, LINEAR | THETA),
+    ],
+)
+def test_an_override_names_one_of_two_ropes(variant, tmp_path, overrides, sliding, full):
+    local = {"rope_type": "default", "rope_theta": 2e4}
+    new = {"rope_parameters": {"full_attention": LINEAR | THETA, "sliding_attention": local}}
+    old = {"rope_parameters": ..., "rope_scaling": LINEAR, "rope_local_base_freq": 2e4, **THETA}
+    for name, spelling in (("new", new), ("old", old)):
+        folder = copy_checkpoint(variant("gemma3"), tmp_path / name, **spelling)
+        _, *ropes = graph_of(folder, overrides).opening
+        for op, meant in zip(ropes, (local | sliding, full), strict=True):
+            assert_rope((op.frequencies, op.scale), meant, head_dim=24)
+
+
 def test_every_rank_computes_with_the_override(scratch, tmp_path):
     edit_json(scratch / "config.json", rope_parameters={"rope_type": "default", **THETA})
     edited = copy_checkpoint(scratch, tmp_path / "edited", rope_parameters=YARN | THETA)

@@ -28,7 +28,10 @@ from tests.support.servers import client_of, eventually, ranks_of, serving
 # Sums are added in another order, in float32. A wrong share would be out by tenths.
 ROUNDING = 2e-4
 EXACT = {"dtype": "float32", "quantize_activations": False, "max_model_len": 128}
-SPLITS = [(2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (2, 2)]
+SPLITS = [(3, 1), (2, 2)]
+SPLITS += [
+    pytest.param(*own, marks=pytest.mark.exhaustive) for own in [(2, 1), (4, 1), (1, 2), (1, 3)]
+]
 
 
 def split(tensor=1, pipeline=1, **options):
@@ -49,8 +52,8 @@ def check(folder, how, tolerance=ROUNDING, vocab=320, **options):
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), SPLITS)
-@pytest.mark.parametrize("name", ["llama3", "qwen2-moe", "deepseek-v2"])
-def test_dense_mixed_and_latent_models(variant, name, tensor, pipeline):
+@pytest.mark.parametrize("name", ["llama3", "qwen2-moe", "deepseek-v2", "gemma3", "qwen3.5-moe"])
+def test_each_kind_of_layer(variant, name, tensor, pipeline):
     check(variant(name), split(tensor, pipeline))
 
 
@@ -64,6 +67,9 @@ def test_dense_mixed_and_latent_models(variant, name, tensor, pipeline):
         ("qwen2-moe", split(3, enable_expert_parallel=True)),
         ("deepseek-v3", split(2, 2, enable_expert_parallel=True)),
         ("mixtral", split(9, enable_expert_parallel=True)),
+        ("gemma3", split(7)),
+        ("qwen3.5", split(2, 3)),
+        ("qwen3-next", split(4, enable_expert_parallel=True)),
         ("llama2", split(1, distributed_executor_backend="mp")),
     ],
     ids=str,
@@ -95,6 +101,11 @@ def test_every_stored_format(tmp_path, name):
 @pytest.mark.parametrize("quantization", ["int4", "int8"])
 def test_quantised_at_load(variant, quantization, tensor, pipeline):
     check(variant("qwen2-moe"), split(tensor, pipeline), quantization=quantization)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_hybrids_quantised_at_load(variant, name):
+    check(variant(name), split(2), quantization="int4")
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])

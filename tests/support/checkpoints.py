@@ -58,6 +58,27 @@ _DEEPSEEK = {
     "moe_intermediate_size": 24,
     "num_experts_per_tok": 6,
 }
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 3,
+    "sliding_window": 40,
+    "head_dim": 24,
+    "query_pre_attn_scalar": 32,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+}
+_HYBRID_MOE = {**_HYBRID, **_QWEN_MOE, "num_experts": 8, "shared_expert_intermediate_size": 48}
 
 # name: (model_type, config, a change to config.json that makes it a slightly different model)
 VARIANTS = {
@@ -115,6 +136,18 @@ VARIANTS = {
         {**_DEEPSEEK, **_GROUPS, "n_routed_experts": 384, "routed_scaling_factor": 1.0},
         {"rope_interleave": False},
     ),
+    "gemma3": ("gemma3_text", _GEMMA, {"sliding_window": 41}),
+    "qwen3.5": ("qwen3_5_text", _HYBRID, _rope("default", partial_rotary_factor=0.5)),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        {**_HYBRID_MOE, "linear_num_value_heads": 3, "linear_value_head_dim": 32},
+        {"num_experts_per_tok": 2},
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        {**_HYBRID_MOE, "mlp_only_layers": [0]},
+        {"norm_topk_prob": False},
+    ),
 }
 
 
@@ -156,12 +189,16 @@ def sentencepiece_tokenizer():
 
 def randomize(model):
     """Weights keep activations near unit size. transformers' own are so small as to hide errors."""
+    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 parameter.normal_(0, 1.3 * parameter.shape[-1] ** -0.5)
+            elif name.endswith("A_log"):  # some heads remember for a hundred tokens
+                parameter.uniform_(-5, 0)
             else:
-                parameter.normal_(0 if name.endswith("bias") else 1, 0.2)
+                is_zero = name.endswith("bias") or (adds_one and "linear_attn" not in name)
+                parameter.normal_(0 if is_zero else 1, 0.2)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
@@ -171,10 +208,21 @@ def randomize(model):
 def write_checkpoint(
     folder, model_type="llama", dtype=torch.bfloat16, shard="1GB", fused=False, **config
 ):
+    kind = transformers.AutoModelForCausalLM
+    return _write(folder, kind, model_type, _BASE | config, dtype, shard, fused)
+
+
+def write_multimodal(folder, model_type, text, tower, fused=False):
+    tower = tower | {"hidden_size": 16, "intermediate_size": 16}
+    config = {"text_config": _BASE | text, "vision_config": tower}
+    kind = transformers.AutoModelForImageTextToText
+    return _write(folder, kind, model_type, config, torch.bfloat16, "1GB", fused)
+
+
+def _write(folder, kind, model_type, config, dtype, shard, fused):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(_BASE | config)))
-    model = randomize(transformers.AutoModelForCausalLM.from_config(config))
-    model.to(torch.bfloat16).to(dtype).save_pretrained(
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(config)))
+    randomize(kind.from_config(config)).to(torch.bfloat16).to(dtype).save_pretrained(
         folder, max_shard_size=shard, save_original_format=not fused
     )
     return add_tokenizer(folder)

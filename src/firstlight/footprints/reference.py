@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from firstlight.footprints.base import TORCH_RESERVE, Holding, process_reserves
+from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import Cache
 from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
 from firstlight.graph.weights import Weight
@@ -15,6 +17,7 @@ from firstlight.graph.weights import Weight
 class ReferenceFootprint:
     cache_dtype: str
     threads: int
+    features: ClassVar[frozenset[str]] = COMMON_FEATURES
 
     def describe(self) -> str:
         return "reference, plain PyTorch"
@@ -35,9 +38,10 @@ class ReferenceFootprint:
     def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
         sizes = {b.name: 4 * b.rows(tokens) * b.width for b in holding.buffers}
         largest = max((math.prod(stock.weight.shape) for stock in holding.weights), default=0)
-        # An op holds a few float32 copies of its weight, of its output, or of a context's keys.
+        # An op holds a few float32 copies of its weight, output or state, or of a context's keys.
         keys = length * max(buffer.width for buffer in holding.buffers)
-        sizes["temporaries"] = 3 * 4 * max(largest, keys) + 4 * max(sizes.values())
+        state = max((own.size // 4 for own, _ in holding.states), default=0)
+        sizes["temporaries"] = 3 * 4 * max(largest, keys, state) + 4 * max(sizes.values())
         return sizes
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:

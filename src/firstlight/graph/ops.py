@@ -214,7 +214,9 @@ class DeltaNet(BaseOp):
     key head by key head. Value head j uses key head j // (value_heads / key_heads).
 
     Queries, keys and values pass the causal `filter`, whose channels are in that order either way,
-    and SiLU. Queries and keys get unit length, and queries are divided by the root of `key_dim`.
+    and SiLU. Queries and keys get unit length (with 1e-6 added to its square), and queries are
+    divided by the root of `key_dim`.
+
     Then S *= exp(-exp(decay_log) * softplus(a + step_bias)), and S += sigmoid(b) k (v - S'k)'.
     The output is S'q, normed by head with the plain weight `norm`, times SiLU(z).
     """

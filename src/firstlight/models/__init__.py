@@ -9,7 +9,18 @@ from dataclasses import replace
 from firstlight.checkpoint import Config
 from firstlight.errors import refusal, show
 from firstlight.graph.ops import Graph, Inject
-from firstlight.models import deepseek, granite, llama, mistral, qwen, qwen_moe, qwen_vl, smolvlm
+from firstlight.models import (
+    deepseek,
+    gemma,
+    granite,
+    llama,
+    mistral,
+    qwen,
+    qwen_moe,
+    qwen_next,
+    qwen_vl,
+    smolvlm,
+)
 from firstlight.models.decoder import Decoder
 
 # By model_type: the one architecture of that type that generates text, and its builder.
@@ -22,6 +33,13 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "mixtral": ("MixtralForCausalLM", mistral.mixtral),
     "qwen2_moe": ("Qwen2MoeForCausalLM", qwen_moe.qwen2_moe),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen_moe.qwen3_moe),
+    "qwen3_next": ("Qwen3NextForCausalLM", qwen_next.qwen3_next),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", qwen_next.qwen3_5_text),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", qwen_next.qwen3_5),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", qwen_next.qwen3_5_moe_text),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", qwen_next.qwen3_5_moe),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3_text),
+    "gemma3": ("Gemma3ForConditionalGeneration", gemma.gemma3),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl),
     "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", qwen_vl.qwen3_vl_moe),
     "idefics3": ("Idefics3ForConditionalGeneration", smolvlm.smolvlm),

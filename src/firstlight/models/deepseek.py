@@ -7,98 +7,93 @@ from dataclasses import dataclass
 from firstlight.checkpoint import Config
 from firstlight.graph.cache import LatentCache
 from firstlight.graph.ops import Buffer, LatentAttention, Norm, Op, Routing
-from firstlight.graph.weights import Absorbed, Split, Weight
-from firstlight.models.decoder import MAX_HEAD_DIM, MAX_LAYERS, Decoder, layer_count
-from firstlight.models.mixture import MixtureDecoder, expert_count
-from firstlight.models.parts import linear, matrix, vector
-from firstlight.models.rope import yarn_score_scale
+from firstlight.graph.weights import HEADS, Absorbed, Split, Weight
+from firstlight.models.attention import MAX_HEAD_DIM, MAX_HEADS
+from firstlight.models.decoder import DRAFTING, Decoder
+from firstlight.models.layer import MAX_LAYERS, Layer, Stream, layer_count
+from firstlight.models.mixture import Mixture, expert_count
+from firstlight.models.mlp import Mlp
+from firstlight.models.parts import Module, linear, matrix, vector
+from firstlight.models.rope import Rope, read_rope, yarn_score_scale
 
 # The norms inside attention were trained with this, whatever rms_norm_eps says.
 _INNER_EPS = 1e-6
 
 
-@dataclass(kw_only=True)
-class _DeepSeek(MixtureDecoder):
-    corrects_scores: bool
+@dataclass(frozen=True)
+class LatentSelfAttention:
+    heads: int
+    rank: int
+    query_rank: int | None
+    nope_dim: int  # of a query or key, before the part that rope turns
+    value_dim: int
+    rope: Rope
+    sharpness: float = 1.0
+    interleaved: bool = True
+    bias: bool = False
 
-    def head_dims(self) -> tuple[int, int]:
-        rope = self.config.count("qk_rope_head_dim", high=MAX_HEAD_DIM)
-        if rope % 2:
-            raise self.config.refuse("qk_rope_head_dim", "an even number")
-        return rope, self.config.count("v_head_dim", high=MAX_HEAD_DIM)
+    @classmethod
+    def of(cls, config: Config) -> LatentSelfAttention:
+        turned = config.count("qk_rope_head_dim", high=MAX_HEAD_DIM)
+        if turned % 2:
+            raise config.refuse("qk_rope_head_dim", "an even number")
+        return cls(
+            heads=config.count("num_attention_heads", high=MAX_HEADS),
+            rank=config.count("kv_lora_rank", high=MAX_HEAD_DIM),
+            query_rank=config.count("q_lora_rank") if "q_lora_rank" in config else None,
+            nope_dim=config.count("qk_nope_head_dim", high=MAX_HEAD_DIM),
+            value_dim=config.count("v_head_dim", high=MAX_HEAD_DIM),
+            rope=read_rope(config, turned),
+            sharpness=yarn_score_scale(config),
+            interleaved=config.switch("rope_interleave", True),
+            bias=config.switch("attention_bias"),
+        )
 
-    def attention(self, module: str, layer: int) -> list[Op]:
-        config, heads, hidden = self.config, self.heads, self.hidden
-        rope, value = self.head_dims()
-        nope = config.count("qk_nope_head_dim", high=MAX_HEAD_DIM)
-        cache = LatentCache(config.count("kv_lora_rank", high=MAX_HEAD_DIM), rope)
-        queries, latent = Buffer("queries", heads * (nope + rope)), Buffer("latent", cache.head_dim)
-        by_head = Split("heads", 0, nope + rope)
-        bias = config.switch("attention_bias")
+    def ops(self, stream: Stream, layer: Module) -> list[Op]:
+        module, heads, hidden = layer / "self_attn", self.heads, stream.hidden
+        nope, value, angles = self.nope_dim, self.value_dim, stream.angles(self.rope)
+        cache, query_dim = LatentCache(self.rank, angles.width), nope + angles.width
+        queries, latent = Buffer("queries", heads * query_dim), Buffer("latent", cache.head_dim)
+        by_head = Split(HEADS, 0, query_dim)
 
-        if "q_lora_rank" in config:
-            narrow = Buffer("query latent", config.count("q_lora_rank"))
-            down = matrix(f"{module}.q_a_proj", narrow.width, hidden)
-            up = matrix(f"{module}.q_b_proj", queries.width, narrow.width, by_head)
+        if self.query_rank:
+            narrow = Buffer("query latent", self.query_rank)
+            down = matrix(module / "q_a_proj", narrow.width, hidden)
+            up = matrix(module / "q_b_proj", queries.width, narrow.width, by_head)
             ops: list[Op] = [
-                linear(self.normed, [down], narrow, bias=bias),
-                Norm(narrow, vector(f"{module}.q_a_layernorm", narrow.width), _INNER_EPS, narrow),
+                linear(stream.normed, [down], narrow, bias=self.bias),
+                Norm(narrow, vector(module / "q_a_layernorm", narrow.width), _INNER_EPS, narrow),
                 linear(narrow, [up], queries),
             ]
         else:
-            whole = matrix(f"{module}.q_proj", queries.width, hidden, by_head)
-            ops = [linear(self.normed, [whole], queries)]
+            whole = matrix(module / "q_proj", queries.width, hidden, by_head)
+            ops = [linear(stream.normed, [whole], queries)]
 
-        compress = matrix(f"{module}.kv_a_proj_with_mqa", latent.width, hidden)
-        rows = nope + value
-        expand = matrix(f"{module}.kv_b_proj", heads * rows, cache.rank, Split("heads", 0, rows))
-        output = matrix(f"{module}.o_proj", hidden, self.attended.width, Split("heads", 1, value))
+        compress = matrix(module / "kv_a_proj_with_mqa", latent.width, hidden)
+        rows, attended = nope + value, Buffer("attended", heads * value)
+        expand = matrix(module / "kv_b_proj", heads * rows, cache.rank, Split(HEADS, 0, rows))
+        output = matrix(module / "o_proj", hidden, attended.width, Split(HEADS, 1, value))
         return [
             *ops,
-            linear(self.normed, [compress], latent, bias=bias),
+            linear(stream.normed, [compress], latent, bias=self.bias),
             LatentAttention(
                 queries,
                 latent,
-                self.angles.out,
+                angles,
                 cache,
                 maps=Weight((expand,), absorbed=Absorbed(heads, nope, value)),
-                norm=vector(f"{module}.kv_a_layernorm", cache.rank),
+                norm=vector(module / "kv_a_layernorm", cache.rank),
                 eps=_INNER_EPS,
-                scale=yarn_score_scale(config) / (nope + rope) ** 0.5,
-                interleaved=config.switch("rope_interleave", True),
+                scale=self.sharpness / query_dim**0.5,
+                interleaved=self.interleaved,
                 absorbed=Buffer("absorbed", heads * cache.head_dim),
-                out=self.attended,
+                out=attended,
             ),
-            self.add_to_residual(self.attended, output, bias),
+            stream.result(attended, output, self.bias),
         ]
 
-    def is_sparse(self, layer: int) -> bool:
-        first = self.config.count("first_k_dense_replace", low=0)
-        return layer >= first and layer % self.config.count("moe_layer_freq", 1) == 0
 
-    def feed_forward(self, prefix: str, layer: int) -> list[Op]:
-        ops = super().feed_forward(prefix, layer)
-        shared = self.config.count("n_shared_experts", 0, low=0)
-        if self.is_sparse(layer) and shared:
-            gated = Buffer("shared gated", shared * self.expert_width)
-            ops += self.mlp(f"{prefix}.mlp.shared_experts", gated)
-        return ops
-
-    def router_bias(self, block: str) -> Weight | None:
-        if not self.corrects_scores:
-            return None
-        return vector(f"{block}.gate", self.experts, "e_score_correction_bias")
-
-    def unused(self) -> list[tuple[str, str]]:
-        key = "num_mtp_layers" if "num_mtp_layers" in self.config else "num_nextn_predict_layers"
-        first, count = layer_count(self.config), self.config.count(key, 0, low=0, high=MAX_LAYERS)
-        layers = "|".join(map(str, range(first, first + count)))
-        drafting = (rf"model\.layers\.({layers})\..*", "they only draft further tokens")
-        return [*super().unused(), drafting]
-
-
-def _deepseek(config: Config, *, v3: bool) -> Decoder:
-    experts = expert_count(config, "n_routed_experts", "num_local_experts", "num_experts")
+def _routing(config: Config, experts: int, v3: bool) -> Routing:
     methods = ("noaux_tc",) if v3 else ("greedy", "group_limited_greedy")
     scoring = "sigmoid" if v3 else "softmax"
     for key, known in (("topk_method", methods), ("scoring_func", (scoring,))):
@@ -116,14 +111,25 @@ def _deepseek(config: Config, *, v3: bool) -> Decoder:
         normalize = normalize and config.count("num_experts_per_tok") > 1
     # V2 either renormalises or scales. V3 does both.
     scale = config.number("routed_scaling_factor") if v3 or not normalize else 1.0
-    return _DeepSeek(
-        config,
-        mlp_bias=config.switch("mlp_bias"),
-        experts=experts,
-        expert_width=config.count("moe_intermediate_size"),
-        routing=Routing(v3, normalize, scale, groups, kept, group_best),
-        corrects_scores=v3,
-    )
+    return Routing(v3, normalize, scale, groups, kept, group_best)
+
+
+def _deepseek(config: Config, *, v3: bool) -> Decoder:
+    experts = expert_count(config, "n_routed_experts", "num_local_experts", "num_experts")
+    width, bias = config.count("moe_intermediate_size"), config.switch("mlp_bias")
+    sharing = config.count("n_shared_experts", 0, low=0)
+    shared = Mlp(sharing * width, bias, name="mlp.shared_experts") if sharing else None
+    routing, attention = _routing(config, experts, v3), LatentSelfAttention.of(config)
+    mixture = Mixture.of(config, experts, width, routing, corrects_scores=v3, shared=shared)
+    first, step = config.count("first_k_dense_replace", low=0), config.count("moe_layer_freq", 1)
+    layers = [
+        Layer(attention, mixture if n >= first and n % step == 0 else Mlp.of(config, bias))
+        for n in range(layer_count(config))
+    ]
+    key = "num_mtp_layers" if "num_mtp_layers" in config else "num_nextn_predict_layers"
+    extra = range(len(layers), len(layers) + config.count(key, 0, low=0, high=MAX_LAYERS))
+    drafting = rf"model\.layers\.({'|'.join(map(str, extra))})\..*"
+    return Decoder(config, layers, unused=((drafting, DRAFTING),))
 
 
 def deepseek_v2(config: Config) -> Decoder:

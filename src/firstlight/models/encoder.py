@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from firstlight.checkpoint import Config
 from firstlight.graph import ops
 from firstlight.graph.cache import KVCache
 from firstlight.graph.ops import Buffer, Op
-from firstlight.graph.weights import Cut, Part, Split, Use, Weight
-from firstlight.models.decoder import MAX_HEAD_DIM, MAX_HEADS
-from firstlight.models.parts import linear, matrix, vector
+from firstlight.graph.weights import HEADS, Part, Split, Use, Weight
+from firstlight.models.attention import MAX_HEAD_DIM, MAX_HEADS
+from firstlight.models.mlp import read_gelu
+from firstlight.models.parts import linear, matrix, stored_together, vector
 
 CHANNELS = 3
-_ACTIVATIONS: dict[str, Any] = {"gelu": "gelu"}
-_ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh")
 
 
 @dataclass
@@ -37,9 +35,7 @@ class Encoder:
             raise config.refuse(self.heads_key, expected)
         for key in ("in_channels", "num_channels"):
             config.count(key, CHANNELS, low=CHANNELS, high=CHANNELS)
-        if (named := config.text("hidden_act", "gelu_pytorch_tanh")) not in _ACTIVATIONS:
-            raise config.refuse("hidden_act", ", ".join(_ACTIVATIONS))
-        self.activation = _ACTIVATIONS[named]
+        self.activation = read_gelu(config, "hidden_act")
         self.residual = Buffer("residual", self.hidden, precise=True)
         self.normed = Buffer("normed", self.hidden)
         self.angles = Buffer("angles", self.head_dim, precise=True)
@@ -59,10 +55,9 @@ class Encoder:
     ) -> tuple[Op, ...]:
         """`qkv` is three modules, or one that holds all three."""
         hidden, dim, width = self.hidden, self.head_dim, self.config.count("intermediate_size")
-        inputs = [matrix(module, hidden, hidden, Split("heads", 0, dim)) for module in qkv]
+        inputs = [matrix(module, hidden, hidden, Split(HEADS, 0, dim)) for module in qkv]
         if len(inputs) == 1:
-            cuts = (Cut(0, third * hidden, (3 * hidden, hidden)) for third in range(3))
-            inputs = [replace(inputs[0], cut=cut) for cut in cuts]
+            inputs = stored_together(qkv[0], [(hidden, Split(HEADS, 0, dim))] * 3, hidden)
 
         def project(x: Buffer, parts: list[Part], out: Buffer) -> ops.Linear:
             return linear(x, parts, out, bias=True, add=out == self.residual, use=Use.TOWER)
@@ -75,7 +70,7 @@ class Encoder:
             project(self.normed, inputs, both),
             ops.Attention(both, self.angles, self.heads, cache, dim**-0.5, None, None, 0, attended),
             project(
-                attended, [matrix(output, hidden, hidden, Split("heads", 1, dim))], self.residual
+                attended, [matrix(output, hidden, hidden, Split(HEADS, 1, dim))], self.residual
             ),
             self.norm(norms[1], self.residual, self.normed),
             replace(up, activation=self.activation),

@@ -1,27 +1,37 @@
 """Mistral is Llama with a sliding window, unless the config nulls it. Mixtral adds experts."""
 
+from dataclasses import replace
+
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Routing
-from firstlight.models.decoder import Decoder, layer_windows
-from firstlight.models.mixture import MixtureDecoder, expert_count
+from firstlight.models.attention import SelfAttention
+from firstlight.models.decoder import Decoder
+from firstlight.models.layer import Block, Layer, layer_windows
+from firstlight.models.mixture import Mixture, expert_count
+from firstlight.models.mlp import Mlp
+from firstlight.models.rope import RopeStyle
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
 
+def _decoder(config: Config, attention: SelfAttention, mlp: Block) -> Decoder:
+    windows = layer_windows(config, slides=lambda layer: True)
+    return Decoder(config, [Layer(replace(attention, window=own), mlp) for own in windows])
+
+
 def mistral(config: Config) -> Decoder:
     config = config.over({**_DEFAULTS, "sliding_window": 4096})
-    return Decoder(config, windows=layer_windows(config, first_sliding=0))
+    return _decoder(config, SelfAttention.of(config), Mlp.of(config))
 
 
 def mixtral(config: Config) -> Decoder:
     config = config.over({**_DEFAULTS, "rms_norm_eps": 1e-5})
-    return MixtureDecoder(
+    mixture = Mixture.of(
         config,
-        windows=layer_windows(config, first_sliding=0),
-        default_theta=1e6,
-        experts=expert_count(config, "num_local_experts", "num_experts"),
-        expert_width=config.count("intermediate_size"),
-        routing=Routing(normalize=True),
+        expert_count(config, "num_local_experts", "num_experts"),
+        config.count("intermediate_size"),
+        Routing(normalize=True),
         blocks=("block_sparse_moe", "mlp"),
         has_older_names=True,
     )
+    return _decoder(config, SelfAttention.of(config, RopeStyle(1e6)), mixture)

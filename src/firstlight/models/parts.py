@@ -4,17 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from firstlight.graph.ops import Buffer, Linear
-from firstlight.graph.weights import Part, Split, Use, Weight
+from firstlight.graph.weights import Cut, Part, Split, Use, Weight
 
 
-def matrix(module: str, outputs: int, inputs: int, split: Split | None = None) -> Part:
-    return Part((module,), "weight", (outputs, inputs), split)
+class Module(tuple[str, ...]):
+    """The names that a module may have in checkpoints, its publisher's first."""
+
+    def __truediv__(self, child: str | tuple[str, ...]) -> Module:
+        return Module(f"{name}.{own}" for name in self for own in _names(child))
 
 
-def vector(module: str, width: int, leaf: str = "weight") -> Weight:
-    return Weight((Part((module,), leaf, (width,)),))
+def _names(module: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (module,) if isinstance(module, str) else tuple(module)
+
+
+def matrix(module: str | Module, outputs: int, inputs: int, split: Split | None = None) -> Part:
+    return Part(_names(module), "weight", (outputs, inputs), split)
+
+
+def vector(
+    module: str | Module, width: int, leaf: str = "weight", split: Split | None = None
+) -> Weight:
+    return Weight((Part(_names(module), leaf, (width,), split),))
+
+
+def stored_together(
+    module: str | Module, runs: Sequence[tuple[int, Split]], *inputs: int
+) -> list[Part]:
+    """A part for each run of one tensor's rows, so that a rank gets its share of every run."""
+    *firsts, total = accumulate((rows for rows, _ in runs), initial=0)
+    return [
+        Part(_names(module), "weight", (rows, *inputs), split, cut=Cut(0, first, (total, *inputs)))
+        for (rows, split), first in zip(runs, firsts, strict=True)
+    ]
 
 
 def _bias(part: Part) -> Part:

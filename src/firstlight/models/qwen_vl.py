@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Buffer, Fold, Op, Tower
-from firstlight.models.decoder import MAX_LAYERS, Decoder
+from firstlight.models.decoder import Decoder, language_config
 from firstlight.models.encoder import Encoder
+from firstlight.models.layer import MAX_LAYERS
+from firstlight.models.mixture import FUSED
 from firstlight.models.qwen import qwen3
 from firstlight.models.qwen_moe import qwen3_moe
+from firstlight.models.rope import RopeStyle
 
 _ROOT = "model.visual"
+_ROPE = RopeStyle(500_000.0, three_axes=True)
 
 
 def _merger(encoder: Encoder, module: str, norms_folded: bool, out: Buffer) -> tuple[Op, ...]:
@@ -66,23 +69,18 @@ def _tower(config: Config, width: int, placeholder: int) -> Tower:
     )
 
 
-def _qwen3_vl(config: Config, language: Callable[[Config], Decoder]) -> Decoder:
-    text = config.section("text_config")
-    tied = config.switch("tie_word_embeddings") or text.switch("tie_word_embeddings")
-    decoder = language(text.with_values(tie_word_embeddings=tied))
+def _with_tower(config: Config, decoder: Decoder) -> Decoder:
     placeholder = config.count("image_token_id", 151_655, low=0)
-    tower = _tower(config.section("vision_config"), decoder.hidden, placeholder)
-    return replace(decoder, root="model.language_model", tower=tower, default_theta=500_000.0)
+    tower = _tower(
+        config.section("vision_config"), decoder.config.count("hidden_size"), placeholder
+    )
+    return replace(decoder, root=("model.language_model",), tower=tower)
 
 
 def qwen3_vl(config: Config) -> Decoder:
-    return _qwen3_vl(config, qwen3)
+    return _with_tower(config, qwen3(language_config(config), _ROPE))
 
 
 def qwen3_vl_moe(config: Config) -> Decoder:
-    def language(text: Config) -> Decoder:
-        names = ("experts.gate_up_proj", "experts.down_proj")
-        decoder = qwen3_moe(text.with_values(norm_topk_prob=True))
-        return replace(decoder, fused_as=names, is_transposed=True)
-
-    return _qwen3_vl(config, language)
+    text = language_config(config).with_values(norm_topk_prob=True)
+    return _with_tower(config, qwen3_moe(text, _ROPE, fused_as=FUSED, is_transposed=True))

@@ -3,34 +3,56 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from firstlight.checkpoint import Config
 from firstlight.errors import show
-from firstlight.graph.ops import Angles, Buffer
 
 MAX_POSITIONS = 2**30
+FULL, SLIDING = "full_attention", "sliding_attention"
 _SECTIONS = ("rope_scaling", "rope_parameters")
 _ORIGINAL = "original_max_position_embeddings"
 # transformers 4 keeps these beside the section, and 5 within it.
 _BESIDE = ("rope_theta", "partial_rotary_factor")
 _NOT_SCALING = (*_BESIDE, "mrope_section", "mrope_interleaved")
+_LOCAL_THETA = "rope_local_base_freq"
 
 
-def read_rope(
-    config: Config, head_dim: int, default_theta: float, three_axes: bool = False
-) -> tuple[Angles, int]:
-    """The op that computes the angles, and how many positions the model was made for."""
-    rope = _section(config)
-    if rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) != 1:
-        holder = rope if "partial_rotary_factor" in rope else config
-        raise holder.refuse("partial_rotary_factor", "1, as this family rotates whole heads")
-    outer_theta = config.section("rope_parameters").number("rope_theta", default_theta)
-    theta = rope.number("rope_theta", config.number("rope_theta", outer_theta))
+@dataclass(frozen=True)
+class RopeStyle:
+    """A family's defaults. With a `share`, its rope may turn only the first part of a head."""
+
+    theta: float = 10_000.0
+    share: float | None = None
+    three_axes: bool = False
+
+
+USUAL_ROPE = RopeStyle()
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The fields of an `Angles` op, and how many positions the model was made for."""
+
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...]
+    scale: float
+    max_positions: int
+    notes: tuple[str, ...]
+
+
+def read_positions(config: Config) -> int:
+    return config.count("max_position_embeddings", low=2, high=MAX_POSITIONS)
+
+
+def read_rope(config: Config, head_dim: int, style: RopeStyle = USUAL_ROPE) -> Rope:
+    rope, turned = _section(config), _turned(config, head_dim, style.share)
+    theta = (holder := _holder(config, "rope_theta")).number("rope_theta", style.theta)
     if theta <= 1:
-        raise (rope if "rope_theta" in rope else config).refuse("rope_theta", "a number above 1")
-    frequencies = [theta ** (-i / head_dim) for i in range(0, head_dim, 2)]
-    positions = config.count("max_position_embeddings", low=2, high=MAX_POSITIONS)
+        raise holder.refuse("rope_theta", "a number above 1")
+    frequencies = [theta ** (-i / turned) for i in range(0, turned, 2)]
+    positions = read_positions(config)
     holder = config if _ORIGINAL in config else rope
     original = holder.count(_ORIGINAL, positions, high=MAX_POSITIONS)
     scale = 1.0
@@ -53,9 +75,43 @@ def read_rope(
         case _:
             fix = "Remove the scaling to serve the model at its original length."
             raise rope.refuse(key, "default, linear, llama3 or yarn", fix)
-    axes = _axes(rope, len(frequencies)) if three_axes else (0,) * len(frequencies)
-    angles = Angles(tuple(frequencies), axes, scale, Buffer("angles", head_dim, precise=True))
-    return angles, min(positions, MAX_POSITIONS)
+    axes = _axes(rope, len(frequencies)) if style.three_axes else (0,) * len(frequencies)
+    return Rope(tuple(frequencies), axes, scale, min(positions, MAX_POSITIONS), _notes(config))
+
+
+def _holder(config: Config, key: str) -> Config:
+    """Where the value in effect is, of a field that may be within rope's section or beside it."""
+    places = (_section(config), config, config.section("rope_parameters"))
+    return next((own for own in places if key in own), config)
+
+
+def _turned(config: Config, head_dim: int, default: float | None) -> int:
+    """How many of a head's dimensions rope turns."""
+    key = "partial_rotary_factor"
+    share = (holder := _holder(config, key)).number(key, default or 1.0)
+    if default is None and share != 1:
+        raise holder.refuse(key, "1, as this family rotates whole heads")
+    if (turned := int(head_dim * share)) not in range(2, head_dim + 1, 2):
+        raise holder.refuse(key, f"a share that is an even number of a head's {head_dim}")
+    return turned
+
+
+def for_layer_type(config: Config, kind: str) -> Config:
+    """The config with only that kind's rope. What names no kind is the full layers'."""
+    own = _by_layer_type(config.section("rope_parameters"))
+    if kind != FULL:
+        unset = dict.fromkeys((*_SECTIONS, *_BESIDE))
+        config = config.with_values(**unset | {"rope_theta": config.values.get(_LOCAL_THETA)})
+    return config.with_values(rope_parameters=own.get(kind)) if own else config
+
+
+def _by_layer_type(rope: Config) -> dict[str, Any]:
+    return {name: own for name, own in rope.values.items() if isinstance(own, dict)}
+
+
+def _differs_by_layer_type(rope: Config) -> bool:
+    sections = list(_by_layer_type(rope).values())
+    return any(own != sections[0] for own in sections)
 
 
 def _axes(rope: Config, pairs: int) -> tuple[int, ...]:
@@ -75,12 +131,9 @@ def _type_key(rope: Config) -> str:
 def _section(config: Config) -> Config:
     key = "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
     rope = config.section(key)
-    by_layer_type = [name for name, value in rope.values.items() if isinstance(value, dict)]
-    if not by_layer_type:
-        return rope
-    if any(rope.values[name] != rope.values[by_layer_type[0]] for name in by_layer_type):
+    if _differs_by_layer_type(rope):
         raise config.refuse(key, "the same rope for every kind of layer")
-    return rope.section(by_layer_type[0])
+    return next(map(rope.section, _by_layer_type(rope)), rope)
 
 
 def _merged(config: Config) -> dict[str, Any]:
@@ -95,19 +148,32 @@ def overridden_rope(config: Config, given: Config) -> dict[str, Any]:
 
     A section that names a type, or is empty, replaces the scaling alone. Else fields are updated.
     """
-    if not given.values.keys() & {*_SECTIONS, *_BESIDE}:
+    if not given.values.keys() & {*_SECTIONS, *_BESIDE, _LOCAL_THETA}:
         return {}
-    old, new = _merged(config), _merged(given)
     changes: dict[str, Any] = dict.fromkeys((*_SECTIONS, *_BESIDE))
-    is_emptied = given.values.keys() & set(_SECTIONS) and not _section(given).values
+    named = [given.section(key).values for key in _SECTIONS if key in given.values]
+    is_emptied = bool(named) and not any(named)
+    by_type = _by_layer_type(given.section("rope_parameters"))
+    names_sliding = by_type.get(SLIDING, by_type.get(FULL)) != by_type.get(FULL)
+    if names_sliding or _differs_by_layer_type(config.section("rope_parameters")):
+        sections = {
+            kind: _updated(for_layer_type(config, kind), for_layer_type(given, kind), empties)
+            for kind, empties in ((FULL, is_emptied), (SLIDING, False))
+        }
+        return changes | {_LOCAL_THETA: None, "rope_parameters": sections}
+    if _ORIGINAL in _merged(given):
+        changes[_ORIGINAL] = None
+    return changes | {"rope_parameters": _updated(config, given, is_emptied)}
+
+
+def _updated(config: Config, given: Config, is_emptied: bool) -> dict[str, Any]:
+    old, new = _merged(config), _merged(given)
     if is_emptied or new.keys() & {"rope_type", "type"}:
         old = {key: value for key, value in old.items() if key in _NOT_SCALING}
-    if _ORIGINAL in new:
-        changes[_ORIGINAL] = None
-    return changes | {"rope_parameters": old | new}
+    return old | new
 
 
-def rope_notes(config: Config) -> list[str]:
+def _notes(config: Config) -> tuple[str, ...]:
     """Where a config spells one thing twice, and differently."""
     rope, newer = _section(config), config.section("rope_parameters")
     notes = [
@@ -119,7 +185,7 @@ def rope_notes(config: Config) -> list[str]:
     kinds = [own.values.get(_type_key(own), "default") for own in (rope, newer)]
     if config.section("rope_scaling").values and kinds[1] not in ("default", kinds[0]):
         notes.append("As in transformers, the config's rope_scaling wins over its rope_parameters.")
-    return notes
+    return tuple(notes)
 
 
 def _blend(frequency: float, factor: float, kept: float) -> float:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Fold, Tower
-from firstlight.models.decoder import Decoder, layer_count
+from firstlight.models.decoder import Decoder
 from firstlight.models.encoder import Encoder
+from firstlight.models.layer import layer_count
 from firstlight.models.llama import llama
 
 _ROOT = "model.vision_model"
@@ -42,4 +43,5 @@ def smolvlm(config: Config) -> Decoder:
     if text.text("model_type", "llama") != "llama":
         raise text.refuse("model_type", "llama")
     decoder = llama(text.with_values(tie_word_embeddings=config.switch("tie_word_embeddings")))
-    return replace(decoder, root="model.text_model", tower=_tower(config, decoder.hidden))
+    tower = _tower(config, text.count("hidden_size"))
+    return replace(decoder, root=("model.text_model",), tower=tower)

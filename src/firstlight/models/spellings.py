@@ -16,6 +16,9 @@ _SYNONYMS = (
     {"quantization_config", "compression_config"},
 )
 _VISION_SYNONYMS = ({"num_heads", "num_attention_heads"}, {"depth", "num_hidden_layers"})
+# transformers 5 saves layer_types, which it works out from these.
+_LAYER_PATTERNS = {"use_sliding_window", "max_window_layers", "num_hidden_layers"}
+_LAYER_PATTERNS |= {"sliding_window_pattern", "full_attention_interval"}
 _NOT_THE_LANGUAGE_MODELS = ("model_type", "architectures", "text_config", "vision_config")
 
 
@@ -29,8 +32,7 @@ def _renamed(config: Config, given: Config, synonyms: tuple[set[str], ...]) -> C
 
 
 def _language(config: Config, given: Config) -> Config:
-    # transformers 5 saves layer_types, which it works out from these.
-    if given.values.keys() & {"use_sliding_window", "max_window_layers", "num_hidden_layers"}:
+    if given.values.keys() & _LAYER_PATTERNS:
         config = config.with_values(layer_types=None)
     return _renamed(config, given, _SYNONYMS).with_values(**overridden_rope(config, given))
 

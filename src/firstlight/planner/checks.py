@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from firstlight.errors import Problem, counted, show, size_text
-from firstlight.footprints import tiles
+from firstlight.footprints import Footprint, tiles
 from firstlight.formats import Binding
 from firstlight.formats.layout import Format
 from firstlight.graph.ops import Graph
@@ -143,6 +143,18 @@ def _check_cpu(settings: Settings, cpu: Cpu | Cluster) -> Iterator[Problem]:
             expected="Firstlight's reference extra",
             fix="Run `pip install '.[reference]'` in Firstlight's folder, or leave --backend out.",
             changes={"backend": None},
+        )
+
+
+def check_features(graph: Graph, footprint: Footprint) -> Iterator[Problem]:
+    if lacking := sorted(graph.features - footprint.features):
+        yield Problem(
+            "unsupported-op",
+            "This backend cannot run the model",
+            found=f"a model that needs {', '.join(lacking)}",
+            expected=f"only what the backend implements ({footprint.describe()})",
+            fix="Use --backend reference, which implements everything.",
+            changes=_CPU_ONLY | {"backend": "reference"},
         )
 
 

@@ -2,54 +2,38 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from firstlight.formats.binding import Held
-from firstlight.graph import ops
-from firstlight.graph.weights import Cut, Declared, ExpertWeights, Part, Weight
-from firstlight.planner.dealing import EXPERTS, HEADS, VOCAB, Holds
-
-_ON_EVERY_RANK = (ops.Sum, ops.Embed, ops.Angles, ops.Inject, ops.KeepDrawn, ops.Logits)
+from firstlight.graph.base import Shard
+from firstlight.graph.ops import Buffer, Op, Sum
+from firstlight.graph.weights import EXPERTS, HEADS, Cut, Declared, ExpertWeights, Part, Weight
+from firstlight.planner.dealing import Holds
 
 
 class Cutter:
-    """What would be added to the residual goes to partial sums, which the ranks then add up.
+    """It knows no op but the all-reduce. Each of the others says how it shards."""
 
-    `vocab_ends` are where each rank's share of the vocabulary ends.
-    """
-
-    def __init__(
-        self,
-        held: Holds,
-        shares: Mapping[str, range],
-        residual: ops.Buffer,
-        vocab_ends: Sequence[int],
-    ) -> None:
-        self._whole, self._shares, self._vocab_ends = held, shares, tuple(vocab_ends)
-        self._residual, self._partial = residual, replace(residual, name="partial sums")
-        self._cuts: dict[Declared, Any] = {}
+    def __init__(self, held: Holds, shard: Shard, residual: Buffer) -> None:
+        self._whole, self._shard, self._residual = held, shard, residual
+        self._cuts: dict[Declared, Declared] = {}
         self.held: dict[Declared, list[Held]] = {}
 
-    def cut(self, block: Sequence[ops.Op]) -> tuple[ops.Op, ...]:
-        widths = dict(self._widths(block))
-        rewritten: list[ops.Op] = []
-        pending = None
-        for op in block:
-            if pending and getattr(op, "x", None) == self._residual:
-                rewritten.append(pending)
-                pending = None
-            if getattr(op, "out", None) == self._residual:
-                pending = ops.Sum(self._partial, self._residual, add=not isinstance(op, ops.Embed))
-            rewritten.append(self._op(op, widths))
-        return self._without_idle([*rewritten, pending] if pending else rewritten)
+    def cut(self, block: Sequence[Op]) -> tuple[Op, ...]:
+        sharded = _narrowed([self._sharded(op) for op in _with_all_reduces(block)])
+        return _without_idle(sharded, self._residual)
+
+    def _sharded(self, op: Op) -> Op:
+        declared = {name: own for name, own in vars(op).items() if isinstance(own, Declared)}
+        weights: dict[str, Any] = {name: self._declared(own) for name, own in declared.items()}
+        return replace(op, **weights).sharded(self._shard)
 
     def _part(self, part: Part) -> Part:
         if (split := part.split) is None:
             return part
-        share = self._shares[split.group]
+        share = self._shard.units[split.group]
         first = share.start // split.shared_by
         units = -(-share.stop // split.shared_by) - first if share else 0
         shape = tuple(
@@ -62,13 +46,14 @@ class Cutter:
         return Part(part.modules, part.leaf, shape, split, part.fused, cut)
 
     def _weight(self, weight: Weight) -> Weight:
-        absorbed = weight.absorbed and replace(weight.absorbed, heads=len(self._shares[HEADS]))
+        units = self._shard.units
+        absorbed = weight.absorbed and replace(weight.absorbed, heads=len(units[HEADS]))
         return Weight(tuple(map(self._part, weight.parts)), weight.gated, weight.use, absorbed)
 
-    def declared(self, whole: Declared) -> Any:
+    def _declared(self, whole: Declared) -> Declared:
         if whole in self._cuts:
             return self._cuts[whole]
-        runs, own = self._whole[whole], self._shares.get(EXPERTS)
+        runs, own = self._whole[whole], self._shard.units.get(EXPERTS)
         cut: Declared
         if isinstance(whole, Weight):
             cut = self._weight(whole)
@@ -89,63 +74,52 @@ class Cutter:
         self._cuts[whole], self.held[cut] = cut, held
         return cut
 
-    def _widths(self, block: Sequence[ops.Op]) -> Iterator[tuple[ops.Buffer, int]]:
-        for op in block:
-            if isinstance(op, ops.Linear):
-                outputs, inputs = self.declared(op.weight).shape
-                yield from ((op.x, inputs), (op.out, outputs // (1 + op.weight.gated)))
-            elif isinstance(op, ops.Experts):
-                yield op.hidden, self.declared(op.down)[0].shape[1]
-            elif isinstance(op, ops.LatentAttention):
-                yield op.absorbed, len(self._shares[HEADS]) * op.cache.head_dim
 
-    def _op(self, op: ops.Op, widths: Mapping[ops.Buffer, int]) -> ops.Op:
-        def buffer(whole: ops.Buffer) -> ops.Buffer:
-            return replace(whole, width=widths.get(whole, whole.width))
+def _may_wait(total: Buffer, op: Op) -> bool:
+    """Whether the op can run before `total` is reduced. There is only one partial buffer."""
+    if total in op.inputs:
+        return False
+    return op.adds and op.writes == (total,) if op.is_partial else total not in op.writes
 
-        fields = dict(vars(op))
-        for name, value in fields.items():
-            if isinstance(value, Declared):
-                fields[name] = self.declared(value)
-            elif isinstance(value, ops.Buffer):
-                fields[name] = (
-                    self._partial if (name, value) == ("out", self._residual) else buffer(value)
-                )
-        match op:
-            case ops.Embed():
-                fields["first"] = self._shares[VOCAB].start
-            case ops.Logits():
-                fields["ends"] = self._vocab_ends
-            case ops.KeepDrawn():
-                fields["buffers"] = tuple(own for own in map(buffer, op.buffers) if own.width)
-            case ops.Attention():
-                heads = fields["heads"] = len(self._shares[HEADS])
-                keys = -(-heads * op.cache.heads // op.heads)
-                fields["cache"] = replace(op.cache, heads=keys)
-            case ops.Linear(add=True):
-                split = op.weight.parts[0].split
-                if split and self._shares[split.group].start:
-                    fields["bias"] = None  # only one of the partial sums has it
-        return type(op)(**fields)
 
-    def _without_idle(self, block: list[ops.Op]) -> tuple[ops.Op, ...]:
-        """Drops the ops whose share is empty, and those that only fed them. Sums always stay."""
-        kept: list[ops.Op] = []
-        wanted: set[ops.Buffer] = set()
-        for op in reversed(block):
-            if isinstance(op, ops.Linear | ops.Experts) and op.out == self._partial:
-                weights = (
-                    [op.weight] if isinstance(op, ops.Linear) else [op.down[0]][: len(op.down)]
-                )
-                is_needed = any(math.prod(weight.shape) for weight in weights)
-            elif isinstance(op, _ON_EVERY_RANK):
-                is_needed = True
-            else:
-                is_needed = op.out in wanted
-                wanted.discard(op.out)
-            if is_needed:
-                kept.append(op)
-                wanted.update(
-                    v for k, v in vars(op).items() if k != "out" and isinstance(v, ops.Buffer)
-                )
-        return tuple(reversed(kept))
+def _with_all_reduces(block: Sequence[Op]) -> Iterator[Op]:
+    """Terms of a sum gather in a partial buffer, which is reduced before their sum is touched."""
+    pending: Sum | None = None
+    for op in block:
+        if pending and not _may_wait(pending.out, op):
+            yield pending
+            pending = None
+        if op.is_partial:
+            [out] = op.writes
+            partial = replace(out, name="partial sums", precise=True, partial=True)
+            pending = pending or Sum(partial, out, op.adds)
+            changes: dict[str, Any] = dict.fromkeys(op.WRITES, partial)
+            yield replace(op, **changes)
+        else:
+            yield op
+    if pending:
+        yield pending
+
+
+def _narrowed(block: list[Op]) -> list[Op]:
+    """Gives each buffer the width that its ops now need."""
+    widths: dict[Buffer, int] = {}
+    for op in block:
+        for buffer, width in op.widths():
+            if widths.setdefault(buffer, width) != width:
+                raise ValueError(f"{type(op).__name__} needs another share of {buffer.name}")
+    narrow = {own: replace(own, width=width) for own, width in widths.items()}
+    return [op.with_buffers(lambda own: narrow.get(own, own)) for op in block]
+
+
+def _without_idle(block: list[Op], residual: Buffer) -> tuple[Op, ...]:
+    """Drops the ops whose share is empty, and those that only fed them."""
+    kept: list[Op] = []
+    # What the block writes and never reads is for a later one.
+    written = {own for op in block for own in op.writes}
+    wanted = {residual} | written.difference(*(op.inputs for op in block))
+    for op in reversed(block):
+        if op.ON_EVERY_RANK or (not op.is_idle and wanted.intersection(op.writes)):
+            kept.append(op)
+            wanted = wanted.difference(op.writes).union(op.reads)
+    return tuple(reversed(kept))

@@ -9,9 +9,8 @@ from itertools import accumulate, pairwise
 
 from firstlight.formats.binding import Held
 from firstlight.graph.kinds import GROUP_UNIT, Dense, GroupedInt, Kind
-from firstlight.graph.weights import Declared, ExpertWeights, Part
+from firstlight.graph.weights import EXPERTS, HEADS, STATE_HEADS, Declared, ExpertWeights, Part
 
-HEADS, EXPERTS, VOCAB = "heads", "experts", "vocab"
 # Rows and columns that need not stay together are still cut this many at a time, for the kernels.
 _LEAST_STEP = 8
 
@@ -75,7 +74,7 @@ def deals_whole_experts(held: Holds, ranks: Ranks) -> bool:
 def _step(part: Part, kind: Kind, count: int) -> int:
     """How many of its group's units must stay together."""
     assert part.split
-    inputs = _LEAST_STEP if part.split.unit == 1 else 1
+    inputs = _LEAST_STEP if part.split.unit == 1 and part.split.group != STATE_HEADS else 1
     if part.split.axis == 1 and not isinstance(kind, Dense):
         if has_ordered_inputs(kind):
             return count

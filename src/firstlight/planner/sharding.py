@@ -11,10 +11,11 @@ from firstlight.footprints.base import Holding, Stock
 from firstlight.formats.binding import Binding
 from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
+from firstlight.graph.base import Shard
 from firstlight.graph.kinds import Dense
-from firstlight.graph.weights import Declared
+from firstlight.graph.weights import EXPERTS, VOCAB, Declared
 from firstlight.planner.cutting import Cutter
-from firstlight.planner.dealing import EXPERTS, VOCAB, Holds, Ranks, deal_groups, stage_layers
+from firstlight.planner.dealing import Holds, Ranks, deal_groups, stage_layers
 
 Block = tuple[ops.Op, ...]
 
@@ -36,8 +37,12 @@ class _Section:
             for runs in self.held.values()
             for weight, experts, kind in runs
         )
-        caches = tuple(tuple(vars(own).values()) for own in ops.caches_in(self.every_op))
-        return weights, caches, ops.buffers_in(self.every_op)
+        kept = (*ops.caches_in(self.every_op), *ops.states_in(self.every_op))
+        return (
+            weights,
+            tuple(tuple(vars(own).values()) for own in kept),
+            ops.buffers_in(self.every_op),
+        )
 
     @cached_property
     def stock(self) -> list[Stock]:
@@ -144,7 +149,8 @@ class Dealer:
         if not shares:
             return section
         vocabulary, _ = self._dealt(section, ranks).get(VOCAB, ([], 0))
-        cutter = Cutter(section.held, shares, self._graph.residual, [s.stop for s in vocabulary])
+        shard = Shard(shares, tuple(share.stop for share in vocabulary))
+        cutter = Cutter(section.held, shard, self._graph.residual)
         blocks = tuple(map(cutter.cut, section.blocks))
         used = ops.declared_in(op for block in blocks for op in block)
         return _Section(blocks, {own: cutter.held[own] for own in used})
@@ -159,6 +165,9 @@ class Dealer:
             ),
             caches=[
                 (own, n) for piece, n in pieces.items() for own in ops.caches_in(piece.every_op)
+            ],
+            states=[
+                (own, n) for piece, n in pieces.items() for own in ops.states_in(piece.every_op)
             ],
             buffers=_widest([self._graph.residual, *ops.buffers_in(every_op)]),
             experts=max((op.among for op in every_op if isinstance(op, ops.Experts)), default=0),

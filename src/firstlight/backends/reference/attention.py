@@ -14,22 +14,32 @@ ROWS_AT_ONCE = 8
 
 
 def rotate(x: torch.Tensor, angles: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
-    """`x` is [token, head, dimension]. The result has its pairs half a head apart either way."""
+    """`x` is [token, head, dimension], of which as many turn as there are `angles`. In the result,
+    a pair is half of those apart either way."""
     cos, sin = angles[:, None].chunk(2, dim=2)
+    x, rest = x.tensor_split([angles.shape[1]], dim=2)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=2)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
 
 
-def _slots(chunk: Chunk, first: int) -> torch.Tensor:
+def _pages(cache: torch.Tensor) -> torch.Tensor:
+    """[block, token, byte], as PyTorch cannot index FP8."""
+    return cache.view(-1, BLOCK_TOKENS, cache.shape[-1]).view(torch.uint8)
+
+
+def _places(chunk: Chunk, first: int, group: int) -> tuple[torch.Tensor, torch.Tensor]:
     index = torch.arange(first, chunk.end)
-    return torch.tensor(chunk.blocks)[index // BLOCK_TOKENS] * BLOCK_TOKENS + index % BLOCK_TOKENS
+    return torch.tensor(chunk.tables[group])[index // BLOCK_TOKENS], index % BLOCK_TOKENS
 
 
-def remember(cache: torch.Tensor, entries: torch.Tensor, chunks: list[Chunk]) -> None:
+def remember(
+    cache: torch.Tensor, entries: torch.Tensor, chunks: list[Chunk], group: int = 0
+) -> None:
     if cache.dtype == torch.float8_e4m3fn:
         entries = entries.clamp(-448, 448)
-    slots = torch.cat([_slots(chunk, chunk.start) for chunk in chunks])
-    cache.view(torch.uint8)[slots] = entries.to(cache.dtype).contiguous().view(torch.uint8)
+    rows = entries.to(cache.dtype).contiguous().view(torch.uint8)
+    for chunk, own in zip(chunks, rows.split([len(c.token_ids) for c in chunks]), strict=True):
+        _pages(cache)[_places(chunk, chunk.start, group)] = own
 
 
 def attend(
@@ -40,15 +50,14 @@ def attend(
     window: int | None,
     chunks: list[Chunk],
     causal: bool = True,
+    group: int = 0,
 ) -> torch.Tensor:
     """`expand` makes keys and values of what `cache` holds for some tokens."""
     out: list[torch.Tensor] = []
     for chunk, own in zip(chunks, queries.split([len(c.token_ids) for c in chunks]), strict=True):
         reach = window or chunk.end
         first = max(0, chunk.start + 1 - reach)
-        keys, values = expand(
-            cache.view(torch.uint8)[_slots(chunk, first)].view(cache.dtype).float()
-        )
+        keys, values = expand(_pages(cache)[_places(chunk, first, group)].view(cache.dtype).float())
         index = torch.arange(chunk.start, chunk.end).clamp(min=0 if causal else chunk.end - 1)
         for q, at in zip(own.split(ROWS_AT_ONCE), index.split(ROWS_AT_ONCE), strict=True):
             age = at[:, None] - torch.arange(first, chunk.end)

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from torch.nn.functional import gelu, layer_norm, linear, pad, rms_norm, silu
 
 from firstlight._native import Exchange
+from firstlight.backends import Backend
 from firstlight.backends.patches import Patches
 from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
+from firstlight.backends.reference.delta_net import delta_net
 from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample
 from firstlight.backends.reference.weights import HeldWeight
@@ -19,7 +21,7 @@ from firstlight.backends.storage import Releasable
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Draw, Drawn, View, given_rows
-from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.graph.cache import BLOCK_TOKENS, block_offsets, blocks_for
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
@@ -35,23 +37,34 @@ def _angles(op: ops.Angles, chunks: list[Chunk]) -> torch.Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
 
 
-class ReferenceBackend:
+def _activated(y: torch.Tensor, activation: ops.Activation | None, gated: bool) -> torch.Tensor:
+    y, up = y.chunk(2, dim=1) if gated else (y, 1)
+    if activation:
+        return gelu(y, approximate="none" if activation == "gelu" else "tanh") * up
+    return silu(y) * up if gated else y
+
+
+class ReferenceBackend(Backend):
     def __init__(self, plan: Plan | RankPlan, exchange: Exchange | None = None) -> None:
         self._graph, self._exchange = plan.graph, exchange
         self._residual = torch.empty(plan.memory.step_tokens, plan.graph.hidden_size)
         self._weights = {w: HeldWeight(w, kind) for w, kind in plan.binding.kinds.items()}
         name = plan.footprint.cache_dtype
         dtype = torch.float8_e4m3fn if name == FLOAT8 else getattr(torch, name)
-        slots = plan.memory.blocks * BLOCK_TOKENS
+        memory, size = plan.memory, plan.footprint.block_bytes
+        blocks = torch.empty(memory.blocks, memory.block_bytes, dtype=torch.uint8)
         self._caches = {
-            cache: torch.empty(slots, cache.block_elements() // BLOCK_TOKENS, dtype=dtype)
-            for cache in plan.graph.caches
+            cache: blocks[:, at : at + size(cache)].view(dtype).unflatten(1, (BLOCK_TOKENS, -1))
+            for cache, at in block_offsets(plan.graph.caches, size).items()
         }
+        slots = torch.empty(memory.states, memory.state_bytes // 4)
+        widths = [state.size // 4 for state in plan.graph.states]
+        self._states = dict(zip(plan.graph.states, slots.split_with_sizes(widths, 1), strict=True))
         self._slots, self._dtype = plan.adapter_slots, plan.binding.dtype
         self._adapters: dict[int, dict[Weight, tuple[HeldWeight, HeldWeight]]] = {}
         self._ops_run = 0
         held = [v for w in self._weights.values() for v in vars(w).values() if torch.is_tensor(v)]
-        self._memory = {"weights": Releasable(held), "kv_cache": Releasable(self._caches.values())}
+        self._memory = {"weights": Releasable(held), "kv_cache": Releasable([blocks, slots])}
 
     def release(self, part: str, keep: bool) -> None:
         if not keep:
@@ -114,7 +127,7 @@ class ReferenceBackend:
             first_row += len(chunk.token_ids)
 
         def sum_so_far(buffer: ops.Buffer) -> torch.Tensor:
-            return values.setdefault(buffer, torch.zeros_like(values[graph.residual]))
+            return values.setdefault(buffer, torch.zeros(len(values[graph.residual]), buffer.width))
 
         drawn: list[Drawn] = []
         slots = torch.tensor(
@@ -127,22 +140,16 @@ class ReferenceBackend:
                     values[op.out] = torch.cat([self._embed(op, chunk) for chunk in chunks])
                 case ops.Angles():
                     values[op.out] = _angles(op, chunks)
-                case ops.Norm() if op.bias:
-                    x, sides = (
-                        values[op.x],
-                        (self._weights[w].widen() for w in (op.weight, op.bias)),
-                    )
-                    values[op.out] = layer_norm(x, x.shape[-1:], next(sides), next(sides), op.eps)
                 case ops.Norm():
-                    values[op.out] = self._norm(values[op.x], op.weight, op.eps)
+                    y = self._norm(values[op.x], op.weight, op.eps, op.offset, op.bias)
+                    values[op.out] = sum_so_far(op.out) + y if op.add else y
                 case ops.Linear():
                     y = self._linear(values[op.x], op.weight, op.bias, slots) * op.scale
-                    if op.activation:
-                        y = gelu(y, approximate="none" if op.activation == "gelu" else "tanh")
+                    y = _activated(y, op.activation, op.weight.gated)
                     values[op.out] = sum_so_far(op.out) + y if op.add else y
                 case ops.Interpolate():
                     entries, shares = values[op.taps].chunk(2, dim=1)
-                    table = self._weights[op.table].widen()
+                    table = self._widen(op.table)
                     values[op.out] += (table[entries.long()] * shares[..., None]).sum(1)
                 case ops.Fold():
                     values[op.out] = values[op.x].reshape(-1, op.out.width).clone()
@@ -153,14 +160,18 @@ class ReferenceBackend:
                     values[op.out] = self._attention(op, values, chunks)
                 case ops.LatentAttention():
                     values[op.out] = self._latent_attention(op, values, chunks)
+                case ops.DeltaNet():
+                    weights = (op.filter, op.decay_log, op.step_bias, op.norm)
+                    inputs = values[op.qkvz], values[op.ba], self._states[op.state], chunks
+                    values[op.out] = delta_net(op, *inputs, *map(self._widen, weights))
                 case ops.Route():
-                    bias = self._weights[op.bias].widen() if op.bias else None
+                    bias = self._widen(op.bias) if op.bias else None
                     values[op.out] = route(values[op.logits], op.routing, bias, op.out.width // 2)
                 case ops.Experts():
                     self._experts(op, values, sum_so_far(op.out))
                 case ops.Sum():
                     assert self._exchange
-                    self._exchange.sum(sum_so_far(op.x).numpy(), values[op.out].numpy(), op.add)
+                    self._exchange.sum(sum_so_far(op.x).numpy(), sum_so_far(op.out).numpy(), op.add)
                 case ops.KeepDrawn():
                     kept = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
                     values.clear()
@@ -168,10 +179,12 @@ class ReferenceBackend:
                     slots = slots[drawn_rows]
                 case ops.Logits():
                     drawn = list(map(sample, self._logits(op, values[op.x]), draws))
+                case _:
+                    raise NotImplementedError(f"The reference backend has no {type(op).__name__}")
         return drawn
 
     def _logits(self, op: ops.Logits, x: torch.Tensor) -> Iterator[torch.Tensor]:
-        head, exchange = self._weights[op.weight].widen(), self._exchange
+        head, exchange = self._widen(op.weight), self._exchange
         for block in x.split(ROWS_AT_ONCE) if len(x) else ():
             logits = linear(block, head) * op.scale
             if exchange:
@@ -191,8 +204,23 @@ class ReferenceBackend:
             )
         return rows
 
-    def _norm(self, x: torch.Tensor, weight: Weight | None, eps: float) -> torch.Tensor:
-        return rms_norm(x, x.shape[-1:], self._weights[weight].widen(), eps) if weight else x
+    def _widen(self, weight: Weight) -> torch.Tensor:
+        return self._weights[weight].widen()
+
+    def _norm(
+        self,
+        x: torch.Tensor,
+        weight: Weight | None,
+        eps: float,
+        offset: float = 0.0,
+        bias: Weight | None = None,
+    ) -> torch.Tensor:
+        if weight is None:
+            return x
+        shape, scales = x.shape[-1:], self._widen(weight) + offset
+        if bias:
+            return layer_norm(x, shape, scales, self._widen(bias), eps)
+        return rms_norm(x, shape, scales, eps)
 
     def _linear(
         self,
@@ -201,31 +229,31 @@ class ReferenceBackend:
         bias: Weight | None = None,
         slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        y = linear(x, self._weights[weight].widen(), self._weights[bias].widen() if bias else None)
+        y = linear(x, self._widen(weight), self._widen(bias) if bias else None)
         for slot, adapter in self._adapters.items():
             if weight in adapter:
                 shrink, expand = (side.widen() for side in adapter[weight])
                 y[slots == slot] += linear(linear(x[slots == slot], shrink), expand)
-        if weight.gated:
-            gate, up = y.chunk(2, dim=1)
-            return silu(gate) * up
         return y
 
     def _attention(self, op: ops.Attention, values: Values, chunks: list[Chunk]) -> torch.Tensor:
-        kind, angles = op.cache, values[op.angles]
+        kind, heads = op.cache, values[op.qkv].unflatten(1, (-1, op.cache.head_dim))
         if (cache := self._caches.get(kind)) is None:  # a tower's
-            width = kind.block_elements() // BLOCK_TOKENS
-            cache = torch.empty(len(angles), width, dtype=getattr(torch, self._dtype))
-        heads = values[op.qkv].unflatten(1, (-1, kind.head_dim))
-        q, k, v = heads.split_with_sizes([op.heads, kind.heads, kind.heads], dim=1)
-        q = rotate(self._norm(q, op.query_norm, op.eps), angles)
-        k = rotate(self._norm(k, op.key_norm, op.eps), angles)
-        remember(cache, torch.cat([k, v], dim=1).flatten(1), chunks)
+            shape = (blocks_for(len(heads)), BLOCK_TOKENS, kind.block_elements() // BLOCK_TOKENS)
+            cache = torch.empty(shape, dtype=getattr(torch, self._dtype))
+        q, k, v = heads.split_with_sizes([op.heads * (1 + op.gated), kind.heads, kind.heads], dim=1)
+        q, gates = (q[:, 0::2], q[:, 1::2].flatten(1).sigmoid()) if op.gated else (q, 1)
+        q = self._norm(q, op.query_norm, op.eps, op.norm_offset)
+        k = self._norm(k, op.key_norm, op.eps, op.norm_offset)
+        if op.angles:
+            q, k = rotate(q, values[op.angles]), rotate(k, values[op.angles])
+        remember(cache, torch.cat([k, v], dim=1).flatten(1), chunks, kind.group)
 
         def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
             return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
 
-        return attend(q, cache, expand, op.scale, kind.window, chunks, kind.causal)
+        seen = (kind.window, chunks, kind.causal, kind.group)
+        return attend(q, cache, expand, op.scale, *seen) * gates
 
     def _latent_attention(
         self, op: ops.LatentAttention, values: Values, chunks: list[Chunk]
@@ -237,19 +265,20 @@ class ReferenceBackend:
         q = torch.cat([q[..., :nope], rotate(q[..., nope:], angles, op.interleaved)], dim=2)
         shared_key = rotate(latent[:, None, rank:], angles, op.interleaved)[:, 0]
         normed = self._norm(latent[:, :rank], op.norm, op.eps)
-        remember(cache, torch.cat([normed, shared_key], dim=1), chunks)
+        remember(cache, torch.cat([normed, shared_key], dim=1), chunks, op.cache.group)
 
         def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
             both = self._linear(entries[:, :rank], op.maps).unflatten(1, (heads, -1))
             shared = entries[:, None, rank:].expand(-1, heads, -1)
             return torch.cat([both[..., :nope], shared], dim=2), both[..., nope:]
 
-        return attend(q, cache, expand, op.scale, None, chunks)
+        return attend(q, cache, expand, op.scale, None, chunks, group=op.cache.group)
 
     def _experts(self, op: ops.Experts, values: Values, out: torch.Tensor) -> None:
         chosen, weights = values[op.routes].chunk(2, dim=1)
         chosen = chosen - op.down.number
         for expert in sorted(set(chosen.long().flatten().tolist()) & set(range(len(op.down)))):
             rows, ranks = torch.where(chosen == expert)
-            y = self._linear(self._linear(values[op.x][rows], op.gate_up[expert]), op.down[expert])
+            both = self._linear(values[op.x][rows], op.gate_up[expert])
+            y = self._linear(_activated(both, None, gated=True), op.down[expert])
             out.index_add_(0, rows, y * weights[rows, ranks, None])

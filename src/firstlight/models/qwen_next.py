@@ -1,0 +1,57 @@
+"""Qwen3-Next and Qwen3.5: three gated delta nets to each layer of gated attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from firstlight.checkpoint import Config
+from firstlight.models.decoder import DRAFTING, TEXT_ONLY, Decoder, language_config
+from firstlight.models.delta_net import GatedDeltaNet
+from firstlight.models.layer import Block, Layer, layer_count, layers_of_type
+from firstlight.models.mixture import FUSED
+from firstlight.models.mlp import Mlp
+from firstlight.models.qwen import qwen3_attention
+from firstlight.models.qwen_moe import qwen_mlps
+from firstlight.models.rope import RopeStyle
+
+_DEFAULTS = {"head_dim": 256, "num_key_value_heads": 2, "max_position_embeddings": 32_768}
+_UNUSED = ((r"mtp\..*", DRAFTING), (r"model\.(language_model\.)?visual\..*", TEXT_ONLY))
+# transformers reads either as a text model, so adapters and trainers use both.
+_ROOTS = ("model", "model.language_model")
+
+
+def _hybrid(config: Config, mlps: Sequence[Block], interleaved: bool = False) -> Decoder:
+    config = config.over(_DEFAULTS)
+    gated = config.switch("attn_output_gate", True)
+    # Text has one position on all three of Qwen3.5's rope axes.
+    attention = replace(qwen3_attention(config, RopeStyle(share=0.25)), gated=gated)
+    delta_net = GatedDeltaNet.of(config, interleaved)
+    interval = config.count("full_attention_interval", 4)
+    recurrent = layers_of_type(config, "linear_attention", lambda n: (n + 1) % interval > 0)
+    layers = list(map(Layer, (delta_net if own else attention for own in recurrent), mlps))
+    root = _ROOTS[:1] if interleaved else _ROOTS
+    return Decoder(config, layers, norm_offset=1.0, root=root, unused=_UNUSED)
+
+
+def qwen3_next(config: Config) -> Decoder:
+    mlps = qwen_mlps(config.over({"norm_topk_prob": True}), shares=True)
+    return _hybrid(config, mlps, interleaved=True)
+
+
+def qwen3_5_text(config: Config) -> Decoder:
+    return _hybrid(config.over({"num_key_value_heads": 4}), [Mlp.of(config)] * layer_count(config))
+
+
+def qwen3_5_moe_text(config: Config, **storage: Any) -> Decoder:
+    every_layer = config.with_values(norm_topk_prob=True, mlp_only_layers=[], decoder_sparse_step=1)
+    return _hybrid(config, qwen_mlps(every_layer, shares=True, **storage))
+
+
+def qwen3_5(config: Config) -> Decoder:
+    return replace(qwen3_5_text(language_config(config)), root=_ROOTS[::-1])
+
+
+def qwen3_5_moe(config: Config) -> Decoder:
+    return replace(qwen3_5_moe_text(language_config(config), fused_as=FUSED), root=_ROOTS[::-1])
