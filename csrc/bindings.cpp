@@ -1,17 +1,17 @@
 // The Python module. Arrays are borrowed: firstlight.backends.cpu keeps them alive.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <climits>
 #include <optional>
 #include <stdexcept>
 
+#include "arrays.h"
 #include "isa.h"
+#include "op_reader.h"
 #include "pack.h"
 #include "quantize.h"
 #include "step_reader.h"
@@ -22,10 +22,6 @@ using namespace nb::literals;
 namespace fl {
 namespace {
 
-using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::device::cpu>;
-using Vector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using Order = nb::ndarray<int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Stored = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
@@ -36,12 +32,6 @@ const Kernels& kernels_named(const std::string& name) {
   }
   throw std::invalid_argument("this processor cannot run the " + name + " kernels");
 }
-
-Rows rows_of(const Buffer& b) {
-  return {b.data(), int(b.shape(0)), int(b.shape(1)), size_t(b.stride(0))};
-}
-
-const float* data_of(const std::optional<Vector>& v) { return v ? v->data() : nullptr; }
 
 Source source_of(const Stored& rows, DType dtype) {
   const auto size = ptrdiff_t(rows.itemsize());
@@ -62,19 +52,6 @@ Groups groups_of(const Table& scales, const std::optional<Table>& zeros, int siz
   };
   require(fits(scales) && (!zeros || fits(*zeros)), "scales or zeros do not fit their rows");
   return {scales.data(), zeros ? zeros->data() : nullptr, size};
-}
-
-Cache cache_of(const ByteRows& pages, DType dtype, int heads, int head_dim, bool latent) {
-  const Cache cache{reinterpret_cast<char*>(pages.data()),
-                    size_t(pages.stride(0)),
-                    dtype,
-                    heads,
-                    head_dim,
-                    latent};
-  const size_t needed =
-      heads * with_type(dtype, [&](auto t) { return head_size(cache) * sizeof t; });
-  require(needed == pages.shape(1), "the plan and the kernels disagree on a block's size");
-  return cache;
 }
 
 void bind_device(nb::module_& m) {
@@ -211,132 +188,14 @@ void bind_weights(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  using MaybeVector = std::optional<Vector>;
-  using Matrices = std::vector<Matrix>;
   nb::class_<Program>(m, "Program")
       .def(
           "__init__",
-          [](Program* self, Device& device, int rows, int vocab, int blocks, int given_width) {
-            new (self) Program(device, {rows, vocab, blocks, given_width});
+          [](Program* self, Device& device, int rows, int vocab, int given_width) {
+            new (self) Program(device, {rows, vocab, given_width});
           },
-          nb::keep_alive<1, 2>())
-      .def("embed", [](Program& self, const Matrix& table, int first, float scale,
-                       Buffer out) { self.add(embed_op(table, first, scale, rows_of(out))); })
-      .def("angles",
-           [](Program& self, std::vector<float> frequencies, std::vector<int> axes, float scale,
-              Buffer out) { self.add(angles_op(frequencies, axes, scale, rows_of(out))); })
-      .def(
-          "norm",
-          [](Program& self, Buffer x, Vector weight, MaybeVector bias, float eps, Buffer out) {
-            self.add(norm_op(rows_of(x), weight.data(), data_of(bias), eps, rows_of(out)));
-          },
-          "x"_a, "weight"_a, "bias"_a.none(), "eps"_a, "out"_a)
-      .def("interpolate",
-           [](Program& self, const Matrix& table, Buffer taps, Buffer out) {
-             self.add(interpolate_op(table, rows_of(taps), rows_of(out)));
-           })
-      .def("fold",
-           [](Program& self, Buffer x, Buffer out) { self.add(fold_op(rows_of(x), rows_of(out))); })
-      .def("count_rows", [](Program& self, int folds) { self.add(count_rows_op(folds)); })
-      .def("inject",
-           [](Program& self, int first_column, Buffer x) {
-             require(first_column + int(x.shape(1)) <= self.limits.given_width,
-                     "the given rows are too short");
-             self.add(inject_op(first_column, rows_of(x)));
-           })
-      .def(
-          "matmul",
-          [](Program& self, Buffer x, const Matrix& weight, MaybeVector bias, float scale,
-             Finish finish, Buffer out) {
-            self.add(matmul_op({rows_of(x), rows_of(out), weight, data_of(bias), scale, finish}));
-          },
-          "x"_a, "weight"_a, "bias"_a.none(), "scale"_a, "finish"_a, "out"_a)
-      .def(
-          "adapted_matmul",
-          [](Program& self, Buffer x, const Matrix& weight, MaybeVector bias, float scale,
-             Finish finish, Buffer out, Matrices shrink, Matrices expand, Bytes active,
-             Buffer shrunk, Buffer expanded) {
-            require(shrink.size() == active.size() && expand.size() == active.size() &&
-                        expand.at(0).columns == weight.columns &&
-                        weight.columns <= int(expanded.shape(1)),
-                    "the adapters do not fit the weight");
-            self.add(adapted_matmul_op(
-                {rows_of(x), rows_of(out), weight, data_of(bias), scale, finish},
-                {shrink, expand, active.data(), rows_of(shrunk), rows_of(expanded)}));
-          },
-          "x"_a, "weight"_a, "bias"_a.none(), "scale"_a, "finish"_a, "out"_a, "shrink"_a,
-          "expand"_a, "active"_a.noconvert(), "shrunk"_a, "expanded"_a)
-      .def(
-          "attention",
-          [](Program& self, Buffer qkv, Buffer angles, Buffer out, ByteRows pages, DType dtype,
-             int heads, int kv_heads, int head_dim, std::optional<int> window, float scale,
-             MaybeVector query_norm, MaybeVector key_norm, float eps, bool causal) {
-            self.add(attention_op({rows_of(qkv), rows_of(angles), rows_of(out),
-                                   cache_of(pages, dtype, kv_heads, head_dim, false),
-                                   data_of(query_norm), data_of(key_norm), eps, scale, heads,
-                                   window.value_or(INT_MAX), head_dim, head_dim, causal}));
-          },
-          "qkv"_a, "angles"_a, "out"_a, "pages"_a, "dtype"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
-          "window"_a.none(), "scale"_a, "query_norm"_a.none(), "key_norm"_a.none(), "eps"_a,
-          "causal"_a)
-      .def(
-          "latent_attention",
-          [](Program& self, Buffer queries, Buffer latent, Buffer angles, Buffer absorbed,
-             Buffer out, ByteRows pages, DType dtype, Matrices key_maps, Matrices value_maps,
-             Vector norm, float eps, float scale, bool interleaved) {
-            const int heads = int(key_maps.size()), dim = int(latent.shape(1));
-            const Attention inner{rows_of(absorbed),
-                                  rows_of(angles),
-                                  rows_of(absorbed),
-                                  cache_of(pages, dtype, 1, dim, true),
-                                  nullptr,
-                                  norm.data(),
-                                  eps,
-                                  scale,
-                                  heads,
-                                  INT_MAX,
-                                  int(absorbed.shape(1)) / heads,
-                                  key_maps.at(0).columns};
-            self.add(latent_attention_op({inner, rows_of(queries), rows_of(latent), rows_of(out),
-                                          key_maps, value_maps, interleaved}));
-          },
-          "queries"_a, "latent"_a, "angles"_a, "absorbed"_a, "out"_a, "pages"_a, "dtype"_a,
-          "key_maps"_a, "value_maps"_a, "norm"_a, "eps"_a, "scale"_a, "interleaved"_a)
-      .def(
-          "route",
-          [](Program& self, Buffer logits, Buffer out, MaybeVector bias, bool sigmoid,
-             bool normalize, int groups, int kept_groups, int group_best, float scale) {
-            self.add(route_op({rows_of(logits), rows_of(out), data_of(bias), sigmoid, normalize,
-                               groups, kept_groups, group_best, scale}));
-          },
-          "logits"_a, "out"_a, "bias"_a.none(), "sigmoid"_a, "normalize"_a, "groups"_a,
-          "kept_groups"_a, "group_best"_a, "scale"_a)
-      .def(
-          "experts",
-          [](Program& self, Buffer x, Buffer routes, Buffer hidden, Buffer results, Buffer out,
-             Matrices gate_up, Matrices down, int first, int among) {
-            require(first + int(down.size()) <= among, "there are not so many experts");
-            self.add(experts_op({rows_of(x), rows_of(routes), rows_of(hidden), rows_of(results),
-                                 rows_of(out), gate_up, down, first, among}));
-          },
-          "x"_a, "routes"_a, "hidden"_a, "results"_a, "out"_a, "gate_up"_a, "down"_a, "first"_a,
-          "among"_a)
-      .def("keep_drawn",
-           [](Program& self, std::vector<Buffer> buffers) {
-             std::vector<Rows> rows;
-             for (const Buffer& buffer : buffers) rows.push_back(rows_of(buffer));
-             self.add(keep_drawn_op(rows));
-           })
-      .def("sum", [](Program& self, Exchange& exchange, Buffer x, Buffer out,
-                     bool add) { self.add(sum_op(exchange, rows_of(x), rows_of(out), add)); })
-      .def(
-          "logits",
-          [](Program& self, Buffer x, const Matrix& weight, float scale, Buffer out,
-             Exchange* exchange, std::vector<int> ends) {
-            self.add(logits_op({rows_of(x), rows_of(out), weight, nullptr, scale, Finish::store},
-                               exchange, ends));
-          },
-          "x"_a, "weight"_a, "scale"_a, "out"_a, "exchange"_a.none(), "ends"_a)
+          "device"_a, "rows"_a, "vocab"_a, "given_width"_a, nb::keep_alive<1, 2>())
+      .def("add", &add_op)
       .def("step", &run_step)
       .def("seconds", &Program::seconds);
 }
@@ -353,12 +212,6 @@ NB_MODULE(_native, m) {
       .value("float16", DType::float16)
       .value("float32", DType::float32)
       .value("float8_e4m3", DType::float8);
-  nb::enum_<Finish>(m, "Finish")
-      .value("store", Finish::store)
-      .value("add", Finish::add)
-      .value("gate", Finish::gate)
-      .value("gelu", Finish::gelu)
-      .value("gelu_tanh", Finish::gelu_tanh);
   m.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const auto& entry : supported_kernels()) names.push_back(entry.first);

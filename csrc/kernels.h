@@ -24,40 +24,83 @@ struct Range {
   int begin, end;
 };
 
-enum class Finish {
-  store,  // out = y
-  add,    // out += y
-  gate,   // out = silu(gate) * up, which alternate in the matrix a vector at a time
-  gelu,
-  gelu_tanh,
+// out = (x - mean) / deviation * (offset + weight) + bias. Without a bias, the mean counts as 0.
+struct Norm {
+  const float* weight;
+  float eps, offset = 0;
+  const float* bias = nullptr;
+  bool add = false;  // to what `out` holds
+};
+
+enum class Activation { none, silu, gelu, gelu_tanh };
+
+// out = activation(y)
+struct Finish {
+  Activation activation = Activation::none;
+  bool gated = false;  // activation(gate) * up, which alternate in the matrix a vector at a time
+  bool add = false;    // to what `out` holds
 };
 
 // y = (x · weightᵀ + bias + addend) * scale
 struct Matmul {
   Rows x, out;
   Matrix weight;
-  const float* bias;
-  float scale;
-  Finish finish;
+  const float* bias = nullptr;
+  float scale = 1;
+  Finish finish = {};
   const int* gather = nullptr;  // if not null, row r of `out` comes from row gather[r] of `x`
   // If not null, each row's addend or null, with the weight's order of columns.
   const float* const* addends = nullptr;
 };
 
 struct Attention {
-  Rows qkv, angles, out;
+  Rows qkv, angles, out;  // without rope, `angles` has no width
   Cache cache;
-  const float *query_norm, *key_norm;
-  float eps, scale;
+  Norm query_norm, key_norm;  // each is skipped if it has no weight
+  float scale;
   int heads, window;
-  int head_stride, out_dim;  // in `qkv` and `out` alike; a latent's output is only part of it
-  bool causal = true;        // if not, each token sees all of its chunk
+  int query_stride, out_stride;  // from one head to the next
+  int out_dim;                   // a latent's output is only part of it
+  bool causal;                   // if not, each token sees all of its chunk
+  bool gated;                    // each query head is followed by gates for its output
 };
 
-// One sequence's consecutive tokens within a step.
-struct Chunk {
+// One sequence's consecutive tokens within a step, as attention sees them.
+struct PagedChunk {
   int first_row, start, count;
   const int* blocks;
+};
+
+struct DeltaNet {
+  Rows qkvz, ba, out;
+  State state;
+  const float* filter;  // [tap][channel]
+  const float *decay_log, *step_bias;
+  Norm norm;
+  bool interleaved;
+};
+
+// The slot gets the state after `count` of a chunk's tokens.
+struct Save {
+  int count, slot;
+};
+
+// The same tokens, as a recurrent layer sees them.
+struct RecurrentChunk {
+  int first_row, count;
+  int state;  // the slot to begin from, or -1 for zeros
+  const Save *saves, *saves_end;
+};
+
+// A head of queries, keys or values, on its way through the filter.
+struct FilteredHead {
+  int column, channel, width;
+  float length;  // that it is scaled to, unless 0
+};
+
+// The columns of `qkvz` and of `ba` where a value head finds its inputs.
+struct DeltaHead {
+  int query, key, value, gate, rate, decay;
 };
 
 // Lets several tasks share some rows of attention, a segment of keys each. They merge into `totals`
@@ -75,13 +118,18 @@ struct Kernels {
   bool integer_dot_4, integer_dot_8;  // whether it can use integer inputs with such weights
 
   void (*matmul)(const Matmul&, Range rows, Range columns, Scratch);
-  void (*norm)(const float* x, const float* weight, float eps, int width, float* out);
-  void (*layer_norm)(const float* x, const float* weight, const float* bias, float eps, int width,
-                     float* out);
+  void (*norm)(Norm, const float* x, int width, float* out);  // `out` may be `x`
   // Norms and rotates a KV head and its queries, then caches it. `tokens` stay within one page.
-  void (*write_cache)(const Attention&, const Chunk&, int kv_head, Range tokens);
+  void (*write_cache)(const Attention&, const PagedChunk&, int kv_head, Range tokens);
   // `rows` counts (token, query head) pairs of that KV head. With no relay it takes every key.
-  void (*attend)(const Attention&, const Chunk&, int kv_head, Range rows, const Relay*, Scratch);
+  void (*attend)(const Attention&, const PagedChunk&, int kv_head, Range rows, const Relay*,
+                 Scratch);
+  // The causal filter and SiLU, in place. It saves its own part of the states.
+  void (*filter)(const DeltaNet&, const RecurrentChunk&, FilteredHead, Scratch);
+  // The delta rule for some of a value head's columns. `ba` must hold the rates and decays.
+  void (*recur)(const DeltaNet&, const RecurrentChunk&, int head, DeltaHead, Range columns,
+                Scratch);
+  void (*times_silu)(float* x, const float* gates, int width);
 
   // Passes over a row of logits, for the sampler.
   bool (*all_finite)(const float* x, int n);

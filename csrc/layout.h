@@ -19,6 +19,8 @@ constexpr int kGroupedBlockColumns = 2 * kBlockColumns;
 constexpr int kAttentionRows = 48;  // eight register tiles share each fetch of a page
 // Keys are cut at multiples of this, never by batch or thread count, which fixes the roundings.
 constexpr int kSegmentKeys = 256;
+// A recurrent state's columns are shared among tasks in multiples of this.
+constexpr int kStateColumns = 32;
 
 // One row of float32 for each token in the step.
 struct Rows {
@@ -26,6 +28,8 @@ struct Rows {
   int capacity, width;
   size_t stride;
 };
+
+static inline float* row_of(const Rows& rows, int row) { return rows.data + row * rows.stride; }
 
 // The right-hand side of a product is stored so that a SIMD lane owns a column: [depth][column],
 // except that bfloat16 keeps pairs along the depth together, as the dot-product instruction wants.
@@ -96,6 +100,7 @@ struct Cache {
   DType dtype;
   int heads, head_dim;
   bool latent;
+  int group;  // which of a chunk's block tables is its own
 };
 
 static constexpr int key_page_size(const Cache& c) {
@@ -124,6 +129,27 @@ static inline void write_value(const Cache& c, T* page, int slot, const float* v
   // A pair is read whole, and a weight of zero would not cancel a stale NaN in its second half.
   if (kRun<T> == 2 && slot % 2 == 0) __builtin_memset(row, 0, 2 * c.head_dim * sizeof(T));
   for (int d = 0; d < c.head_dim; ++d) narrow(value[d], row[d * kRun<T>]);
+}
+
+// One layer's share of the state slots, all float32. A slot has a matrix for each value head, and
+// then the filter's latest inputs as [age][channel], oldest first. A matrix lies in stripes of
+// value columns, [stripe][key][column], whose width is the instruction set's.
+struct State {
+  char* data;
+  size_t slot_stride;
+  int key_heads, value_heads, key_dim, value_dim, taps;
+};
+
+static constexpr int channels(const State& s) {
+  return 2 * s.key_heads * s.key_dim + s.value_heads * s.value_dim;
+}
+
+static inline float* state_matrix(const State& s, int slot, int head) {
+  return reinterpret_cast<float*>(s.data + slot * s.slot_stride) + head * s.key_dim * s.value_dim;
+}
+
+static inline float* filter_inputs(const State& s, int slot, int age) {
+  return state_matrix(s, slot, s.value_heads) + age * channels(s);
 }
 
 }  // namespace fl

@@ -67,12 +67,10 @@ Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale,
   };
 }
 
-Op norm_op(Rows x, const float* weight, const float* bias, float eps, Rows out) {
+Op norm_op(Norm norm, Rows x, Rows out) {
   return [=](Device& device, Step& step) {
     each_row(device, step.rows, x.width, [&](int row) {
-      const float* from = row_of(x, row);
-      if (!bias) return device.kernels.norm(from, weight, eps, x.width, row_of(out, row));
-      device.kernels.layer_norm(from, weight, bias, eps, x.width, row_of(out, row));
+      device.kernels.norm(norm, row_of(x, row), x.width, row_of(out, row));
     });
   };
 }
@@ -130,10 +128,8 @@ Op adapted_matmul_op(Matmul matmul, Adapters own) {
       if (slot < 0 || !own.active[slot]) continue;
       Rows expanded = own.expanded;
       expanded.width = own.expand[slot].columns;
-      shrink.push_back(
-          {{matmul.x, own.shrunk, own.shrink[slot], nullptr, 1.f, Finish::store}, rows});
-      expand.push_back(
-          {{own.shrunk, expanded, own.expand[slot], nullptr, 1.f, Finish::store}, rows});
+      shrink.push_back({{matmul.x, own.shrunk, own.shrink[slot]}, rows});
+      expand.push_back({{own.shrunk, expanded, own.expand[slot]}, rows});
       for (int row = rows.begin; row < rows.end; ++row) addends[row] = row_of(expanded, row);
     }
     run_matmuls(device, shrink);

@@ -49,8 +49,7 @@ struct Adapters {
 // The table has the tokens from `first` onwards. The rows of other tokens are left alone.
 Op embed_op(Matrix table, int first, float scale, Rows out);
 Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
-// With a bias, it is a layer norm.
-Op norm_op(Rows x, const float* weight, const float* bias, float eps, Rows out);
+Op norm_op(Norm norm, Rows x, Rows out);
 Op interpolate_op(Matrix table, Rows taps, Rows out);
 Op fold_op(Rows x, Rows out);
 // Later ops work on one row for each `folds` tokens.
@@ -60,6 +59,7 @@ Op matmul_op(Matmul matmul);
 Op adapted_matmul_op(Matmul matmul, Adapters adapters);
 Op attention_op(Attention attention);
 Op latent_attention_op(LatentAttention attention);
+Op delta_net_op(DeltaNet net);
 Op route_op(Route route);
 Op experts_op(Experts experts);
 Op keep_drawn_op(std::vector<Rows> buffers);

@@ -10,22 +10,23 @@ namespace {
 constexpr size_t kMostRelayedFloats = 1 << 19;  // they are not in the plan
 
 struct Piece {
-  const Chunk* chunk;
+  PagedChunk chunk;
   Range range;
 };
 
 // Calls body(chunk, KV head, tokens) in parallel, for tokens that share a page.
 template <class Body>
-void each_page(Device& device, const Step& step, int kv_heads, const Body& body) {
+void each_page(Device& device, const Step& step, const Cache& cache, const Body& body) {
+  const int kv_heads = cache.heads;
   std::vector<Piece> pages;
   for (const Chunk& chunk : step.chunks) {
     for (int t = 0; t < chunk.count; t = pages.back().range.end) {
       const int room = kPageTokens - (chunk.start + t) % kPageTokens;
-      pages.push_back({&chunk, {t, std::min(chunk.count, t + room)}});
+      pages.push_back({chunk.paged(cache), {t, std::min(chunk.count, t + room)}});
     }
   }
   device.run(int(pages.size()) * kv_heads, [&](int task, Scratch) {
-    body(*pages[task / kv_heads].chunk, task % kv_heads, pages[task / kv_heads].range);
+    body(pages[task / kv_heads].chunk, task % kv_heads, pages[task / kv_heads].range);
   });
 }
 
@@ -40,13 +41,13 @@ void attend(Device& device, const Step& step, const Attention& op) {
   for (const Chunk& chunk : step.chunks) {
     // Later rows see more keys. Starting with them leaves the short tasks to even out the end.
     for (int end = chunk.count * group; end > 0; end -= size) {
-      blocks.push_back({&chunk, {std::max(0, end - size), end}});
+      blocks.push_back({chunk.paged(op.cache), {std::max(0, end - size), end}});
     }
   }
   const int count = int(blocks.size()), units = count * kv_heads;
   const auto run = [&](int unit, const Relay* relay, Scratch scratch) {
     const Piece& block = blocks[unit % count];
-    device.kernels.attend(op, *block.chunk, unit / count, block.range, relay, scratch);
+    device.kernels.attend(op, block.chunk, unit / count, block.range, relay, scratch);
   };
   int keys = 0;
   for (const Chunk& chunk : step.chunks) keys = std::max(keys, chunk.start + chunk.count);
@@ -86,12 +87,12 @@ void map_heads(Device& device, int rows, Rows x, const std::vector<Matrix>& maps
   for (int h = 0; h < heads; ++h) {
     const Rows from{x.data + h * (x.width / heads), x.capacity, maps[h].depth, x.stride};
     const Rows to{out.data + h * (out.width / heads), out.capacity, maps[h].columns, out.stride};
-    jobs.push_back({{from, to, maps[h], nullptr, 1.f, Finish::store}, {0, rows}});
+    jobs.push_back({{from, to, maps[h]}, {0, rows}});
   }
   run_matmuls(device, jobs);
 }
 
-void write_latent(Device& device, const LatentAttention& op, const Chunk& chunk, int t) {
+void write_latent(Device& device, const LatentAttention& op, const PagedChunk& chunk, int t) {
   const Attention& inner = op.absorbed;
   const int row = chunk.first_row + t, position = chunk.start + t;
   const int rank = inner.out_dim, rope = inner.angles.width,
@@ -99,10 +100,10 @@ void write_latent(Device& device, const LatentAttention& op, const Chunk& chunk,
   const float* angles = row_of(inner.angles, row);
   for (int h = 0; h < inner.heads; ++h) {
     rotate(row_of(op.queries, row) + (h + 1) * query_dim - rope, angles, rope / 2, op.interleaved,
-           row_of(inner.qkv, row) + h * inner.head_stride + rank);
+           row_of(inner.qkv, row) + h * inner.query_stride + rank);
   }
   float* const latent = row_of(op.latent, row);
-  device.kernels.norm(latent, inner.key_norm, inner.eps, rank, latent);
+  device.kernels.norm(inner.key_norm, latent, rank, latent);
   rotate(latent + rank, angles, rope / 2, op.interleaved, latent + rank);
   with_type(inner.cache.dtype, [&](auto type) {
     auto* page = value_page<decltype(type)>(inner.cache, chunk.blocks[position / kPageTokens], 0);
@@ -122,7 +123,7 @@ void await_turn(const Relay& relay) {
 
 Op attention_op(Attention op) {
   return [=](Device& device, Step& step) {
-    each_page(device, step, op.cache.heads, [&](const Chunk& chunk, int head, Range tokens) {
+    each_page(device, step, op.cache, [&](const PagedChunk& chunk, int head, Range tokens) {
       device.kernels.write_cache(op, chunk, head, tokens);
     });
     attend(device, step, op);
@@ -132,7 +133,7 @@ Op attention_op(Attention op) {
 Op latent_attention_op(LatentAttention op) {
   return [=](Device& device, Step& step) {
     map_heads(device, step.rows, op.queries, op.key_maps, op.absorbed.qkv);
-    each_page(device, step, 1, [&](const Chunk& chunk, int, Range tokens) {
+    each_page(device, step, op.absorbed.cache, [&](const PagedChunk& chunk, int, Range tokens) {
       for (int t = tokens.begin; t < tokens.end; ++t) write_latent(device, op, chunk, t);
     });
     attend(device, step, op.absorbed);

@@ -100,9 +100,11 @@ Op experts_op(Experts op) {
     for (int e = 0; e < experts; ++e) {
       const Range rows{pairs.starts[op.first + e], pairs.starts[op.first + e + 1]};
       if (rows.begin == rows.end) continue;
-      up.push_back(
-          {{op.x, op.hidden, op.gate_up[e], nullptr, 1.f, Finish::gate, pairs.rows.data()}, rows});
-      down.push_back({{op.hidden, op.results, op.down[e], nullptr, 1.f, Finish::store}, rows});
+      Matmul gate_up{op.x, op.hidden, op.gate_up[e]};
+      gate_up.finish.activation = Activation::silu, gate_up.finish.gated = true;
+      gate_up.gather = pairs.rows.data();
+      up.push_back({gate_up, rows});
+      down.push_back({{op.hidden, op.results, op.down[e]}, rows});
     }
     run_matmuls(device, up);
     run_matmuls(device, down);

@@ -7,8 +7,46 @@
 namespace fl {
 namespace {
 
+bool is_below(int id, int limit) { return 0 <= id && id < limit; }
+
 bool all_below(const std::vector<int>& ids, int limit) {
-  return std::all_of(ids.begin(), ids.end(), [=](int id) { return 0 <= id && id < limit; });
+  return std::all_of(ids.begin(), ids.end(), [=](int id) { return is_below(id, limit); });
+}
+
+void check_blocks(const Chunk& chunk, const Limits& limits) {
+  require(is_below(chunk.start, INT_MAX - kPageTokens - chunk.count), "a chunk's start is invalid");
+  const int end = ceil_div(chunk.start + chunk.count, kPageTokens);
+  for (const auto& [group, window] : limits.windows) {
+    require(is_below(group, int(chunk.tables.size())), "a chunk lacks a cache group's table");
+    const std::vector<int>& table = chunk.tables[group];
+    require(end <= int(table.size()), "a chunk has too few blocks");
+    for (int i = std::max(0, chunk.start + 1 - window) / kPageTokens; i < end; ++i) {
+      require(is_below(table[i], limits.blocks), "a block is outside the cache");
+    }
+  }
+}
+
+void check_states(const std::vector<Chunk>& chunks, int states) {
+  std::map<int, const Chunk*> writers;
+  const auto check_slot = [&](int slot, const Chunk& user) {
+    require(is_below(slot, states), "a state slot is outside the cache");
+    const auto writer = writers.find(slot);
+    require(writer == writers.end() || writer->second == &user,
+            "a chunk saves to a state slot that another uses");
+  };
+  for (const Chunk& chunk : chunks) {
+    int previous = 0;
+    for (const Save& save : chunk.saves) {
+      require(previous <= save.count && save.count <= chunk.count,
+              "saves must be in order, and within their chunk");
+      previous = save.count;
+      check_slot(save.slot, chunk);
+      writers[save.slot] = &chunk;
+    }
+  }
+  for (const Chunk& chunk : chunks) {
+    if (chunk.state != -1) check_slot(chunk.state, chunk);
+  }
 }
 
 }  // namespace
@@ -21,13 +59,8 @@ void Program::add(Op op) {
 void Program::check(const Step& step) const {
   require(step.rows <= limits.rows, "the step has more tokens than were planned");
   require(all_below(step.tokens, limits.vocab), "a token is outside the vocabulary");
-  for (size_t i = 0; i < step.chunks.size(); ++i) {
-    const Chunk& chunk = step.chunks[i];
-    const std::vector<int>& table = step.block_tables[i];
-    require(chunk.start >= 0 && size_t(chunk.start) + chunk.count <= table.size() * kPageTokens,
-            "a chunk has too few blocks");
-    require(all_below(table, limits.blocks), "a block is outside the cache");
-  }
+  for (const Chunk& chunk : step.chunks) check_blocks(chunk, limits);
+  check_states(step.chunks, limits.states);
   int previous = -1;
   for (const Draw& draw : step.draws) {
     require(previous < draw.row && draw.row < step.rows, "draws must be on rising rows");

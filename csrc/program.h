@@ -1,13 +1,19 @@
 // A graph's ops, handed over once and run for every step.
 #pragma once
 
+#include <climits>
+#include <map>
+
 #include "ops.h"
 
 namespace fl {
 
 // What a step must stay within, for its reads and writes to stay within the planned memory.
 struct Limits {
-  int rows, vocab, blocks, given_width;
+  int rows, vocab, given_width;
+  // The ops narrow these as they are added. What no op reads may be anything.
+  int blocks = INT_MAX, states = INT_MAX;
+  std::map<int, int> windows = {};  // how far back each cache group is read
 };
 
 class Program {
@@ -19,7 +25,7 @@ class Program {
   // Seconds spent in each op so far, and last in sampling, which is not counted in its op.
   const std::vector<double>& seconds() const { return seconds_; }
 
-  const Limits limits;
+  Limits limits;
 
  private:
   void check(const Step& step) const;

@@ -37,9 +37,22 @@ struct Drawn {
   std::vector<float> top_logprobs;
 };
 
+struct Chunk {
+  int first_row, start, count;
+  std::vector<std::vector<int>> tables;  // for each cache group
+  int state = -1;
+  std::vector<Save> saves;
+
+  PagedChunk paged(const Cache& cache) const {
+    return {first_row, start, count, tables[cache.group].data()};
+  }
+  RecurrentChunk recurrent() const {
+    return {first_row, count, state, saves.data(), saves.data() + saves.size()};
+  }
+};
+
 struct Step {
   std::vector<Chunk> chunks;
-  std::vector<std::vector<int>> block_tables;
   // For each row.
   std::vector<int> tokens;
   std::vector<int> positions;            // kPositionAxes each

@@ -51,8 +51,13 @@ Draw read_draw(nb::handle from, int first_row) {
 void read_chunk(nb::handle from, int width, Step& step) {
   const auto tokens = nb::cast<std::vector<int>>(from.attr("token_ids"));
   const int start = nb::cast<int>(from.attr("start")), count = int(tokens.size());
-  step.block_tables.push_back(nb::cast<std::vector<int>>(from.attr("blocks")));
-  step.chunks.push_back({step.rows, start, count, step.block_tables.back().data()});
+  Chunk& chunk = step.chunks.emplace_back();
+  chunk.first_row = step.rows, chunk.start = start, chunk.count = count;
+  read(from, "tables", chunk.tables);
+  read(from, "state", chunk.state);
+  for (nb::handle save : from.attr("saves")) {
+    chunk.saves.push_back({nb::cast<int>(save[0]), nb::cast<int>(save[1])});
+  }
   step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
   int adapter = -1;
   read(from, "adapter", adapter);
@@ -83,7 +88,6 @@ void read_chunk(nb::handle from, int width, Step& step) {
 
 nb::list run_step(Program& program, nb::list chunks) {
   Step step;
-  step.block_tables.reserve(chunks.size());
   for (nb::handle chunk : chunks) read_chunk(chunk, program.limits.given_width, step);
   {
     nb::gil_scoped_release release;

@@ -7,8 +7,6 @@
 
 namespace fl {
 
-inline float* row_of(const Rows& rows, int row) { return rows.data + row * rows.stride; }
-
 // Calls body(row) in parallel. `cost` is a row's work, in passes over one float.
 template <class Body>
 void each_row(Device& device, int rows, int cost, const Body& body) {

@@ -30,21 +30,23 @@ FL_INLINE void write_pairs(const float* key, const float* value, int dim, int sl
 }
 
 template <class T>
-void write_page(const Attention& op, const Chunk& chunk, int kv_head, Range tokens) {
+void write_page(const Attention& op, const PagedChunk& chunk, int kv_head, Range tokens) {
   const int dim = op.cache.head_dim, group = op.heads / op.cache.heads;
   const int block = chunk.blocks[(chunk.start + tokens.begin) / kPageTokens];
   T* const keys = key_page<T>(op.cache, block, kv_head);
   T* const values = value_page<T>(op.cache, block, kv_head);
 
   for (int t = tokens.begin; t < tokens.end; ++t) {
-    float* const qkv = op.qkv.data + (chunk.first_row + t) * op.qkv.stride;
-    const float* angles = op.angles.data + (chunk.first_row + t) * op.angles.stride;
-    const auto prepare = [&](float* head, const float* weight) {
-      if (weight) norm(head, weight, op.eps, dim, head);
+    float* const qkv = row_of(op.qkv, chunk.first_row + t);
+    const float* angles = row_of(op.angles, chunk.first_row + t);
+    const auto prepare = [&](float* head, const Norm& own) {
+      if (own.weight) norm(own, head, dim, head);
       rotate(head, angles, op.angles.width / 2);
     };
-    for (int h = 0; h < group; ++h) prepare(qkv + (kv_head * group + h) * dim, op.query_norm);
-    float* const key = qkv + (op.heads + kv_head) * dim;
+    for (int h = kv_head * group; h < (kv_head + 1) * group; ++h) {
+      prepare(qkv + h * op.query_stride, op.query_norm);
+    }
+    float* const key = qkv + op.heads * op.query_stride + kv_head * dim;
     const float* value = key + op.cache.heads * dim;
     prepare(key, op.key_norm);
 
@@ -142,16 +144,17 @@ class LatentScorer {
 };
 
 template <class T>
-void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range rows,
+void attend_rows(const Attention& op, const PagedChunk& chunk, int kv_head, Range rows,
                  const Relay* relay, Scratch scratch) {
   const int dim = op.cache.head_dim, width = round_up(dim, kValueAlign);
   const int group = op.heads / op.cache.heads, count = rows.end - rows.begin;
   const int page_bytes = kPageTokens * dim * int(sizeof(T));
   const auto token = [&](int r) { return (rows.begin + r) / group; };
-  const auto head_in = [&](const Rows& buffer, int r) {
+  const auto head_in = [&](const Rows& buffer, int stride, int r) {
     const int head = kv_head * group + (rows.begin + r) % group;
-    return buffer.data + (chunk.first_row + token(r)) * buffer.stride + head * op.head_stride;
+    return row_of(buffer, chunk.first_row + token(r)) + head * stride;
   };
+  const auto query = [&](int r) { return head_in(op.qkv, op.query_stride, r); };
   const auto visible = [&](int r) {
     const int end = chunk.start + (op.causal ? token(r) + 1 : chunk.count);
     return Range{greater(0, end - op.window), end};
@@ -189,9 +192,9 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
   LatentScorer<T> scorer(latent ? count : 0, latent ? dim : 0, scratch);
   for (int r = 0; r < count; ++r) {
     if (latent) {
-      scorer.set_query(r, head_in(op.qkv, r));
+      scorer.set_query(r, query(r));
     } else {
-      convert(head_in(op.qkv, r), dim, queries + r * width);
+      convert(query(r), dim, queries + r * width);
     }
   }
   Partial segment[kAttentionRows], own_total[kAttentionRows] = {};
@@ -251,18 +254,21 @@ void attend_rows(const Attention& op, const Chunk& chunk, int kv_head, Range row
   if (first_base >= end) return;  // other rows of the step have more segments
   if (last < end) return __atomic_store_n(relay->turn, relay->segment + 1, __ATOMIC_RELEASE);
   for (int r = 0; r < count; ++r) {
-    float* const out = head_in(op.out, r);
+    float* const out = head_in(op.out, op.out_stride, r);
     const float share = kUnit<T> / total[r].sum;
     for (int d = 0; d < op.out_dim; ++d) out[d] = total_values[r * width + d] * share;
+    if (op.gated) {
+      combine(out, query(r) + dim, dim, [](Floats x, Floats of) { return times_sigmoid(x, of); });
+    }
   }
 }
 
-void write_cache(const Attention& op, const Chunk& chunk, int kv_head, Range tokens) {
+void write_cache(const Attention& op, const PagedChunk& chunk, int kv_head, Range tokens) {
   with_type(op.cache.dtype, [&](auto t) { write_page<decltype(t)>(op, chunk, kv_head, tokens); });
 }
 
-void attend(const Attention& op, const Chunk& chunk, int kv_head, Range rows, const Relay* relay,
-            Scratch scratch) {
+void attend(const Attention& op, const PagedChunk& chunk, int kv_head, Range rows,
+            const Relay* relay, Scratch scratch) {
   with_type(op.cache.dtype,
             [&](auto t) { attend_rows<decltype(t)>(op, chunk, kv_head, rows, relay, scratch); });
 }

@@ -35,6 +35,14 @@ constexpr int kLanes = 4, kPanelVectors = 2, kTileRows = 4;  // 8 of 16: product
 #endif
 constexpr int kPanel = kLanes * kPanelVectors;
 
+// A stripe of a recurrent state: wide enough that no sum waits for its last term, and narrow enough
+// that 128 keys of it stay in L1.
+#ifdef FL_NEON
+constexpr int kStripeVectors = 4;
+#else
+constexpr int kStripeVectors = 2;
+#endif
+
 #ifdef FL_AVX512BF16
 constexpr bool kHasPairDot = true;
 #else

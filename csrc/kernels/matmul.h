@@ -132,9 +132,11 @@ void multiply_integers(const Block& block, Scratch scratch) {
   sweep(block, p, round_up(m.depth, m.group), P::kSlice, stage, weights, work);
 }
 
-void finish(const Block& block) {
+template <class Activate>
+void finish(const Block& block, Activate activate) {
   const Matmul& op = block.op;
-  const int interleaved = op.finish == Finish::gate ? 2 : 1;
+  const bool gated = op.finish.gated, add = op.finish.add;
+  const int interleaved = gated ? 2 : 1;
   const int first = block.first_column / interleaved;
   const int end = lesser(op.out.width, first + block.width / interleaved);
   for (int r = 0; r < block.rows; ++r) {
@@ -146,15 +148,9 @@ void finish(const Block& block) {
       return (op.bias ? sum + load(op.bias + column) : sum) * op.scale;
     };
     for (int c = first; c < end; c += kLanes) {
-      Floats value = interleaved == 2 ? silu(y(2 * c)) * y(2 * c + kLanes) : y(c);
-      if (op.finish == Finish::add) value += load(out + c);
-      if (op.finish == Finish::gelu) value = gelu(value);
-      if (op.finish == Finish::gelu_tanh) value = gelu_tanh(value);
-      if (c + kLanes <= end) {
-        store(out + c, value);
-      } else {
-        for (int i = 0; c + i < end; ++i) out[c + i] = value[i];
-      }
+      Floats value = gated ? activate(y(2 * c)) * y(2 * c + kLanes) : activate(y(c));
+      if (add) value += load(out + c);
+      store_first(out + c, value, end - c);
     }
   }
 }
@@ -177,7 +173,16 @@ void matmul(const Matmul& op, Range rows, Range columns, Scratch scratch) {
   } else {
     with_type(m.dtype, [&](auto w) { multiply_floats<decltype(w)>(block); });
   }
-  finish(block);
+  switch (op.finish.activation) {
+    case Activation::none:
+      return finish(block, [](Floats y) { return y; });
+    case Activation::silu:
+      return finish(block, [](Floats y) { return silu(y); });
+    case Activation::gelu:
+      return finish(block, [](Floats y) { return gelu(y); });
+    case Activation::gelu_tanh:
+      return finish(block, [](Floats y) { return gelu_tanh(y); });
+  }
 }
 
 }  // namespace

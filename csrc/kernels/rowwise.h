@@ -6,22 +6,26 @@
 namespace fl {
 namespace {
 
-// Root-mean-square norm. `out` may be `x`.
-void norm(const float* x, const float* weight, float eps, int width, float* out) {
-  Floats squares{};
-  each_vector(x, width, 0.f, [&](Floats v, int) { squares = multiply_add(v, v, squares); });
-  const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / float(width) + eps);
-  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+FL_INLINE float sum_of_squares(const float* x, int n, float mean) {
+  Floats sum{};
+  each_vector(x, n, mean, [&](Floats v, int) { sum = multiply_add(v - mean, v - mean, sum); });
+  return sum_lanes(sum);
 }
 
-void layer_norm(const float* x, const float* weight, const float* bias, float eps, int width,
-                float* out) {
+void norm(Norm op, const float* x, int width, float* out) {
   Floats total{};
-  each_vector(x, width, 0.f, [&](Floats v, int) { total += v; });
-  const float mean = sum_lanes(total) / float(width);
-  for (int i = 0; i < width; ++i) out[i] = x[i] - mean;
-  norm(out, weight, eps, width, out);
-  for (int i = 0; i < width; ++i) out[i] += bias[i];
+  if (op.bias) each_vector(x, width, 0.f, [&](Floats v, int) { total += v; });
+  const float mean = op.bias ? sum_lanes(total) / float(width) : 0.f;
+  const float scale = 1.f / __builtin_sqrtf(sum_of_squares(x, width, mean) / float(width) + op.eps);
+  for (int i = 0; i < width; ++i) {
+    float y = (x[i] - mean) * scale * (op.offset + op.weight[i]);
+    if (op.bias) y += op.bias[i];
+    out[i] = op.add ? out[i] + y : y;
+  }
+}
+
+void times_silu(float* x, const float* gates, int width) {
+  combine(x, gates, width, [](Floats v, Floats gate) { return v * silu(gate); });
 }
 
 bool all_finite(const float* x, int n) {

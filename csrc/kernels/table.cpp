@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. Everything but the table has internal linkage, and the
 // standard library's functions are not used, so no code can leak from one set's build to another's.
 #include "attention.h"
+#include "delta.h"
 #include "fit.h"
 #include "limits.h"
 #include "matmul.h"
@@ -10,10 +11,28 @@ namespace fl {
 
 extern const Kernels FL_TABLE;
 const Kernels FL_TABLE = {
-    kLanes,       kPanel,    kTileRows,    kHasByteDot,         kHasShortDot,
-    matmul,       norm,      layer_norm,   write_cache,         attend,
-    all_finite,   maximum,   exponentiate, count_from,          sum_from,
-    copy_between, find_from, fit_group,    exercise_arithmetic, exercise_memory,
+    kLanes,
+    kPanel,
+    kTileRows,
+    kHasByteDot,
+    kHasShortDot,
+    matmul,
+    norm,
+    write_cache,
+    attend,
+    filter,
+    recur,
+    times_silu,
+    all_finite,
+    maximum,
+    exponentiate,
+    count_from,
+    sum_from,
+    copy_between,
+    find_from,
+    fit_group,
+    exercise_arithmetic,
+    exercise_memory,
 };
 
 }  // namespace fl

@@ -22,6 +22,19 @@ FL_INLINE void store(void* to, Vector v) {
   *static_cast<Loose*>(to) = v;
 }
 
+// The first n lanes, and zeros. Nothing beyond them is read.
+FL_INLINE Floats load_first(const float* from, int n) {
+  if (__builtin_expect(n >= kLanes, 1)) return load(from);
+  Floats v{};
+  for (int i = 0; i < n; ++i) v[i] = from[i];
+  return v;
+}
+
+FL_INLINE void store_first(float* to, Floats v, int n) {
+  if (__builtin_expect(n >= kLanes, 1)) return store(to, v);
+  for (int i = 0; i < n; ++i) to[i] = v[i];
+}
+
 // Subtracting zero changes no value, so this compiles to a bare broadcast.
 FL_INLINE Floats splat(float x) { return x - Floats{}; }
 
@@ -71,6 +84,14 @@ FL_INLINE void each_vector(const float* x, int n, float padding, Body body) {
   Floats tail = splat(padding);
   for (int j = 0; i + j < n; ++j) tail[j] = x[i + j];
   body(tail, i);
+}
+
+// x = body(x, y), a vector at a time.
+template <class Body>
+FL_INLINE void combine(float* x, const float* y, int n, Body body) {
+  for (int i = 0; i < n; i += kLanes) {
+    store_first(x + i, body(load_first(x + i, n - i), load_first(y + i, n - i)), n - i);
+  }
 }
 
 // e^x for x up to 88, within two units in the last place. It is exactly 1 at 0, and keeps NaN.

@@ -14,13 +14,6 @@ class DType(Enum):
     float32 = 2
     float8_e4m3 = 3
 
-class Finish(Enum):
-    store = 0
-    add = 1
-    gate = 2
-    gelu = 3
-    gelu_tanh = 4
-
 def supported_isas() -> list[str]: ...
 
 class Device:
@@ -83,111 +76,8 @@ def quantize(
 ) -> None: ...
 
 class Program:
-    def __init__(
-        self, device: Device, rows: int, vocab: int, blocks: int, given_width: int, /
-    ) -> None: ...
-    def embed(self, table: Matrix, first: int, scale: float, out: _Array, /) -> None: ...
-    def angles(
-        self, frequencies: Sequence[float], axes: Sequence[int], scale: float, out: _Array, /
-    ) -> None: ...
-    def norm(
-        self, x: _Array, weight: _Array, bias: _Array | None, eps: float, out: _Array
-    ) -> None: ...
-    def interpolate(self, table: Matrix, taps: _Array, out: _Array) -> None: ...
-    def fold(self, x: _Array, out: _Array) -> None: ...
-    def count_rows(self, folds: int) -> None: ...
-    def inject(self, first_column: int, x: _Array) -> None: ...
-    def matmul(
-        self,
-        x: _Array,
-        weight: Matrix,
-        bias: _Array | None,
-        scale: float,
-        finish: Finish,
-        out: _Array,
-    ) -> None: ...
-    def adapted_matmul(
-        self,
-        x: _Array,
-        weight: Matrix,
-        bias: _Array | None,
-        scale: float,
-        finish: Finish,
-        out: _Array,
-        shrink: Sequence[Matrix],
-        expand: Sequence[Matrix],
-        active: _Array,
-        shrunk: _Array,
-        expanded: _Array,
-    ) -> None: ...
-    def attention(
-        self,
-        qkv: _Array,
-        angles: _Array,
-        out: _Array,
-        pages: _Array,
-        dtype: DType,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        window: int | None,
-        scale: float,
-        query_norm: _Array | None,
-        key_norm: _Array | None,
-        eps: float,
-        causal: bool,
-    ) -> None: ...
-    def latent_attention(
-        self,
-        queries: _Array,
-        latent: _Array,
-        angles: _Array,
-        absorbed: _Array,
-        out: _Array,
-        pages: _Array,
-        dtype: DType,
-        key_maps: Sequence[Matrix],
-        value_maps: Sequence[Matrix],
-        norm: _Array,
-        eps: float,
-        scale: float,
-        interleaved: bool,
-    ) -> None: ...
-    def route(
-        self,
-        logits: _Array,
-        out: _Array,
-        bias: _Array | None,
-        sigmoid: bool,
-        normalize: bool,
-        groups: int,
-        kept_groups: int,
-        group_best: int,
-        scale: float,
-    ) -> None: ...
-    def experts(
-        self,
-        x: _Array,
-        routes: _Array,
-        hidden: _Array,
-        results: _Array,
-        out: _Array,
-        gate_up: Sequence[Matrix],
-        down: Sequence[Matrix],
-        first: int,
-        among: int,
-    ) -> None: ...
-    def keep_drawn(self, buffers: Sequence[_Array], /) -> None: ...
-    def sum(self, exchange: Exchange, x: _Array, out: _Array, add: bool, /) -> None: ...
-    def logits(
-        self,
-        x: _Array,
-        weight: Matrix,
-        scale: float,
-        out: _Array,
-        exchange: Exchange | None,
-        ends: Sequence[int],
-    ) -> None: ...
+    def __init__(self, device: Device, rows: int, vocab: int, given_width: int) -> None: ...
+    def add(self, kind: str, fields: dict[str, Any], /) -> None: ...
     def step(
         self, chunks: list[Any], /
     ) -> list[tuple[int, float, int, list[int], list[float]]]: ...

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from firstlight.footprints.base import LOGIT_ROWS, Holding, process_reserves, round_up
-from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState
 from firstlight.graph.kinds import DTYPE_BYTES, GROUP_UNIT, Dense, Float8, GroupedInt, Kind
 from firstlight.graph.weights import Weight
 
@@ -32,6 +32,7 @@ _WIDEST_VECTOR = 16
 _BLOCK_ROWS, _GROUPED_BLOCK_COLUMNS, _BLOCK_DEPTH = 96, 512, 512
 _UNPACKED_BYTES = 9 * 1024
 _ATTENTION_ROWS, _SEGMENT_KEYS = 48, 256
+_STATE_COLUMNS = 32
 
 
 def row_bytes(width: int) -> int:
@@ -92,7 +93,7 @@ class CpuFootprint:
 
     def weight_bytes(self, weight: Weight, kind: Kind) -> int:
         if not weight.is_matrix:
-            return round_up(4 * self._columns(weight), LINE_BYTES)
+            return round_up(4 * self._columns(weight) * math.prod(weight.shape[1:]), LINE_BYTES)
         matrices = sum(self.matrix_bytes(*shape, kind) for shape in self.matrix_shapes(weight))
         return matrices + self.order_bytes(weight, kind)
 
@@ -126,4 +127,11 @@ def _scratch_bytes(holding: Holding) -> int:
     looked_up = max(
         row_bytes(buffer.width) for buffer in holding.buffers if buffer.name == "residual"
     )
-    return max(matmul, attention, router, sampler, looked_up)
+    recurrent = (_delta_net_bytes(state) for state, _ in holding.states)
+    return max(matmul, attention, router, sampler, looked_up, *recurrent)
+
+
+def _delta_net_bytes(state: RecurrentState) -> int:
+    """A stripe of the state, or one head's latest inputs to the filter."""
+    head = round_up(max(state.key_dim, state.value_dim), _WIDEST_VECTOR)
+    return 4 * max(state.key_dim * _STATE_COLUMNS, (state.taps - 1) * head)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from firstlight import _native
 from firstlight.backends.cpu.arena import Arena
 from firstlight.backends.cpu.weights import CpuWeights
 from firstlight.formats.rows import Rows
@@ -26,7 +24,7 @@ class CpuAdapters:
         # Whether a slot's adapter touches a weight at all. The kernels read it as they run.
         self._active = np.zeros((len(bases), slots.count), np.uint8)
         self._pairs: list[dict[Weight, tuple[Weight, Weight]]] = []
-        self.slots, self._memory = slots, []
+        self._slots, self._memory = slots, []
         for _ in range(slots.count):
             first = arena.taken
             self._pairs.append({base: slots.weights_beside(base) for base in bases})
@@ -34,13 +32,19 @@ class CpuAdapters:
                 weights.allocate(weight, Dense(dtype))
             self._memory.append(arena.bytes[first : arena.taken])
 
-    def beside(
-        self, base: Weight
-    ) -> tuple[list[_native.Matrix], list[_native.Matrix], NDArray[Any]]:
+    def beside(self, base: Weight) -> dict[str, Any]:
+        """What a linear op needs for its adapters, by the extension's names."""
         shrink, expand = (
             [self._weights.matrices[slot[base][side]][0] for slot in self._pairs] for side in (0, 1)
         )
-        return shrink, expand, self._active[self._index[base]]
+        shrunk, expanded = self._slots.buffers_for(base)
+        return {
+            "shrink": shrink,
+            "expand": expand,
+            "active": self._active[self._index[base]],
+            "shrunk": shrunk,
+            "expanded": expanded,
+        }
 
     def clear(self, slot: int) -> None:
         if self._active[:, slot].any():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +18,7 @@ from firstlight.footprints.base import for_tower
 from firstlight.footprints.cpu import CpuFootprint
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph.batch import Chunk, Drawn, View
-from firstlight.graph.cache import blocks_for
+from firstlight.graph.cache import Cache, RecurrentState, block_offsets, blocks_for
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 from firstlight.planner.assignment import RankPlan
@@ -50,17 +52,12 @@ class CpuBackend:
             else None
         )
 
-        # A block's layers lie together, so a cache that is little used touches few pages.
-        blocks = self.arenas["cache"].bytes.reshape(memory.blocks, memory.block_bytes)
-        ends = np.cumsum([footprint.block_bytes(cache) for cache in graph.caches], dtype=int)
-        self._pages = dict(zip(graph.caches, np.split(blocks, ends, axis=1)[:-1], strict=True))
-
         shared = (self._device, self._weights)
         self._program = Program(
             graph,
             *shared,
             self.buffers,
-            self._pages,
+            self._lay_out_cache(memory.blocks, memory.states),
             footprint.cache_dtype,
             exchange,
             self._adapters,
@@ -70,7 +67,7 @@ class CpuBackend:
         if graph.tower and own:
             count = blocks_for(memory.view_tokens * graph.tower.merge**2)
             size = for_tower(footprint, dtype).block_bytes
-            pages = {
+            pages: dict[Cache | RecurrentState, NDArray[np.uint8]] = {
                 cache: own["keys"][: count * size(cache)].reshape(count, -1)
                 for cache in graph.tower.graph.caches
             }
@@ -96,8 +93,7 @@ class CpuBackend:
 
     def allocated_bytes(self) -> int:
         """Counted from what was taken, not from the plan."""
-        cache = sum(pages.size for pages in self._pages.values())
-        return self.arenas["weights"].taken + self.arenas["activations"].taken + cache
+        return sum(arena.taken for arena in self.arenas.values())
 
     def residual(self, rows: int) -> NDArray[np.float32]:
         return self._program.rows(self._graph.residual)[:rows]
@@ -120,6 +116,25 @@ class CpuBackend:
     def op_seconds(self) -> list[float]:
         """The time spent in each of the graph's ops so far, and last in sampling."""
         return self._program.native.seconds()
+
+    def _lay_out_cache(
+        self, blocks: int, slots: int
+    ) -> dict[Cache | RecurrentState, NDArray[np.uint8]]:
+        """Each layer's bytes, with a row for each block or state slot.
+
+        A block's layers lie together, so a cache that is little used touches few pages.
+        """
+        take, size = self.arenas["cache"].take, self._footprint.block_bytes
+        offsets = block_offsets(self._graph.caches, size)
+        width = max((offset + size(cache) for cache, offset in offsets.items()), default=0)
+        pool = take(blocks * width).reshape(blocks, width)
+        states = self._graph.states
+        ends = [0, *accumulate(state.size for state in states)]
+        saved = take(slots * ends[-1]).reshape(slots, ends[-1])
+        return {
+            **{cache: pool[:, offset : offset + size(cache)] for cache, offset in offsets.items()},
+            **{state: saved[:, ends[i] : ends[i + 1]] for i, state in enumerate(states)},
+        }
 
     def _start_threads(self) -> _native.Device:
         threads = self._footprint.threads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from firstlight.backends.cpu.adapters import CpuAdapters
 from firstlight.backends.cpu.weights import CpuWeights
 from firstlight.footprints.cpu import row_bytes
 from firstlight.graph import ops
-from firstlight.graph.cache import Cache
-from firstlight.graph.weights import Weight
+from firstlight.graph.cache import Cache, RecurrentState
+from firstlight.graph.weights import ExpertWeights, Weight
 
 
 class Program:
@@ -24,21 +25,20 @@ class Program:
         device: _native.Device,
         weights: CpuWeights,
         buffers: Mapping[str, NDArray[Any]],
-        pages: Mapping[Cache, NDArray[Any]],
+        cached: Mapping[Cache | RecurrentState, NDArray[Any]],
         cache_dtype: str,
         exchange: _native.Exchange | None,
         adapters: CpuAdapters | None = None,
     ) -> None:
         self._graph, self._weights, self._buffers = graph, weights, buffers
-        self._pages, self._cache_dtype = pages, cache_dtype
+        self._cached, self._cache_dtype = cached, cache_dtype
         self._exchange, self._adapters = exchange, adapters
-        # A rank that has no heads has no pages, and reads no block.
-        rows, blocks = len(self.rows(graph.residual)), min(map(len, pages.values()), default=2**30)
-        self.native = _native.Program(device, rows, graph.vocab_size, blocks, graph.given_width)
+        rows = len(self.rows(graph.residual))
+        self.native = _native.Program(device, rows, graph.vocab_size, graph.given_width)
         folds = 1
         for op in graph.ops:
             if (own := getattr(op, "x", graph.residual).folds) != folds:
-                self.native.count_rows(folds := own)
+                self.native.add("CountRows", {"folds": (folds := own)})
             self._add(op)
 
     def rows(self, buffer: ops.Buffer) -> NDArray[Any]:
@@ -48,94 +48,49 @@ class Program:
         return padded[:, : buffer.width]
 
     def _add(self, op: ops.Op) -> None:
-        program, rows, vectors = self.native, self.rows, self._weights.vectors
-        cache_dtype = _native.DType[self._cache_dtype]
+        """The extension gets every field by name, and raises if it has no use for one."""
+        named = _fields_of(op) | self._derived(op)
+        self.native.add(type(op).__name__, {name: self._bind(own) for name, own in named.items()})
 
-        def matrix(weight: Weight) -> _native.Matrix:
-            return self._weights.matrices[weight][0]
-
+    def _derived(self, op: ops.Op) -> dict[str, Any]:
+        """What an op needs besides its fields."""
         match op:
-            case ops.Embed():
-                program.embed(matrix(op.table), op.first, op.scale, rows(op.out))
-            case ops.Angles():
-                program.angles(op.frequencies, op.axes, op.scale, rows(op.out))
-            case ops.Norm():
-                bias = vectors.get(op.bias)
-                program.norm(rows(op.x), vectors[op.weight], bias, op.eps, rows(op.out))
-            case ops.Interpolate():
-                program.interpolate(matrix(op.table), rows(op.taps), rows(op.out))
-            case ops.Fold():
-                program.fold(rows(op.x), rows(op.out))
-            case ops.Inject():
-                program.inject(op.first_column, rows(op.x))
             case ops.Linear():
-                plain = "gate" if op.weight.gated else "add" if op.add else "store"
-                finish = _native.Finish[op.activation or plain]
-                bias = vectors.get(op.bias)
-                product = (rows(op.x), matrix(op.weight), bias, op.scale, finish, rows(op.out))
-                if self._adapters:
-                    shrunk, expanded = map(rows, self._adapters.slots.buffers_for(op.weight))
-                    program.adapted_matmul(
-                        *product, *self._adapters.beside(op.weight), shrunk, expanded
-                    )
-                else:
-                    program.matmul(*product)
-            case ops.Attention():
-                program.attention(
-                    qkv=rows(op.qkv),
-                    angles=rows(op.angles),
-                    out=rows(op.out),
-                    pages=self._pages[op.cache],
-                    dtype=cache_dtype,
-                    heads=op.heads,
-                    kv_heads=op.cache.heads,
-                    head_dim=op.cache.head_dim,
-                    window=op.cache.window,
-                    scale=op.scale,
-                    query_norm=vectors.get(op.query_norm),
-                    key_norm=vectors.get(op.key_norm),
-                    eps=op.eps,
-                    causal=op.cache.causal,
-                )
-            case ops.LatentAttention():
-                maps = self._weights.matrices[op.maps]
-                program.latent_attention(
-                    queries=rows(op.queries),
-                    latent=rows(op.latent),
-                    angles=rows(op.angles),
-                    absorbed=rows(op.absorbed),
-                    out=rows(op.out),
-                    pages=self._pages[op.cache],
-                    dtype=cache_dtype,
-                    key_maps=maps[: len(maps) // 2],
-                    value_maps=maps[len(maps) // 2 :],
-                    norm=vectors[op.norm],
-                    eps=op.eps,
-                    scale=op.scale,
-                    interleaved=op.interleaved,
-                )
-            case ops.Route():
-                bias = vectors.get(op.bias)
-                program.route(rows(op.logits), rows(op.out), bias, **vars(op.routing))
+                adapters = self._adapters.beside(op.weight) if self._adapters else {}
+                return {"gated": op.weight.gated, **adapters}
+            case ops.Attention() | ops.LatentAttention():
+                return {"pages": self._cached[op.cache], "dtype": _native.DType[self._cache_dtype]}
+            case ops.DeltaNet():
+                return {"slots": self._cached[op.state]}
             case ops.Experts():
-                program.experts(
-                    x=rows(op.x),
-                    routes=rows(op.routes),
-                    hidden=rows(op.hidden),
-                    results=rows(op.results),
-                    out=rows(op.out),
-                    gate_up=list(map(matrix, op.gate_up)),
-                    down=list(map(matrix, op.down)),
-                    first=op.down.number,
-                    among=op.among,
-                )
+                return {"first": op.down.number}
             case ops.Sum():
-                assert self._exchange
-                program.sum(self._exchange, rows(op.x), rows(op.out), op.add)
-            case ops.KeepDrawn():
-                program.keep_drawn([rows(buffer) for buffer in op.buffers])
+                return {"exchange": self._exchange}
             case ops.Logits():
-                logits = rows(ops.Buffer("logits", self._graph.vocab_size))
-                program.logits(
-                    rows(op.x), matrix(op.weight), op.scale, logits, self._exchange, op.ends
-                )
+                logits = ops.Buffer("logits", self._graph.vocab_size)
+                return {"out": logits, "exchange": self._exchange}
+        return {}
+
+    def _bind(self, value: Any) -> Any:
+        """Puts memory in the place of what the graph only declares."""
+        match value:
+            case ops.Buffer():
+                return self.rows(value)
+            case Weight() if value in self._weights.vectors:
+                return self._weights.vectors[value]
+            case Weight():
+                matrices = self._weights.matrices[value]
+                return matrices if value.absorbed else matrices[0]
+            case ExpertWeights() | tuple():
+                return list(map(self._bind, value))
+        return value
+
+
+def _fields_of(record: Any, prefix: str = "") -> dict[str, Any]:
+    """Those of a record within it get dotted names, such as `cache.window`."""
+    named = {}
+    for field in fields(record):
+        name, value = prefix + field.name, getattr(record, field.name)
+        is_nested = is_dataclass(value) and not isinstance(value, ops.Buffer | Weight)
+        named |= _fields_of(value, f"{name}.") if is_nested else {name: value}
+    return named

@@ -1,0 +1,324 @@
+#include "op_reader.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <set>
+
+#include "arrays.h"
+
+namespace fl {
+namespace {
+
+using Vector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Matrices = std::vector<Matrix>;
+
+// An op's fields, and which of them have been read.
+class Fields {
+ public:
+  Fields(const std::string& kind, nb::dict values) : kind_(kind), values_(values) {}
+
+  bool has(const char* name) const { return values_.contains(name); }
+  bool is_none(const char* name) { return find(name).is_none(); }
+
+  template <class T>
+  T get(const char* name) {
+    T value{};
+    // Converting an array would copy it, and the op would outlive the copy.
+    const bool converts = std::is_arithmetic_v<T> || std::is_same_v<T, std::vector<float>> ||
+                          std::is_same_v<T, std::vector<int>>;
+    if (!nb::try_cast(find(name), value, converts)) refuse("cannot take this value for", name);
+    return value;
+  }
+
+  template <class T>
+  T get_or(const char* name, T if_none) {
+    return is_none(name) ? if_none : get<T>(name);
+  }
+
+  Rows rows(const char* name) { return rows_of(get<Buffer>(name)); }
+
+  const float* vector(const char* name, int size) {
+    const auto vector = get<Vector>(name);
+    if (int(vector.size()) < size) refuse("need more numbers in", name);
+    return vector.data();
+  }
+
+  const float* vector_or_null(const char* name, int size) {
+    return is_none(name) ? nullptr : vector(name, size);
+  }
+
+  void require_all_read() const {
+    for (const auto& [key, value] : values_) {
+      const auto name = nb::cast<std::string>(key);
+      if (!read_.count(name)) refuse("do not implement", name);
+    }
+  }
+
+  [[noreturn]] void refuse(const char* why, const std::string& name) const {
+    throw std::invalid_argument("the CPU kernels " + (why + (" " + kind_)) + "." + name);
+  }
+
+ private:
+  nb::object find(const char* name) {
+    if (!has(name)) refuse("were not given", name);
+    read_.insert(name);
+    return values_[name];
+  }
+
+  const std::string kind_;
+  const nb::dict values_;
+  std::set<std::string> read_;
+};
+
+Op read_embed(Fields& f, Limits&) {
+  return embed_op(f.get<Matrix>("table"), f.get<int>("first"), f.get<float>("scale"),
+                  f.rows("out"));
+}
+
+Op read_angles(Fields& f, Limits&) {
+  return angles_op(f.get<std::vector<float>>("frequencies"), f.get<std::vector<int>>("axes"),
+                   f.get<float>("scale"), f.rows("out"));
+}
+
+Op read_norm(Fields& f, Limits&) {
+  const Rows x = f.rows("x");
+  Norm norm{};
+  norm.weight = f.vector("weight", x.width);
+  norm.bias = f.vector_or_null("bias", x.width);
+  norm.eps = f.get<float>("eps");
+  norm.offset = f.get<float>("offset");
+  norm.add = f.get<bool>("add");
+  return norm_op(norm, x, f.rows("out"));
+}
+
+Op read_interpolate(Fields& f, Limits&) {
+  return interpolate_op(f.get<Matrix>("table"), f.rows("taps"), f.rows("out"));
+}
+
+Op read_fold(Fields& f, Limits&) { return fold_op(f.rows("x"), f.rows("out")); }
+
+Op read_count_rows(Fields& f, Limits&) { return count_rows_op(f.get<int>("folds")); }
+
+Op read_inject(Fields& f, Limits& limits) {
+  const int first_column = f.get<int>("first_column");
+  const Rows x = f.rows("x");
+  require(first_column + x.width <= limits.given_width, "the given rows are too short");
+  return inject_op(first_column, x);
+}
+
+Matmul read_product(Fields& f) {
+  Matmul op{};
+  op.x = f.rows("x");
+  op.out = f.rows("out");
+  op.weight = f.get<Matrix>("weight");
+  op.scale = f.get<float>("scale");
+  return op;
+}
+
+Activation read_activation(Fields& f, bool gated) {
+  if (f.is_none("activation")) return gated ? Activation::silu : Activation::none;
+  const auto name = f.get<std::string>("activation");
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_tanh") return Activation::gelu_tanh;
+  f.refuse("do not implement", "activation = " + name);
+}
+
+Op read_linear(Fields& f, Limits&) {
+  Matmul op = read_product(f);
+  op.bias = f.vector_or_null("bias", op.weight.columns);
+  op.finish.gated = f.get<bool>("gated");
+  op.finish.add = f.get<bool>("add");
+  op.finish.activation = read_activation(f, op.finish.gated);
+  if (!f.has("active")) return matmul_op(op);
+
+  const auto active = f.get<Bytes>("active");
+  Adapters own{};
+  own.active = active.data();
+  own.shrink = f.get<Matrices>("shrink");
+  own.expand = f.get<Matrices>("expand");
+  own.shrunk = f.rows("shrunk");
+  own.expanded = f.rows("expanded");
+  require(own.shrink.size() == active.size() && own.expand.size() == active.size() &&
+              own.expand.at(0).columns == op.weight.columns &&
+              op.weight.columns <= own.expanded.width,
+          "the adapters do not fit the weight");
+  return adapted_matmul_op(op, own);
+}
+
+// What both kinds of attention have. `cache` comes with its shape.
+Attention read_paged(Fields& f, Limits& limits, Cache cache) {
+  const auto pages = f.get<ByteRows>("pages");
+  cache.data = reinterpret_cast<char*>(pages.data());
+  cache.block_stride = pages.stride(0);
+  cache.dtype = f.get<DType>("dtype");
+  cache.group = f.get<int>("cache.group");
+  const size_t element = with_type(cache.dtype, [](auto t) { return sizeof t; });
+  require(cache.heads * head_size(cache) * element == pages.shape(1),
+          "the plan and the kernels disagree on a block's size");
+  Attention op{};
+  op.cache = cache;
+  op.window = f.get_or("cache.window", INT_MAX);
+  op.causal = f.get<bool>("cache.causal");
+  op.scale = f.get<float>("scale");
+  op.query_norm.eps = op.key_norm.eps = f.get<float>("eps");
+  if (!f.is_none("angles")) op.angles = f.rows("angles");
+  require(op.angles.width <= cache.head_dim, "rope is wider than a head");
+  limits.blocks = std::min(limits.blocks, int(pages.shape(0)));
+  limits.windows[cache.group] = std::max(limits.windows[cache.group], op.window);
+  return op;
+}
+
+Op read_attention(Fields& f, Limits& limits) {
+  Cache cache{};
+  cache.heads = f.get<int>("cache.heads");
+  const int dim = cache.head_dim = f.get<int>("cache.head_dim");
+  Attention op = read_paged(f, limits, cache);
+  op.qkv = f.rows("qkv");
+  op.out = f.rows("out");
+  op.heads = f.get<int>("heads");
+  op.gated = f.get<bool>("gated");
+  op.query_norm.weight = f.vector_or_null("query_norm", dim);
+  op.key_norm.weight = f.vector_or_null("key_norm", dim);
+  op.query_norm.offset = op.key_norm.offset = f.get<float>("norm_offset");
+  op.query_stride = op.gated ? 2 * dim : dim;
+  op.out_stride = op.out_dim = dim;
+  require(op.qkv.width == op.heads * op.query_stride + 2 * cache.heads * dim &&
+              op.out.width == op.heads * dim,
+          "attention's buffers do not fit its heads");
+  return attention_op(op);
+}
+
+Op read_latent_attention(Fields& f, Limits& limits) {
+  const int rank = f.get<int>("cache.rank");
+  Cache cache{};
+  cache.heads = 1, cache.latent = true;
+  cache.head_dim = rank + f.get<int>("cache.rope_dim");
+  const auto maps = f.get<Matrices>("maps");
+  LatentAttention op{};
+  Attention& inner = op.absorbed = read_paged(f, limits, cache);
+  inner.qkv = inner.out = f.rows("absorbed");
+  inner.key_norm.weight = f.vector("norm", rank);
+  inner.heads = int(maps.size()) / 2;
+  inner.query_stride = inner.out_stride = inner.qkv.width / inner.heads;
+  inner.out_dim = rank;
+  op.queries = f.rows("queries");
+  op.latent = f.rows("latent");
+  op.out = f.rows("out");
+  op.key_maps.assign(maps.begin(), maps.begin() + inner.heads);
+  op.value_maps.assign(maps.begin() + inner.heads, maps.end());
+  op.interleaved = f.get<bool>("interleaved");
+  return latent_attention_op(op);
+}
+
+Op read_delta_net(Fields& f, Limits& limits) {
+  const auto slots = f.get<ByteRows>("slots");
+  DeltaNet op{};
+  State& s = op.state;
+  s.data = reinterpret_cast<char*>(slots.data());
+  s.slot_stride = slots.stride(0);
+  s.key_heads = f.get<int>("state.key_heads");
+  s.value_heads = f.get<int>("state.value_heads");
+  s.key_dim = f.get<int>("state.key_dim");
+  s.value_dim = f.get<int>("state.value_dim");
+  s.taps = f.get<int>("state.taps");
+  op.qkvz = f.rows("qkvz");
+  op.ba = f.rows("ba");
+  op.out = f.rows("out");
+  op.filter = f.vector("filter", s.taps * channels(s));
+  op.decay_log = f.vector("decay_log", s.value_heads);
+  op.step_bias = f.vector("step_bias", s.value_heads);
+  op.norm.weight = f.vector("norm", s.value_dim);
+  op.norm.eps = f.get<float>("eps");
+  op.interleaved = f.get<bool>("interleaved");
+  const int values = s.value_heads * s.value_dim;
+  require(s.key_heads > 0 && s.value_heads % s.key_heads == 0 && op.out.width == values &&
+              op.qkvz.width == channels(s) + values && op.ba.width == 2 * s.value_heads,
+          "a delta net's buffers do not fit its heads");
+  require(sizeof(float) * (values * s.key_dim + (s.taps - 1) * channels(s)) <= slots.shape(1),
+          "the plan and the kernels disagree on a state's size");
+  limits.states = std::min(limits.states, int(slots.shape(0)));
+  return delta_net_op(op);
+}
+
+Op read_route(Fields& f, Limits&) {
+  Route op{};
+  op.logits = f.rows("logits");
+  op.out = f.rows("out");
+  op.bias = f.vector_or_null("bias", op.logits.width);
+  op.sigmoid = f.get<bool>("routing.sigmoid");
+  op.normalize = f.get<bool>("routing.normalize");
+  op.scale = f.get<float>("routing.scale");
+  op.groups = f.get<int>("routing.groups");
+  op.kept_groups = f.get<int>("routing.kept_groups");
+  op.group_best = f.get<int>("routing.group_best");
+  return route_op(op);
+}
+
+Op read_experts(Fields& f, Limits&) {
+  Experts op{};
+  op.x = f.rows("x");
+  op.routes = f.rows("routes");
+  op.hidden = f.rows("hidden");
+  op.results = f.rows("results");
+  op.out = f.rows("out");
+  op.gate_up = f.get<Matrices>("gate_up");
+  op.down = f.get<Matrices>("down");
+  op.first = f.get<int>("first");
+  op.among = f.get<int>("among");
+  require(op.first + int(op.down.size()) <= op.among, "there are not so many experts");
+  return experts_op(op);
+}
+
+Op read_keep_drawn(Fields& f, Limits&) {
+  std::vector<Rows> rows;
+  for (const Buffer& buffer : f.get<std::vector<Buffer>>("buffers")) {
+    rows.push_back(rows_of(buffer));
+  }
+  return keep_drawn_op(rows);
+}
+
+Op read_sum(Fields& f, Limits&) {
+  require(!f.is_none("exchange"), "a sum needs other ranks");
+  return sum_op(*f.get<Exchange*>("exchange"), f.rows("x"), f.rows("out"), f.get<bool>("add"));
+}
+
+Op read_logits(Fields& f, Limits&) {
+  return logits_op(read_product(f), f.get_or<Exchange*>("exchange", nullptr),
+                   f.get<std::vector<int>>("ends"));
+}
+
+const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
+    {"Angles", read_angles},
+    {"Attention", read_attention},
+    {"CountRows", read_count_rows},
+    {"DeltaNet", read_delta_net},
+    {"Embed", read_embed},
+    {"Experts", read_experts},
+    {"Fold", read_fold},
+    {"Inject", read_inject},
+    {"Interpolate", read_interpolate},
+    {"KeepDrawn", read_keep_drawn},
+    {"LatentAttention", read_latent_attention},
+    {"Linear", read_linear},
+    {"Logits", read_logits},
+    {"Norm", read_norm},
+    {"Route", read_route},
+    {"Sum", read_sum},
+};
+
+}  // namespace
+
+void add_op(Program& program, const std::string& kind, nb::dict values) {
+  const auto reader = kReaders.find(kind);
+  if (reader == kReaders.end()) {
+    throw std::invalid_argument("the CPU kernels do not implement " + kind);
+  }
+  Fields fields(kind, values);
+  Op op = reader->second(fields, program.limits);
+  fields.require_all_read();
+  program.add(std::move(op));
+}
+
+}  // namespace fl
