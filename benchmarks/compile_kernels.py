@@ -1,6 +1,6 @@
 """Compiles the GPU kernels for cards that need not be here, and checks them against the plan.
 
-The variants are whatever the backend launches for the reported models, as it runs on tensors that
+The variants are whatever the backend launches for full-size models, as it runs on tensors that
 have no memory. It must not run under TRITON_INTERPRET.
 """
 
@@ -38,7 +38,7 @@ _CARDS = {80: "A100 80", 86: "A40", 89: "L40S", 90: "H100", 100: "B200", 120: "5
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _TYPES |= {torch.int32: "i32", torch.uint8: "u8"}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-# The reported models under their own splits, and what a refusal may suggest for them.
+# The reported models under their own splits, what a refusal may suggest for them, and two hybrids.
 _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.QWEN2_5_7B, {}),
     (full_size.QWEN2_5_7B, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
@@ -48,6 +48,8 @@ _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.QWEN3_VL_30B | _FP8, {"tensor_parallel_size": 2}),
     (full_size.QWEN3_VL_30B, {"tensor_parallel_size": 2, "quantization": "fp8"}),
     (full_size.QWEN3_VL_30B, {"tensor_parallel_size": 4, "enable_lora": True}),
+    (full_size.GEMMA_3_27B, {}),
+    (full_size.QWEN3_5_27B | {"full_attention_interval": 2}, {}),
 ]
 
 
@@ -81,8 +83,8 @@ def _variant(
         signature[parameter.name] = (
             f"*{_TYPES[value.dtype]}" if is_tensor else "fp32" if type(value) is float else "i32"
         )
-        if type(value) is int and value == 1 and not parameter.do_not_specialize:
-            constants = constants | {parameter.name: 1}
+        if value is None or (type(value) is int and value == 1 and not parameter.do_not_specialize):
+            constants = constants | {parameter.name: value}
         address = value.storage_offset() * value.itemsize if is_tensor else value
         if type(address) is int and address % 16 == 0 and not parameter.do_not_specialize:
             aligned.append(index)
@@ -115,9 +117,8 @@ def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tupl
     )
     adapter = 0 if whole.adapter_slots else None
     for sequences, tokens in ((1, 1), (4, 1), (256, 1), (1, 7), (1, 2048)):
-        chunk = Chunk(
-            [0] * tokens, 0, [0] * blocks_for(tokens), [Draw(tokens - 1)], adapter=adapter
-        )
+        tables = [[0] * blocks_for(tokens)] * (1 + max(own.group for own in whole.graph.caches))
+        chunk = Chunk([0] * tokens, 0, tables, [Draw(tokens - 1)], adapter=adapter)
         backend.start([chunk] * sequences)
         yield from ((variant, tokens == 1) for variant in found)
         found.clear()

@@ -36,11 +36,15 @@ _SMALL |= {"num_attention_heads": 4, "max_position_embeddings": 4096}
 _DENSE = full_size.QWEN2_5_7B | _SMALL | {"num_key_value_heads": 2}
 _LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
 _EXPERTS = full_size.DEEPSEEK_V2 | _SMALL | _LATENT | {"moe_intermediate_size": 64}
+_WINDOWED = full_size.GEMMA_3_27B | _SMALL | {"num_key_value_heads": 2, "sliding_window_pattern": 2}
+_RECURRENT = full_size.QWEN3_5_27B | _SMALL | {"full_attention_interval": 2}
 _MODELS: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (_DENSE, {}),
     (_EXPERTS, {"quantization": "int4"}),
     (_DENSE, {"quantization": "int8", "kv_cache_dtype": "fp8"}),
     (_EXPERTS, {"quantization": "fp8"}),
+    (_WINDOWED, {}),
+    (_RECURRENT, {}),
 ]
 _MIXTURE = {**full_size.QWEN3_VL_30B["text_config"], "model_type": "qwen3_moe"}  # type: ignore[dict-item]
 _TIMED: dict[str, Any] = {

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import conv1d, gelu, layer_norm, normalize, rms_norm, silu, softplus
 
 from firstlight.backends.cuda.batch import Batch, Batcher
+from firstlight.backends.cuda.cache import pages, state_slots
 from firstlight.backends.cuda.device import Device
 from firstlight.backends.cuda.triton_ops import TritonOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
@@ -23,13 +25,14 @@ from firstlight.formats.convert import convert
 from firstlight.formats.rows import BlockRows, DenseRows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk
-from firstlight.graph.cache import BLOCK_TOKENS, KVCache, LatentCache
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, KVCache, LatentCache, RecurrentState
 from firstlight.graph.kinds import FP8, INT4, INT8, Dense, Kind
 from firstlight.graph.weights import Part, Weight
 from firstlight.hardware.gpu import CARDS
 
 Tensor = torch.Tensor
 _BLOCKS = 16
+_NO_BUFFER, _NO_WEIGHT = ops.Buffer("", 0), Weight(())
 # Prompts that begin and end within blocks, beside decoding; and then decoding alone.
 _STEPS = (
     [
@@ -56,25 +59,25 @@ class Bench:
         values = torch.randn(shape, generator=self._random)
         return values.to(self.device.torch, torch.float32 if precise else self.dtype)
 
-    def error(self, ours: Tensor, truth: Tensor, roundings: float = 4) -> float:
+    def error(
+        self, ours: Tensor, truth: Tensor, roundings: float = 4, dtype: torch.dtype | None = None
+    ) -> float:
         """The worst element, against that many roundings of the largest."""
         worst = (ours.float().cpu() - truth.cpu()).abs().nan_to_num(torch.inf).max()
-        return float(
-            worst / (truth.abs().max().cpu() * roundings * torch.finfo(self.dtype).eps / 2)
-        )
+        rounding = torch.finfo(dtype or self.dtype).eps / 2
+        return float(worst / (truth.abs().max().cpu() * roundings * rounding))
 
-    def batch(self, chunks: list[Chunk]) -> Batch:
-        return Batcher(self.device, self.device.allocate("step", 2**16)).upload(chunks)
+    def batch(self, chunks: list[Chunk], caches: list[Cache], padding: int = 0) -> Batch:
+        memory = self.device.allocate("step", 2**16)
+        return Batcher(self.device, memory, caches).upload(chunks, padding)
 
-    def cache(self, heads: int, entry: int, is_float8: bool) -> tuple[Tensor, Tensor]:
-        """Ours, full of NaN, and the reference's."""
-        shape, kind = (
-            (_BLOCKS, heads, BLOCK_TOKENS, entry),
-            torch.float8_e4m3fn if is_float8 else self.dtype,
-        )
-        ours = torch.full(shape, torch.nan).to(kind)
-        theirs = torch.zeros(_BLOCKS * BLOCK_TOKENS, heads * entry, dtype=kind)
-        return (ours.view(torch.uint8) if is_float8 else ours).to(self.device.torch), theirs
+    def cache(self, kind: Cache, is_float8: bool) -> tuple[Tensor, Tensor]:
+        """Ours, full of NaN and between two other layers', and the reference's."""
+        size, dtype = kind.block_elements(), torch.float8_e4m3fn if is_float8 else self.dtype
+        blocks = torch.full((_BLOCKS, 3 * size), torch.nan).to(dtype)
+        blocks = (blocks.view(torch.uint8) if is_float8 else blocks).to(self.device.torch)
+        theirs = torch.zeros(_BLOCKS * BLOCK_TOKENS, size // BLOCK_TOKENS, dtype=dtype)
+        return pages([replace(kind), kind], blocks)[kind], theirs
 
     def stack(self, kind: Kind, count: int, outputs: int, inputs: int) -> tuple[Stack, Tensor]:
         """With what its matrices stand for."""
@@ -100,15 +103,32 @@ def norm(bench: Bench) -> float:
         bench.noise(*shape, precise=True) for shape in ((3, 1100), (3, 1100), (1100,))
     )
     total, out = x + 1e5 * addend, bench.noise(3, 1100)  # far beyond float16
-    bench.kernels.norm(x, weight, 1e-5, out, addend, 1e5)
+    op = ops.Norm(_NO_BUFFER, _NO_WEIGHT, 1e-5, _NO_BUFFER)
+    bench.kernels.norm(op, x, weight, None, out, addend, 1e5)
     return max(bench.error(out, rms_norm(total, (1100,), weight, 1e-5)), bench.error(x, total))
 
 
-def gate(bench: Bench) -> float:
-    both, out = bench.noise(3, 2 * 1030), bench.noise(3, 1030)
-    truth = silu(both[:, :1030].float()) * both[:, 1030:].float()
-    bench.kernels.gate(both, out)
+def added_norm(bench: Bench) -> float:
+    (x, out), (weight, bias) = (bench.noise(2, *n, precise=True) for n in ((3, 100), (100,)))
+    truth = out + layer_norm(x + 1, (100,), 1 + weight, bias, 1e-5)
+    op = ops.Norm(_NO_BUFFER, _NO_WEIGHT, 1e-5, _NO_BUFFER, offset=1.0, add=True)
+    bench.kernels.norm(op, 1e5 * (x + 1), weight, bias, out, None, 1.0)
     return bench.error(out, truth)
+
+
+def gate(bench: Bench) -> float:
+    """In float32, as the two GELUs differ by less than 16 bits can show."""
+    meanings: dict[str | None, Callable[[Tensor], Tensor]]
+    meanings, errors = (
+        {None: silu, "gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh")},
+        [],
+    )
+    for name, meaning in meanings.items():
+        both, out = (bench.noise(3, n * 1030, precise=True) for n in (2, 1))
+        truth = meaning(both[:, :1030]) * both[:, 1030:] + out * (adds := name == "gelu")
+        bench.kernels.gate(both, out, name, adds)
+        errors.append(bench.error(out, truth, 32, torch.float32))
+    return max(errors)
 
 
 def _angles(bench: Bench, rows: int, dim: int) -> Tensor:
@@ -117,56 +137,71 @@ def _angles(bench: Bench, rows: int, dim: int) -> Tensor:
 
 
 def _paged_attention(
-    bench: Bench, kind: KVCache, heads: int, is_float8: bool, norms: list[Tensor]
+    bench: Bench,
+    kind: KVCache,
+    heads: int,
+    rope: int,
+    is_float8: bool = False,
+    normed: tuple[bool, bool] = (False, False),
+    **options: Any,
 ) -> float:
-    dim, nothing = kind.head_dim, ops.Buffer("", 0)
-    op = ops.Attention(nothing, nothing, heads, kind, dim**-0.5, None, None, 1e-5, nothing)
-    (ours, theirs), errors = bench.cache(kind.heads, 2 * dim, is_float8), []
+    dim = kind.head_dim
+    op = ops.Attention(
+        _NO_BUFFER, None, heads, kind, dim**-0.5, None, None, 1e-5, _NO_BUFFER, **options
+    )
+    norms = [1 + bench.noise(dim, precise=True) / 4 if own else None for own in normed]
+    (ours, theirs), errors, step = bench.cache(kind, is_float8), [], 1 + op.gated
+
+    def prepared(x: Tensor, norm: Tensor | None, angles: Tensor) -> Tensor:
+        x = x if norm is None else rms_norm(x, (dim,), norm.cpu() + op.norm_offset, 1e-5)
+        return torch.cat([attention.rotate(x[..., :rope], angles.cpu()), x[..., rope:]], dim=2)
+
+    def expand(entries: Tensor) -> tuple[Tensor, ...]:
+        return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
+
     for chunks in _STEPS:
-        batch, rows = bench.batch(chunks), sum(len(chunk.token_ids) for chunk in chunks)
-        qkv, angles = bench.noise(rows, heads + 2 * kind.heads, dim), _angles(bench, rows, dim)
-        q, k, v = qkv.float().cpu().split([heads, kind.heads, kind.heads], dim=1)
-        if norms:
-            q, k = (rms_norm(x, (dim,), w.cpu(), 1e-5) for x, w in zip((q, k), norms, strict=True))
-        attention.remember(
-            theirs, torch.cat([attention.rotate(k, angles.cpu()), v], 1).flatten(1), chunks
-        )
-
-        def expand(entries: Tensor) -> tuple[Tensor, ...]:
-            return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
-
-        truth = attention.attend(
-            attention.rotate(q, angles.cpu()), theirs, expand, op.scale, kind.window, chunks
-        )
-        out = bench.noise(rows, heads, dim)
-        bench.kernels.write_keys(op, qkv.flatten(1), angles, batch, ours, norms)
-        bench.kernels.attend(kind, op.scale, qkv[:, :heads], ours, batch, out)
+        # An earlier group's tables are wrong for this layer.
+        grouped = [replace(c, tables=[[15] * 6] * kind.group + [c.tables[0]]) for c in chunks]
+        batch = bench.batch(grouped, [replace(kind, group=0), kind])
+        rows = len(batch.tokens)
+        qkv = bench.noise(rows, heads * step + 2 * kind.heads, dim)
+        angles, out = _angles(bench, rows, rope), bench.noise(rows, heads, dim)
+        q, k, v = qkv.float().cpu().split([heads * step, kind.heads, kind.heads], dim=1)
+        q, k = prepared(q[:, ::step], norms[0], angles), prepared(k, norms[1], angles)
+        attention.remember(theirs, torch.cat([k, v], 1).flatten(1), chunks)
+        truth = attention.attend(q, theirs, expand, op.scale, kind.window, chunks)
+        bench.kernels.write_keys(op, qkv.flatten(1), angles if rope else None, batch, ours, norms)
+        bench.kernels.attend(kind, op.scale, qkv[:, : heads * step : step], ours, batch, out)
         errors.append(bench.error(out.flatten(1), truth))
     return max(errors)
 
 
 def grouped_queries_with_norms(bench: Bench) -> float:
-    norms = [1 + bench.noise(24, precise=True) / 4 for _ in range(2)]
-    return _paged_attention(bench, KVCache(2, 24), 6, False, norms)
+    return _paged_attention(bench, KVCache(2, 24), 6, 24, normed=(True, True))
 
 
 def sliding_window(bench: Bench) -> float:
-    return _paged_attention(bench, KVCache(1, 16, window=70), 20, False, [])
+    return _paged_attention(bench, KVCache(1, 16, window=70, group=1), 20, 0)
 
 
 def float8_cache(bench: Bench) -> float:
-    return _paged_attention(bench, KVCache(2, 32), 2, True, [])
+    return _paged_attention(bench, KVCache(2, 32), 2, 32, is_float8=True)
+
+
+def gated_heads_with_partial_rope(bench: Bench) -> float:
+    options: dict[str, Any] = {"normed": (False, True), "norm_offset": -0.5, "gated": True}
+    return _paged_attention(bench, KVCache(1, 256), 2, 64, **options)
 
 
 def latent_attention(bench: Bench) -> float:
-    kind, heads, nothing, errors = LatentCache(40, 8), 10, ops.Buffer("", 0), []
-    ours, theirs = bench.cache(1, 48, False)
+    kind, heads, errors = LatentCache(40, 8), 10, []
+    ours, theirs = bench.cache(kind, False)
     weight = 1 + bench.noise(40, precise=True) / 4
     op = ops.LatentAttention(
-        nothing, nothing, nothing, kind, Weight(()), Weight(()), 1e-5, 0.1, True, nothing, nothing
+        *[_NO_BUFFER] * 3, kind, _NO_WEIGHT, _NO_WEIGHT, 1e-5, 0.1, True, _NO_BUFFER, _NO_BUFFER
     )
     for chunks in _STEPS:
-        batch, rows = bench.batch(chunks), sum(len(chunk.token_ids) for chunk in chunks)
+        batch, rows = bench.batch(chunks, [kind]), sum(len(chunk.token_ids) for chunk in chunks)
         queries, latent, absorbed = (
             bench.noise(rows, *shape) for shape in ((heads, 20), (48,), (heads, 48))
         )
@@ -185,6 +220,69 @@ def latent_attention(bench: Bench) -> float:
         bench.kernels.attend(kind, 0.1, absorbed, ours, batch, absorbed)
         errors.append(bench.error(absorbed[..., :40].flatten(1), truth))
     return max(errors)
+
+
+def _plain_delta_net(op: ops.DeltaNet, parts: list[Tensor], weights: list[Tensor]) -> Tensor:
+    """One whole sequence, by the op's docstring. Each part is [token, head, dimension]."""
+    (*qkv, z, b, a), (taps, decay_log, step_bias, norm) = parts, weights
+    channels = torch.cat([x.flatten(1) for x in qkv], dim=1).T
+    mixed = conv1d(channels, taps[:, None], padding=op.state.taps - 1, groups=len(taps))
+    pieces = silu(mixed.T[: len(z)]).split([x[0].numel() for x in qkv], dim=1)
+    q, k, v = (piece.view_as(x) for piece, x in zip(pieces, qkv, strict=True))
+    q, k = (normalize(x, dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    matrix, found = torch.zeros(v.shape[1], k.shape[2], v.shape[2]), []
+    for t in range(len(z)):
+        matrix *= (-decay_log.exp() * softplus(a[t, :, 0] + step_bias)).exp()[:, None, None]
+        surprise = v[t] - torch.einsum("hkv,hk->hv", matrix, k[t])
+        matrix += torch.einsum("hk,hv->hkv", k[t], b[t].sigmoid() * surprise)
+        found.append(torch.einsum("hkv,hk->hv", matrix, q[t]) / k.shape[2] ** 0.5)
+    return (rms_norm(torch.stack(found), norm.shape, norm, op.eps) * silu(z)).flatten(1)
+
+
+def _delta_net(bench: Bench, state: RecurrentState, interleaved: bool, long: int) -> float:
+    """One text is taken up again from many saved places, so each must give the same outputs."""
+
+    def chunk(start: int, end: int, slot: int | None, *saves: tuple[int, int]) -> Chunk:
+        return Chunk([0] * (end - start), start, [], state=slot, saves=saves)
+
+    steps = [
+        [chunk(0, long, None, (2, 1), (5, 2), (long, 0), (long, 3)), chunk(0, 1, None, (1, 4))],
+        [chunk(long, long + 2, 0, (1, 0), (2, 5)), chunk(2, 5, 1), chunk(5, 6, 2, (0, 6))],
+        [chunk(long + 1, long + 2, 0), chunk(long + 2, long + 3, 5), chunk(long, long + 1, 3)],
+        [chunk(5, 6, 6, (1, 6)), chunk(1, 2, 4, (1, 4)), chunk(0, 1, None)],
+        [chunk(2, 3, 4), chunk(6, 7, 6)],
+    ]
+    op = ops.DeltaNet(
+        _NO_BUFFER, _NO_BUFFER, state, *[_NO_WEIGHT] * 4, 1e-3, interleaved, _NO_BUFFER
+    )
+    shapes = [(state.key_heads, state.key_dim)] * 2 + [(state.value_heads, state.value_dim)] * 2
+    parts = [bench.noise(long + 3, *shape) for shape in shapes + [(state.value_heads, 1)] * 2]
+    shapes = [(state.channels, state.taps), *[(state.value_heads,)] * 2, (state.value_dim,)]
+    weights = [bench.noise(*shape, precise=True) for shape in shapes]
+    weights[1] -= 2  # a slow decay, so that early tokens matter
+    truth = _plain_delta_net(op, [x.float().cpu() for x in parts], [x.cpu() for x in weights])
+    runs = [x.view(long + 3, state.key_heads if interleaved else 1, -1) for x in parts]
+    qkvz, ba = (torch.cat(own, dim=2).flatten(1) for own in (runs[:4], runs[4:]))
+    # Slot -1 would be the first row, and the layer's part of a slot is its second half.
+    memory = torch.full((8, state.size // 2), torch.nan, device=qkvz.device)
+    slots, errors = state_slots([replace(state), state], memory[1:])[state], []
+    for chunks in steps:
+        padding = int(all(len(own.token_ids) == 1 for own in chunks))
+        index = [token for own in chunks for token in range(own.start, own.end)]
+        padded, batch = index + [0] * padding, bench.batch(chunks, [], padding)
+        mixed = bench.noise(len(padded), state.channels, precise=True)
+        out = bench.noise(len(padded), truth.shape[1])
+        bench.kernels.delta_net(op, qkvz[padded], ba[padded], weights, batch, slots, mixed, out)
+        errors.append(bench.error(out[: len(index)], truth[index]))
+    is_contained = memory[0].isnan().all() and memory[:, : state.size // 4].isnan().all()
+    return max(errors) if is_contained else torch.inf
+
+
+def delta_net(bench: Bench) -> float:
+    return max(
+        _delta_net(bench, RecurrentState(2, 4, 12, 20, 4), True, 18),
+        _delta_net(bench, RecurrentState(1, 2, 128, 24, 3), False, 66),
+    )
 
 
 def route(bench: Bench) -> float:
@@ -251,11 +349,14 @@ def experts(bench: Bench) -> float:
 
 CHECKS: list[Callable[[Bench], float]] = [
     norm,
+    added_norm,
     gate,
     grouped_queries_with_norms,
     sliding_window,
     float8_cache,
+    gated_heads_with_partial_rope,
     latent_attention,
+    delta_net,
     route,
     packed_products,
     experts,

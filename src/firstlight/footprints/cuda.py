@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from firstlight.footprints import tiles
 from firstlight.footprints.base import Holding, round_up
+from firstlight.graph.batch import MOST_SAVES
 from firstlight.graph.cache import Cache, blocks_for
 from firstlight.graph.kinds import DTYPE_BYTES, FP8, INT4, INT8, Dense, Kind
 from firstlight.graph.weights import Weight
@@ -17,10 +18,10 @@ ALIGNMENT = 256
 # Logits are made this many rows at a time, and filtered this many.
 LOGIT_ROWS = 256
 SAMPLER_ROWS = 16
-# For each row: its token, the draw that it follows, three positions, its cache slot and adapter.
-ROW_FIELDS = 7
-# For each chunk: its first row, the position of that row, and where its blocks are listed.
-CHUNK_FIELDS = 3
+# For each row: its token, the draw that it follows, three positions and its adapter.
+ROW_FIELDS = 6
+# For each chunk: its first row, the position of that row, its state slot and its saves.
+CHUNK_FIELDS = 3 + 2 * MOST_SAVES
 # What PyTorch's own ops may hold at once on a card that has no Triton path.
 TORCH_OPS_BYTES = 512 * _MIB
 
@@ -83,10 +84,13 @@ class CudaFootprint:
         pairs, chunks = tokens * max(b.rows_per_token for b in buffers), min(tokens, self.sequences)
         values = max((tiles.value_width(cache) for cache, _ in holding.caches), default=0)
         logits = 4 * min(tokens, LOGIT_ROWS) * holding.vocab_size
+        channels = max((state.channels for state, _ in holding.states), default=0)
+        # For each cache group, a row has its place, and a chunk its table and where that begins.
+        groups = len({cache.group for cache, _ in holding.caches})
+        by_row, by_chunk = ROW_FIELDS + groups, CHUNK_FIELDS + groups * (1 + blocks_for(length))
         sizes |= {
-            "products": tokens * max(4 * hidden, 2 * holding.ungated_width),
-            "step": 4
-            * (ROW_FIELDS * (tokens + 4) + (CHUNK_FIELDS + blocks_for(length)) * (chunks + 4)),
+            "products": tokens * max(4 * hidden, 4 * channels, 2 * holding.ungated_width),
+            "step": 4 * (by_row * (tokens + 4) + by_chunk * (chunks + 4)),
             "drawn": 4 * tokens,
             # For each pair, its place when sorted; and at most one tile of three numbers.
             "expert groups": 4 * 4 * (pairs + 1),

@@ -94,5 +94,5 @@ def attention_tile(cache: Cache, decoding: bool, capability: tuple[int, int]) ->
     most_rows = LEAST_ROWS if decoding else max(LEAST_ROWS, min(128, 128 * 128 // depth))
     keys = 64 if depth <= 128 else 32
     shapes = [(most_rows, keys, 2), (min(most_rows, 64), keys, 2), (min(most_rows, 64), 32, 2)]
-    shapes += [(LEAST_ROWS, 32, 1), (LEAST_ROWS, 16, 1)]
+    shapes += [(min(most_rows, 32), 32, 2), (LEAST_ROWS, 32, 1), (LEAST_ROWS, 16, 1)]
     return _first_that_fits([tile(*shape) for shape in shapes], capability)

@@ -30,9 +30,7 @@ class Worker:
     def __init__(self, plan: Plan | RankPlan, links: Links | None = None, crowd: int = 1) -> None:
         self._plan, self._links, self._crowd = plan, links, crowd
         self.backend = create_backend(plan, links)
-        # Only a card works while the host goes on.
-        self._start = getattr(self.backend, "start", None)
-        self.runs_ahead = self._start is not None
+        self.runs_ahead = self.backend.runs_ahead
         self._loader, self._has_weights = Loader(plan, self.backend), True
         self._loader.read()
 
@@ -46,7 +44,7 @@ class Worker:
         return drawn
 
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
-        return self._start(chunks) if self._start else lambda: self.step(chunks)
+        return self.backend.start(chunks) if self.runs_ahead else lambda: self.step(chunks)
 
     def encode(self, view: View) -> Floats:
         return self.backend.encode(view)
@@ -82,11 +80,11 @@ class Worker:
 
     def wake(self, parts: Collection[str], blocks: int) -> None:
         memory, on_card = self._plan.memory, isinstance(self._plan.footprint, CudaFootprint)
+        # On a CPU, the blocks that were never used had no memory to give back.
+        unused = 0 if on_card else (memory.blocks - blocks) * memory.block_bytes
         sizes = {
             "weights": memory.weights_bytes * (on_card or not self._has_weights),
-            # On a CPU, the blocks that were never used had no memory to give back.
-            "kv_cache": memory.activation_bytes
-            + (memory.blocks if on_card else blocks) * memory.block_bytes,
+            "kv_cache": memory.activation_bytes + memory.cache_bytes - unused,
         }
         needed = sum(sizes[part] for part in parts)
         if not on_card and needed * self._crowd > (free := probe_cpu().free_bytes):

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from firstlight.backends import Backend
 from firstlight.backends.cuda import sampler
 from firstlight.backends.cuda.batch import Batcher
+from firstlight.backends.cuda.cache import pages, state_slots
 from firstlight.backends.cuda.device import Device
 from firstlight.backends.cuda.program import Pass, Program, failure
+from firstlight.backends.cuda.torch_ops import TorchOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.patches import Patches
 from firstlight.backends.storage import Releasable
@@ -19,12 +22,11 @@ from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Draw, Drawn, View
-from firstlight.graph.cache import BLOCK_TOKENS, Cache, blocks_for
+from firstlight.graph.cache import Cache, blocks_for
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Declared, ExpertWeights, Weight
 
 if TYPE_CHECKING:
-    from firstlight.backends.cuda.torch_ops import TorchOps
     from firstlight.backends.cuda.triton_ops import TritonOps
     from firstlight.comm.group import Group
     from firstlight.planner import Plan
@@ -36,7 +38,13 @@ def _padded(rows: int) -> int:
     return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
 
 
-class CudaBackend:
+def _table(memory: torch.Tensor, dtype: torch.dtype, rows: int) -> torch.Tensor:
+    return memory.view(dtype).view(rows, len(memory) // dtype.itemsize // max(rows, 1))
+
+
+class CudaBackend(Backend):
+    runs_ahead = True
+
     def __init__(
         self,
         plan: Plan | RankPlan,
@@ -73,6 +81,10 @@ class CudaBackend:
                 )
                 self._adapters[op.weight] = shrink, expand
 
+        # E4M3 is held as bytes.
+        name, slot_bytes = footprint.cache_dtype, memory.states * memory.state_bytes
+        held = torch.uint8 if name == FLOAT8 else getattr(torch, name)
+        blocks, slots = self._cache.split([memory.cache_bytes - slot_bytes, slot_bytes])
         self.program = Program(
             graph,
             device,
@@ -81,23 +93,20 @@ class CudaBackend:
             self._buffers,
             self._stacks,
             self._adapters,
-            self._pages(memory.blocks),
+            pages(graph.caches, _table(blocks, held, memory.blocks)),
+            state_slots(graph.states, _table(slots, torch.float32, memory.states)),
             group,
         )
         if graph.tower and (own := self._tower_buffers):
             dtype, count = self.program.dtype, blocks_for(memory.view_tokens * graph.tower.merge**2)
-            pages: dict[Cache, torch.Tensor] = {
-                cache: own["keys"]
-                .view(dtype)[: count * cache.block_elements()]
-                .view(count, -1, BLOCK_TOKENS, 2 * cache.head_dim)
-                for cache in graph.tower.graph.caches
-            }
+            keys: dict[Cache, torch.Tensor] = {}
+            for cache in graph.tower.graph.caches:  # the layers take turns with the same memory
+                size = count * cache.block_elements() * dtype.itemsize
+                keys |= pages([cache], _table(own["keys"][:size], dtype, count))
             given = (device, self.program.kernels, dtype, own, self._stacks)
-            self._encoder = Program(graph.tower.graph, *given, {}, pages, group)
-        self._batcher, self._sampler = (
-            Batcher(device, self._buffers["step"]),
-            sampler.Sampler(device),
-        )
+            self._encoder = Program(graph.tower.graph, *given, {}, keys, {}, group)
+        self._batcher = Batcher(device, self._buffers["step"], graph.caches)
+        self._sampler = sampler.Sampler(device)
         self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
         self._memory = {
             "weights": [Releasable([self._weights.memory])],
@@ -123,25 +132,12 @@ class CudaBackend:
             return TritonOps(
                 self._footprint.card.capability, self._buffers["split keys"].view(torch.float32)
             )
-        from firstlight.backends.cuda.torch_ops import TorchOps
-
         return TorchOps(self._device)
-
-    def _pages(self, blocks: int) -> dict[Cache, torch.Tensor]:
-        """Each layer's is [block, head, token, key and value]. E4M3 is held as bytes."""
-        name, caches = self._footprint.cache_dtype, self._graph.caches
-        dtype = torch.uint8 if name == FLOAT8 else getattr(torch, name)
-        layers = self._cache.split([blocks * self._footprint.block_bytes(own) for own in caches])
-        return {
-            own: layer.view(dtype).view(blocks, getattr(own, "heads", 1), BLOCK_TOKENS, -1)
-            for own, layer in zip(caches, layers, strict=True)
-        }
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights.load(*self._place(weight), weight.first_row(part) + first, rows)
 
     def load_tensor(self, weight: Weight, part: int, values: torch.Tensor) -> int:
-        """As `load`, for floats that need not leave the card."""
         return self._weights.copy(*self._place(weight), weight.first_row(part), values.detach())
 
     def _place(self, weight: Weight) -> tuple[Stack, int]:
@@ -190,7 +186,8 @@ class CudaBackend:
         for buffer, first, values in patches.inputs():
             rows = encoder.rows(buffer, patches.count)[first : first + len(values)]
             rows.copy_(self._device.upload(values))
-        batch = Batcher(self._device, self._tower_buffers["step"]).upload([patches.chunk])
+        batcher = Batcher(self._device, self._tower_buffers["step"], tower.graph.caches)
+        batch = batcher.upload([patches.chunk])
         encoder.run(Pass(batch, patches.count, None, 0, False))
         features = [encoder.rows(own, patches.count) for own in tower.features]
         return np.hstack([own.numpy() for own in self._device.download(features)()])

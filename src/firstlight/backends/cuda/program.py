@@ -10,17 +10,18 @@ import numpy as np
 import torch
 
 from firstlight.backends.cuda.batch import Batch
+from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.torch_ops import ACTIVATIONS, TorchOps
 from firstlight.backends.cuda.weights import Stack
 from firstlight.errors import refusal
 from firstlight.graph import ops
 from firstlight.graph.batch import given_rows
-from firstlight.graph.cache import Cache
+from firstlight.graph.cache import Cache, RecurrentState
 from firstlight.graph.kinds import Dense
 from firstlight.graph.weights import Declared, Weight
 
 if TYPE_CHECKING:
-    from firstlight.backends.cuda.torch_ops import TorchOps
     from firstlight.backends.cuda.triton_ops import TritonOps
     from firstlight.comm.group import Group
 
@@ -52,22 +53,18 @@ class Program:
         stacks: Mapping[Declared, list[Stack]],
         adapters: Mapping[Weight, tuple[Stack, Stack]],
         caches: Mapping[Cache, Tensor],
+        states: Mapping[RecurrentState, StateSlots],
         group: Group | None,
     ) -> None:
         self._graph, self._device, self.dtype, self._group = graph, device, dtype, group
         self.kernels: Any = kernels
-        self._buffers, self._stacks, self._adapters, self._caches = (
-            buffers,
-            stacks,
-            adapters,
-            caches,
-        )
+        self._buffers, self._stacks, self._adapters = buffers, stacks, adapters
+        self._caches, self._states = caches, states
         self._constants = {
             op: (device.upload(np.array(op.axes)), device.upload(np.array(op.frequencies, "f4")))
-            for op in graph.opening
+            for op in graph.ops
             if isinstance(op, ops.Angles)
         }
-        self._ops = [op for op in graph.ops if not isinstance(op, ops.Logits)]
         self.ops_begun = 0
 
     def view(self, name: str, dtype: torch.dtype, rows: int, width: int) -> Tensor:
@@ -78,8 +75,7 @@ class Program:
         return self.view(buffer.name, dtype, buffer.rows(count), buffer.width)
 
     def run(self, step: Pass) -> None:
-        """All but the logits."""
-        for op in self._ops:
+        for op in self._graph.ops:
             if not step.rows:
                 break
             self.ops_begun += 1
@@ -144,7 +140,7 @@ class Program:
                 )
             case ops.Norm():
                 weight, bias = self._vector(op.weight), op.bias and self._vector(op.bias)
-                kernels.norm(rows(op.x), weight, op.eps, rows(op.out), addend, scale, bias)
+                kernels.norm(op, rows(op.x), weight, bias, rows(op.out), addend, scale)
             case ops.Interpolate():
                 entries, shares = rows(op.taps).chunk(2, dim=1)
                 looked_up = self.view("products", self.dtype, step.rows, op.out.width)
@@ -159,13 +155,12 @@ class Program:
             case ops.Linear():
                 self._linear(op, step)
             case ops.Attention():
-                qkv, cache, dim = rows(op.qkv), self._caches[op.cache], op.cache.head_dim
-                norms = [self._vector(own) for own in (op.query_norm, op.key_norm) if own]
-                kernels.write_keys(op, qkv, rows(op.angles), batch, cache, norms)
-                queries, out = (
-                    own.unflatten(1, (-1, dim))[:, : op.heads] for own in (qkv, rows(op.out))
-                )
-                kernels.attend(op.cache, op.scale, queries, cache, batch, out)
+                self._attention(op, step)
+            case ops.DeltaNet():
+                weights = [*map(self._vector, (op.filter, op.decay_log, op.step_bias, op.norm))]
+                mixed, slots = self._products(step.rows, op.state.channels), self._states[op.state]
+                given = (rows(op.qkvz), rows(op.ba), weights, batch, slots)
+                kernels.delta_net(op, *given, mixed, rows(op.out))
             case ops.LatentAttention():
                 self._latent_attention(op, step)
             case ops.Route():
@@ -179,10 +174,15 @@ class Program:
                 self._group.sum(partial)
                 (out.add_ if op.add else out.copy_)(partial)
                 partial.zero_()
-            case ops.KeepDrawn() if step.drawn_rows is not None:
-                for own in (*map(rows, op.buffers), batch.adapters):
-                    own[: step.draws] = own.index_select(0, step.drawn_rows)
-                step.rows, step.adapter_groups = step.draws, None
+            case ops.KeepDrawn():
+                if step.drawn_rows is not None:
+                    for own in (*map(rows, op.buffers), batch.adapters):
+                        own[: step.draws] = own.index_select(0, step.drawn_rows)
+                    step.rows, step.adapter_groups = step.draws, None
+            case ops.Logits():
+                pass  # `logits` makes them a few rows at a time, outside any CUDA graph
+            case _:
+                raise NotImplementedError("this backend has no such op")
 
     def _embed(self, op: ops.Embed, batch: Batch, out: Tensor) -> None:
         drawn = self._buffers["drawn"].view(torch.int32).index_select(0, batch.follows.clamp(min=0))
@@ -209,10 +209,13 @@ class Program:
     def _linear(self, op: ops.Linear, step: Pass) -> None:
         x, [stack] = self.rows(op.x, step.rows), self._stacks[op.weight]
         y = out = self.rows(op.out, step.rows)
+        scale = op.scale
         if op.weight.gated:
             y = self.view("products", self.dtype, step.rows, stack.shape[0])
         elif op.add:
-            y, step.pending = self._products(*out.shape), (op.out, op.scale)
+            # Without an activation, the scale can wait for the addition.
+            scale, later = (scale, 1.0) if op.activation else (1.0, scale)
+            y, step.pending = self._products(*out.shape), (op.out, later)
         self._multiply(x, stack, y)
         if op.bias:
             y += self._vector(op.bias)
@@ -226,12 +229,23 @@ class Program:
             shrunk = self.view("shrunk", self.dtype, step.rows, shrink.shape[0])
             self.kernels.matmul(x, shrink, shrunk, step.adapter_groups)
             self.kernels.matmul(shrunk, expand, y, step.adapter_groups, adds=True)
-        if op.scale != 1 and not op.add:
-            y *= op.scale
+        if scale != 1:
+            y *= scale
         if op.weight.gated:
-            self.kernels.gate(y, out)
-        if op.activation:
-            torch.ops.aten.gelu_(y, approximate="none" if op.activation == "gelu" else "tanh")
+            self.kernels.gate(y, out, op.activation, op.add)
+        elif op.activation:
+            ACTIVATIONS[op.activation](y)
+
+    def _attention(self, op: ops.Attention, step: Pass) -> None:
+        qkv, cache, dim = self.rows(op.qkv, step.rows), self._caches[op.cache], op.cache.head_dim
+        norms = [own and self._vector(own) for own in (op.query_norm, op.key_norm)]
+        angles = op.angles and self.rows(op.angles, step.rows)
+        self.kernels.write_keys(op, qkv, angles, step.batch, cache, norms)
+        heads = qkv[:, : op.heads * dim * (1 + op.gated)].unflatten(1, (op.heads, -1))
+        out = self.rows(op.out, step.rows).unflatten(1, (-1, dim))
+        self.kernels.attend(op.cache, op.scale, heads[..., :dim], cache, step.batch, out)
+        if op.gated:
+            out *= heads[..., dim:].sigmoid_()
 
     def _latent_attention(self, op: ops.LatentAttention, step: Pass) -> None:
         assert op.maps.absorbed

@@ -5,14 +5,18 @@ Products go to cuBLAS. The host waits once in each layer of experts, to learn th
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch.nn.functional import layer_norm, rms_norm, silu
 
 from firstlight.backends.cuda.batch import Batch
+from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.torch_delta_net import delta_net
 from firstlight.backends.cuda.weights import Stack
 from firstlight.backends.reference.attention import rotate
 from firstlight.backends.reference.routing import route
@@ -25,6 +29,12 @@ Tensor = torch.Tensor
 
 # No temporary has more elements than this, which keeps them all within the plan's reserve.
 _MOST_ELEMENTS = 2**23
+# Each works in place. A gate that names none has SiLU.
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: partial(silu, inplace=True),
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,47 +61,56 @@ class TorchOps:
 
     def norm(
         self,
+        op: ops.Norm,
         x: Tensor,
         weight: Tensor,
-        eps: float,
+        bias: Tensor | None,
         out: Tensor,
         addend: Tensor | None,
         scale: float,
-        bias: Tensor | None = None,
     ) -> None:
         if addend is not None:
             x.add_(addend, alpha=scale)
+        weight = weight + op.offset if op.offset else weight
         for rows in _pieces(*x.shape):
             given = (x[rows].float(), weight.shape, weight)
-            out[rows] = rms_norm(*given, eps) if bias is None else layer_norm(*given, bias, eps)
+            normed = rms_norm(*given, op.eps) if bias is None else layer_norm(*given, bias, op.eps)
+            (out[rows].add_ if op.add else out[rows].copy_)(normed)
 
-    def gate(self, both: Tensor, out: Tensor) -> None:
+    def gate(
+        self, both: Tensor, out: Tensor, activation: str | None = None, adds: bool = False
+    ) -> None:
         gates, ups = both.chunk(2, dim=1)
-        torch.mul(silu(gates, inplace=True), ups, out=out)
+        gates = ACTIVATIONS[activation](gates)
+        if adds:
+            out.addcmul_(gates, ups)
+        else:
+            torch.mul(gates, ups, out=out)
 
     def write_keys(
         self,
         op: ops.Attention,
         qkv: Tensor,
-        angles: Tensor,
+        angles: Tensor | None,
         batch: Batch,
         cache: Tensor,
-        norms: list[Tensor],
+        norms: Sequence[Tensor | None],
     ) -> None:
-        def turned(x: Tensor, which: int, rows: slice) -> Tensor:
-            x = (
-                rms_norm(x[rows].float(), x.shape[-1:], norms[which], op.eps)
-                if norms
-                else x[rows].float()
-            )
-            return rotate(x, angles[rows])
+        def turned(x: Tensor, norm: Tensor | None, rows: slice) -> Tensor:
+            x = x[rows].float()
+            if norm is not None:
+                x = rms_norm(x, norm.shape, norm + op.norm_offset, op.eps)
+            if angles is not None:
+                x[..., : angles.shape[1]] = rotate(x[..., : angles.shape[1]], angles[rows])
+            return x
 
-        heads = qkv.unflatten(1, (-1, op.cache.head_dim))
-        queries, keys, values = heads.split([op.heads, op.cache.heads, op.cache.heads], dim=1)
+        heads, key_heads = qkv.unflatten(1, (-1, op.cache.head_dim)), op.cache.heads
+        queries, keys, values = heads.split([op.heads * (1 + op.gated), key_heads, key_heads], 1)
+        queries = queries[:, :: 1 + op.gated]
         for rows in _pieces(*qkv.shape):
-            queries[rows] = turned(queries, 0, rows)
-            entries = torch.cat([turned(keys, 1, rows), values[rows].float()], dim=2)
-            _remember(cache, entries, batch.slots[rows])
+            queries[rows] = turned(queries, norms[0], rows)
+            entries = torch.cat([turned(keys, norms[1], rows), values[rows].float()], dim=2)
+            _remember(cache, entries, batch.slots[op.cache.group][rows])
 
     def write_latent(
         self,
@@ -114,7 +133,7 @@ class TorchOps:
         _remember(
             cache,
             torch.cat([rms_norm(own[..., :rank], (rank,), norm, op.eps), key], dim=2),
-            batch.slots,
+            batch.slots[op.cache.group],
         )
 
     def attend(
@@ -145,11 +164,24 @@ class TorchOps:
                 if not kind.causal:
                     keys, positions = range(tokens), positions.clamp(min=tokens - 1)
                 given = (queries[rows] * scale).unflatten(0, (count, length))
-                found = _attend(
-                    kind, given, positions, keys, cache, batch.first_blocks[own], batch.blocks
-                )
+                tables = batch.first_blocks[kind.group][own]
+                found = _attend(kind, given, positions, keys, cache, tables, batch.blocks)
                 out[rows, :, : found.shape[-1]] = found.flatten(0, 1)
             first_row, number = first_row + count * tokens, end
+
+    def delta_net(
+        self,
+        op: ops.DeltaNet,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: Sequence[Tensor],
+        batch: Batch,
+        slots: StateSlots,
+        mixed: Tensor,
+        out: Tensor,
+    ) -> None:
+        # It has about a dozen temporaries at once.
+        delta_net(op, qkvz, ba, weights, batch, slots, out, _MOST_ELEMENTS // 2)
 
     def route(self, logits: Tensor, routing: ops.Routing, bias: Tensor | None, out: Tensor) -> None:
         out.copy_(route(logits, routing, bias, out.shape[1] // 2))

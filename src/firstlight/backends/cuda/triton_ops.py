@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,14 @@ import torch
 from triton import cdiv
 
 from firstlight.backends.cuda.batch import Batch
-from firstlight.backends.cuda.kernels import attention, experts, matmul, rowwise
+from firstlight.backends.cuda.cache import StateSlots
+from firstlight.backends.cuda.kernels import attention, delta_net, experts, matmul, rowwise
 from firstlight.backends.cuda.weights import Stack
 from firstlight.footprints import tiles
 from firstlight.footprints.cuda import matmul_bits
 from firstlight.footprints.tiles import Tile, power_of_two
 from firstlight.graph import ops
+from firstlight.graph.batch import MOST_SAVES
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
 
 Tensor = torch.Tensor
@@ -24,6 +27,9 @@ _HEADS = 8
 # Up to this many rows for each matrix, a product is bound by reading the weights.
 _FEW_ROWS = 32
 _NO_WINDOW = 2**30
+_FILTERED_TOKENS = 16
+# Of a delta net's matrix, one warp keeps this many elements in its registers.
+_STATE_ELEMENTS = 2048
 
 
 @dataclass(frozen=True)
@@ -54,56 +60,52 @@ class TritonOps:
 
     def norm(
         self,
+        op: ops.Norm,
         x: Tensor,
         weight: Tensor,
-        eps: float,
+        bias: Tensor | None,
         out: Tensor,
         addend: Tensor | None,
         scale: float,
-        bias: Tensor | None = None,
     ) -> None:
         rows, width = x.shape
         block = power_of_two(width)
-        constants = {
-            "ADDS": addend is not None,
-            "CENTRES": bias is not None,
-            "BLOCK": block,
-            "num_warps": min(16, max(1, block // 512)),
-        }
-        addend, bias = x if addend is None else addend, weight if bias is None else bias
-        given = (x, addend, weight, bias, out, width, scale, eps)
-        self.launch(rowwise.norm, (rows,), None, *given, **constants)
+        self.launch(
+            rowwise.norm,
+            (rows,),
+            None,
+            *(x, addend, weight, bias, out, width, scale, op.eps, float(op.offset)),
+            ADDS=op.add,
+            BLOCK=block,
+            num_warps=min(16, max(1, block // 512)),
+        )
 
-    def gate(self, both: Tensor, out: Tensor) -> None:
+    def gate(
+        self, both: Tensor, out: Tensor, activation: str | None = None, adds: bool = False
+    ) -> None:
         rows, width = out.shape
-        self.launch(rowwise.gate, (rows, cdiv(width, _BLOCK)), None, both, out, width, BLOCK=_BLOCK)
+        constants = {"ACTIVATION": activation or "silu", "ADDS": adds, "BLOCK": _BLOCK}
+        self.launch(rowwise.gate, (rows, cdiv(width, _BLOCK)), None, both, out, width, **constants)
 
     def write_keys(
         self,
         op: ops.Attention,
         qkv: Tensor,
-        angles: Tensor,
+        angles: Tensor | None,
         batch: Batch,
         cache: Tensor,
-        norms: list[Tensor],
+        norms: Sequence[Tensor | None],
     ) -> None:
         dim, key_heads = op.cache.head_dim, op.cache.heads
         self.launch(
             rowwise.write_keys,
             (len(qkv), cdiv(op.heads + 2 * key_heads, _HEADS)),
             None,
-            *(
-                qkv,
-                angles,
-                batch.slots,
-                cache,
-                *(norms or [angles] * 2),
-                op.eps,
-                op.heads,
-                key_heads,
-            ),
+            *(qkv, angles, batch.slots[op.cache.group], cache, *norms),
+            *(op.eps, float(op.norm_offset), op.heads, key_heads, cache.stride(0)),
             DIM=dim,
-            NORMS=bool(norms),
+            ROPE=0 if angles is None else angles.shape[1],
+            GATED=op.gated,
             PAGE=BLOCK_TOKENS,
             HEADS=_HEADS,
             HALF=power_of_two(dim // 2),
@@ -125,11 +127,13 @@ class TritonOps:
             rowwise.write_latent,
             (rows, cdiv(heads, _HEADS)),
             None,
-            *(queries, latent, angles, batch.slots, cache, norm, absorbed, op.eps, heads),
+            *(queries, latent, angles, batch.slots[op.cache.group], cache, norm, absorbed),
+            *(op.eps, heads, cache.stride(0)),
             QUERY=dim,
             RANK=op.cache.rank,
             ROPE=op.cache.rope_dim,
             INTERLEAVED=op.interleaved,
+            PAGE=BLOCK_TOKENS,
             HEADS=_HEADS,
             HALF=power_of_two(op.cache.rope_dim // 2),
             BLOCK=power_of_two(op.cache.rank),
@@ -157,15 +161,9 @@ class TritonOps:
             (along, across, splits),
             tile,
             *(queries, cache, out, self._partial, batch.first_rows, batch.starts),
-            *(batch.first_blocks, batch.blocks, scale, chunks, kind.window or _NO_WINDOW),
-            *(
-                0 if kind.causal else rows,
-                splits,
-                group,
-                key_heads,
-                queries.stride(0),
-                out.stride(0),
-            ),
+            *(batch.first_blocks[kind.group], batch.blocks, scale, chunks),
+            *(kind.window or _NO_WINDOW, 0 if kind.causal else rows, splits, group, key_heads),
+            *(*queries.stride()[:2], out.stride(0), cache.stride(0)),
             DIM=dim,
             ROPE=rope,
             DECODING=batch.is_decoding,
@@ -179,6 +177,59 @@ class TritonOps:
             constants = {"DIM": dim, "ROPE": rope, "SPLITS": tiles.MOST_KEY_SPLITS, "BLOCK": 128}
             given = (self._partial, out, splits, out.stride(0))
             self.launch(attention.merge, (rows, heads, cdiv(dim, 128)), None, *given, **constants)
+
+    def delta_net(
+        self,
+        op: ops.DeltaNet,
+        qkvz: Tensor,
+        ba: Tensor,
+        weights: Sequence[Tensor],
+        batch: Batch,
+        slots: StateSlots,
+        mixed: Tensor,
+        out: Tensor,
+    ) -> None:
+        """`weights` are the op's four, in its order. `mixed` is room for the filtered channels."""
+        state, (taps, decay_log, step_bias, norm) = op.state, weights
+        rows, chunks, stride = len(qkvz), len(batch.starts) - 1, slots.matrices.stride(0)
+        where = (batch.first_rows, batch.states, batch.saves)
+        layout = {
+            "KEY_HEADS": state.key_heads,
+            "VALUE_HEADS": state.value_heads,
+            "KEY_DIM": state.key_dim,
+            "VALUE_DIM": state.value_dim,
+            "RUNS": state.key_heads if op.interleaved else 1,
+        }
+        keys, values, past = map(power_of_two, (state.key_dim, state.value_dim, state.taps - 1))
+        tokens = 1 if batch.is_decoding else max(_FILTERED_TOKENS, past)
+        along = rows if batch.is_decoding else rows // tokens + chunks
+        self.launch(
+            delta_net.convolve,
+            (along, 2 * state.key_heads + state.value_heads),
+            None,
+            *(qkvz, taps, slots.history, mixed, *where, chunks, stride),
+            **layout,
+            TAPS=state.taps,
+            SAVES=MOST_SAVES,
+            DECODING=batch.is_decoding,
+            TOKENS=tokens,
+            PAST=past,
+            BLOCK=max(keys, values),
+        )
+        columns = min(values, max(1, _STATE_ELEMENTS // keys))
+        self.launch(
+            delta_net.recur,
+            (chunks, state.value_heads, cdiv(state.value_dim, columns)),
+            None,
+            *(mixed, ba, decay_log, step_bias, slots.matrices, *where, stride),
+            **layout,
+            SAVES=MOST_SAVES,
+            BLOCK=keys,
+            COLUMNS=columns,
+            num_warps=1,
+        )
+        grid, given = (rows, cdiv(state.value_heads, _HEADS)), (mixed, qkvz, norm, out, op.eps)
+        self.launch(delta_net.gated_norm, grid, None, *given, **layout, HEADS=_HEADS, BLOCK=values)
 
     def route(self, logits: Tensor, routing: ops.Routing, bias: Tensor | None, out: Tensor) -> None:
         groups = routing.groups if routing.kept_groups < routing.groups else 1

@@ -11,7 +11,7 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _find_chunk(first_rows, chunks, tile, tokens):
+def find_chunk(first_rows, chunks, tile, tokens):
     """Chunk c's tiles are numbered from first_rows[c] // tokens + c."""
     low, high = 0, chunks
     while high - low > 1:
@@ -39,7 +39,9 @@ def attend(
     group,
     key_heads,
     query_stride,
+    head_stride,
     out_stride,
+    block_stride,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     DECODING: tl.constexpr,
@@ -66,7 +68,7 @@ def attend(
     else:
         # The last tiles see the most keys, so they start first.
         tile, tokens = tl.num_programs(0) - 1 - tl.program_id(0), ROWS // heads
-        chunk = _find_chunk(first_rows, chunks, tile, tokens)
+        chunk = find_chunk(first_rows, chunks, tile, tokens)
         first_row = tl.load(first_rows + chunk)
         count = tl.load(first_rows + chunk + 1) - first_row
         first_token = (tile - first_row // tokens - chunk) * tokens
@@ -82,7 +84,7 @@ def attend(
     dtype: tl.constexpr = queries.dtype.element_ty
     ENTRY: tl.constexpr = DIM + ROPE if ROPE else 2 * DIM
     column = tl.arange(0, BLOCK)[None, :]
-    own = (queries + row * query_stride + head * (DIM + ROPE))[:, None]
+    own = (queries + row * query_stride + head * head_stride)[:, None]
     query = tl.load(own + column, mask=is_real[:, None] & (column < DIM), other=0.0)
     if ROPE:
         turned = tl.arange(0, ROPE_BLOCK)[None, :]
@@ -104,7 +106,7 @@ def attend(
         # What lies outside may be another sequence's, or not a number.
         is_held = (key >= low) & (key < end)
         block = tl.load(table + key // PAGE, mask=is_held, other=0).to(tl.int64)
-        entry = (cache + ((block * key_heads + key_head) * PAGE + key % PAGE) * ENTRY)[:, None]
+        entry = (cache + block * block_stride + (key_head * PAGE + key % PAGE) * ENTRY)[:, None]
         wanted = is_held[:, None] & (column < DIM)
         keys = float8.load(entry + column, wanted, dtype)
         scores = tl.dot(query, tl.trans(keys))

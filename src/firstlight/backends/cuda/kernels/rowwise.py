@@ -7,44 +7,48 @@ from firstlight.backends.cuda.kernels import float8
 
 
 @triton.jit
+def _put(place, values, mask, ADDS: tl.constexpr):
+    if ADDS:
+        values += tl.load(place, mask=mask, other=0.0).to(tl.float32)
+    float8.store(place, values, mask)
+
+
+@triton.jit
 def norm(
-    x,
-    addend,
-    weight,
-    bias,
-    out,
-    width,
-    scale,
-    eps,
-    ADDS: tl.constexpr,
-    CENTRES: tl.constexpr,
-    BLOCK: tl.constexpr,
+    x, addend, weight, bias, out, width, scale, eps, offset, ADDS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """With ADDS, x first gains the addend times the scale."""
+    """If there is an addend, x first gains it times the scale."""
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     place = tl.program_id(0).to(tl.int64) * width + columns
     values = tl.load(x + place, mask=inside, other=0.0).to(tl.float32)
-    if ADDS:
+    if addend is not None:
         values += tl.load(addend + place, mask=inside, other=0.0) * scale
         tl.store(x + place, values, mask=inside)
-    if CENTRES:
+    if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    values *= tl.load(weight + columns, mask=inside)
-    if CENTRES:
+    values *= tl.load(weight + columns, mask=inside) + offset
+    if bias is not None:
         values += tl.load(bias + columns, mask=inside)
-    float8.store(out + place, values, inside)
+    _put(out + place, values, inside, ADDS)
 
 
 @triton.jit
-def gate(both, out, width, BLOCK: tl.constexpr):
+def gate(both, out, width, ACTIVATION: tl.constexpr, ADDS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     gates = tl.load(both + row * 2 * width + columns, mask=inside, other=0.0).to(tl.float32)
     ups = tl.load(both + (row * 2 + 1) * width + columns, mask=inside, other=0.0).to(tl.float32)
-    float8.store(out + row * width + columns, gates * tl.sigmoid(gates) * ups, inside)
+    if ACTIVATION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
+        share = tl.sigmoid(1.5957691216057308 * gates * (1 + 0.044715 * gates * gates))
+    else:
+        tl.static_assert(ACTIVATION == "silu", "unknown activation")
+        share = tl.sigmoid(gates)
+    _put(out + row * width + columns, gates * share * ups, inside, ADDS)
 
 
 @triton.jit
@@ -56,53 +60,64 @@ def write_keys(
     query_norm,
     key_norm,
     eps,
+    offset,
     heads,
     key_heads,
+    block_stride,
     DIM: tl.constexpr,
-    NORMS: tl.constexpr,
+    ROPE: tl.constexpr,
+    GATED: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
 ):
-    """Norms and turns queries in place, and caches keys and values. A slot of -1 is padding."""
+    """Norms and turns queries in place, and caches keys and values. A slot of -1 is padding.
+
+    A head is taken as pairs: first those that rope turns, and then any others.
+    """
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     pair = tl.arange(0, HALF)[None, :]
+    low, high = pair, pair + DIM // 2
+    if ROPE < DIM:
+        low += tl.where(pair < ROPE // 2, 0, ROPE // 2)
+        high -= tl.where(pair < ROPE // 2, (DIM - ROPE) // 2, 0)
     every = heads + 2 * key_heads
     within = pair < DIM // 2
     inside = (head < every) & within
     is_query, is_value = head < heads, head >= heads + key_heads
-    source = qkv + (row * every + head) * DIM + pair
-    first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    second = tl.load(source + DIM // 2, mask=inside, other=0.0).to(tl.float32)
-    a, b = first, second
-    if NORMS:
-        factor = tl.rsqrt(tl.sum(a * a + b * b, axis=1) / DIM + eps)[:, None]
-        a *= factor * _either(is_query, query_norm + pair, key_norm + pair, within)
-        b *= factor * _either(
-            is_query, query_norm + DIM // 2 + pair, key_norm + DIM // 2 + pair, within
-        )
-    cos = tl.load(angles + row * DIM + pair, mask=within, other=0.0)
-    sin = tl.load(angles + row * DIM + DIM // 2 + pair, mask=within, other=0.0)
-    first = tl.where(is_value, first, a * cos - b * sin)
-    second = tl.where(is_value, second, b * cos + a * sin)
-    float8.store(source, first, inside & is_query)
-    float8.store(source + DIM // 2, second, inside & is_query)
+    is_key = (head >= heads) & (head < heads + key_heads)
+    source = qkv + (row * every + head) * DIM
+    if GATED:
+        source += (row * heads + tl.minimum(head, heads)) * DIM
+    a = tl.load(source + low, mask=inside, other=0.0).to(tl.float32)
+    b = tl.load(source + high, mask=inside, other=0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(a * a + b * b, axis=1) / DIM + eps)[:, None]
+    if query_norm is not None:
+        a *= _scales(query_norm + low, within, offset, factor, is_query)
+        b *= _scales(query_norm + high, within, offset, factor, is_query)
+    if key_norm is not None:
+        a *= _scales(key_norm + low, within, offset, factor, is_key)
+        b *= _scales(key_norm + high, within, offset, factor, is_key)
+    if ROPE:
+        cos = tl.load(angles + row * ROPE + pair, mask=pair < ROPE // 2, other=1.0)
+        sin = tl.load(angles + row * ROPE + ROPE // 2 + pair, mask=pair < ROPE // 2, other=0.0)
+        a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
+    float8.store(source + low, a, inside & is_query)
+    float8.store(source + high, b, inside & is_query)
 
     slot = tl.load(slots + row).to(tl.int64)
     own = head - heads - tl.where(is_value, key_heads, 0)
-    entry = ((slot // PAGE * key_heads + own) * PAGE + slot % PAGE) * 2 * DIM
-    target = cache + entry + tl.where(is_value, DIM, 0) + pair
+    entry = slot // PAGE * block_stride + (own * PAGE + slot % PAGE) * 2 * DIM
+    target = cache + entry + tl.where(is_value, DIM, 0)
     is_cached = inside & (tl.where(slot < 0, -1, head) >= heads)
-    float8.store(target, first, is_cached)
-    float8.store(target + DIM // 2, second, is_cached)
+    float8.store(target + low, a, is_cached)
+    float8.store(target + high, b, is_cached)
 
 
 @triton.jit
-def _either(condition, one, other, mask):
-    return tl.where(
-        condition, tl.load(one, mask=mask, other=0.0), tl.load(other, mask=mask, other=0.0)
-    )
+def _scales(weights, mask, offset, factor, is_normed):
+    return tl.where(is_normed, factor * (tl.load(weights, mask=mask, other=0.0) + offset), 1.0)
 
 
 @triton.jit
@@ -127,10 +142,12 @@ def write_latent(
     absorbed,
     eps,
     heads,
+    block_stride,
     QUERY: tl.constexpr,
     RANK: tl.constexpr,
     ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -148,7 +165,8 @@ def write_latent(
 
     slot = tl.load(slots + row).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
-        own, entry = latent + row * (RANK + ROPE), cache + slot * (RANK + ROPE)
+        own = latent + row * (RANK + ROPE)
+        entry = cache + slot // PAGE * block_stride + slot % PAGE * (RANK + ROPE)
         _turn(own + RANK, entry + RANK, cos, sin, pair, within, ROPE, INTERLEAVED)
         columns = tl.arange(0, BLOCK)
         inside = columns < RANK
