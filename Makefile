@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-lowest test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-pictures bench-updates profile
+.PHONY: run install test test-all test-lowest test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-pictures bench-updates profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -21,6 +21,10 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 	@# The oldest NumPy and Pillow that are allowed have no wheels for a later Python.
 	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; then $(MAKE) test-lowest; fi
+
+# With the rest of each matrix, of which `test` runs only a few cases.
+test-all:
+	$(MAKE) test ARGS="-m 'not own_environment' $(ARGS)"
 
 # Runs Firstlight with each dependency at its lower bound.
 test-lowest: install build/lowest/stamp

@@ -57,7 +57,7 @@ def test_a_disconnect_frees_its_request(tiny, stream):
 
     asyncio.run(scenario())
     assert len(steps) == 3 and not engine.busy
-    assert engine.scheduler.pool.free == engine.scheduler.pool.capacity
+    assert engine.scheduler.cache.pool.free == engine.scheduler.cache.pool.capacity
 
 
 @pytest.mark.parametrize("stream", [False, True])

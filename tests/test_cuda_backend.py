@@ -148,7 +148,7 @@ def test_running_ahead_changes_no_answer(tiny, old_card):
         )
         outputs = llm.generate(prompts, params, use_tqdm=False)
         scheduler = llm.llm_engine.core.scheduler
-        assert scheduler.preemptions and scheduler.pool.free == scheduler.pool.capacity
+        assert scheduler.preemptions and scheduler.cache.pool.free == scheduler.cache.pool.capacity
         assert (np.mean(followed) > 0.4) if runs_ahead else not any(followed)
         again = llm.generate(
             [prompts[-1] + outputs[-1].outputs[0].token_ids], params[0], use_tqdm=False

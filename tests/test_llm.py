@@ -65,7 +65,7 @@ def test_an_interrupt_leaves_nothing_behind(tiny, llm, monkeypatch):
         patch.setattr(interrupted.llm_engine.core.runner, "step", interrupt)
         generate(interrupted, prompt)
     assert generate(interrupted, prompt, seed=1).outputs == generate(llm, prompt, seed=1).outputs
-    pool = interrupted.llm_engine.core.scheduler.pool
+    pool = interrupted.llm_engine.core.scheduler.cache.pool
     assert pool.free == pool.capacity
 
 

@@ -65,7 +65,7 @@ def test_same_bits(variant, free_rows, name, options, blocks):
     stats, scheduler = stats_of(llm), llm.llm_engine.core.scheduler
     assert stats_of(plain).drafts == 0 and 50 < stats.accepted_tokens < stats.draft_tokens
     assert (scheduler.preemptions > 0) == (blocks < 100)
-    assert scheduler.pool.free == scheduler.pool.capacity
+    assert scheduler.cache.pool.free == scheduler.cache.pool.capacity
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])

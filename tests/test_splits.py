@@ -166,7 +166,7 @@ def test_a_pipeline_under_pressure_gives_the_unsplit_answers(variant):
     engine.close()  # the wrapper above keeps it alive
     assert ours == theirs and engine.scheduler.preemptions > 5
     assert most.count(2) > len(most) / 4  # three steps were under way at once
-    assert engine.scheduler.pool.free == engine.scheduler.pool.capacity
+    assert engine.scheduler.cache.pool.free == engine.scheduler.cache.pool.capacity
 
 
 def test_embeddings_reach_the_ranks(tiny):

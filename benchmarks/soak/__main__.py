@@ -30,6 +30,7 @@ from firstlight.settings import flag_name
 
 _GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
 _MIB = 2**20
+_CROWD, _GROWTH_BYTES = 256, 16 * _MIB
 
 
 class Soak:
@@ -39,11 +40,12 @@ class Soak:
         self._ordinary, self._hostile = Ordinary(self._client), Hostile(self._client)
         self._seeds = itertools.count()
 
-    async def run(self, model: str, sizes: list[int]) -> None:
+    async def run(self, model: str, sizes: list[int], requests: int) -> None:
         await self._ordinary.learn_the_answers()
         kinds = await self._hostile.kinds()
         for size in sizes:
             await self._mix(size, kinds)
+        await self._crowd(requests)
         await self._reload_bad_weights(model)
         await self._shut_down()
 
@@ -65,15 +67,28 @@ class Soak:
         held = {
             name: await self._client.metric(name) for name in (*_GAUGES, "request_memory_bytes")
         }
-        preemptions = await self._client.metric("vllm:num_preemptions_total")
         print(f"Size {size}, in {time.monotonic() - began:.0f} s")
         for name, own in (*zip(kinds, outcomes, strict=True), ("ordinary", ordinary)):
             print(f"  {name}: {dict(Counter(own))}")
         peak, cap, last = (n // _MIB for n in (seen.peak_bytes, self._cap, resident_bytes(pid)))
         print(f"  Peak memory: {peak:,} MiB of a planned {cap:,}, and {last:,} afterwards")
-        print(f"  Longest stall of /health: {seen.longest_seconds:.3f} s")
-        print(f"  Preemptions so far: {preemptions:,.0f}", flush=True)
+        print(f"  Longest stall of /health: {seen.longest_seconds:.3f} s", flush=True)
         assert seen.is_healthy and not any(held.values()) and not self._hostile.fetches, held
+
+    async def _crowd(self, requests: int) -> None:
+        """More ordinary clients than the cache has room for. Memory must not grow with them."""
+        numbers, resident = iter(range(requests)), []
+
+        async def client() -> None:
+            for number in numbers:
+                await self._ordinary.one_request(random.Random(number))
+                resident.append(resident_bytes(self._server.process.pid))
+
+        await asyncio.gather(*(client() for _ in range(_CROWD)))
+        preemptions = await self._client.metric("vllm:num_preemptions_total")
+        growth = max(resident) - max(resident[: requests // 3])
+        print(f"A crowd: {preemptions:,.0f} preemptions, and {growth / _MIB:.1f} MiB of growth")
+        assert preemptions and growth < _GROWTH_BYTES
 
     async def _reload_bad_weights(self, model: str) -> None:
         async def statuses(folder: Path) -> list[int]:
@@ -112,8 +127,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--clients", type=int, default=24, help="that send ordinary requests")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 10])
-    parser.add_argument("--cache", default="256M", help="by default too small for all of them")
+    parser.add_argument("--sizes", type=int, nargs="*", default=[1, 10])
+    parser.add_argument("--requests", type=int, default=1500, help="in the crowd that comes last")
+    parser.add_argument("--cache", default="256M", help="by default too small for the crowd")
     args = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -127,7 +143,8 @@ def main() -> None:
     with ThreadPoolExecutor() as pool:
         log = pool.submit(server.process.stderr.read)
         try:
-            asyncio.run(Soak(server, planned.total_bytes, args.clients).run(args.model, args.sizes))
+            soak = Soak(server, planned.total_bytes, args.clients)
+            asyncio.run(soak.run(args.model, args.sizes, args.requests))
             assert server.process.wait(30) == 0
         finally:
             server.process.kill()

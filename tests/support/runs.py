@@ -8,6 +8,7 @@ import numpy as np
 from firstlight import LLM, SamplingParams
 from firstlight.formats.planned_kinds import AT_LOAD
 from firstlight.graph.kinds import INT4
+from firstlight.planner.memory import blocks_to_run
 
 
 def random_tokens(count, seed=0, vocab=320):
@@ -37,6 +38,14 @@ def logprobs_in_groups_of(group, model, prompt, **options):
     """With 4-bit weights in longer groups than quantising at load makes, as AWQ has."""
     with mock.patch.dict(AT_LOAD, int4=(INT4.grouped(group), None)):
         return all_logprobs(model, prompt, 1, quantization="int4", **options)[1]
+
+
+def cache_for(plan, blocks):
+    """Its bytes. A hybrid gets room for a few states too."""
+    block, state = (
+        max(getattr(r, n) for r in plan.fit.ranks) for n in ("block_bytes", "state_bytes")
+    )
+    return blocks * block + 5 * state
 
 
 def answers_by_situation(model, **options):
@@ -70,8 +79,9 @@ def answers_by_situation(model, **options):
     assert situations["from the prefix cache"][0].num_cached_tokens == 288
     for caching in (False, True):
         tight, situations[f"preempted, caching {caching}"] = run(
-            kv_cache_memory_bytes=(6 if llm.plan.graph.window else 12)
-            * max(rank.block_bytes for rank in llm.plan.fit.ranks),
+            kv_cache_memory_bytes=cache_for(
+                llm.plan, blocks_to_run(352, llm.plan.graph.windows, 50) + 1
+            ),
             max_model_len=352,
             max_num_batched_tokens=50,
             enable_prefix_caching=caching,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice, takewhile
 
+from firstlight.cache import Sequence
 from firstlight.engine.drafts import Drafter
 from firstlight.engine.logprobs import FlatLogprobs, Spell, logprobs_of
 from firstlight.engine.outputs import Update
@@ -18,7 +19,7 @@ from firstlight.grammar import Constraint
 from firstlight.graph.batch import Chunk, Draw, Drawn
 from firstlight.inputs.chat import THINK_OPEN
 from firstlight.request.request import Request
-from firstlight.scheduler import Sequence
+from firstlight.scheduler import Work
 from firstlight.startup import Startup
 
 Tokens = Listing[int]
@@ -96,17 +97,20 @@ class Choice:
     def written(self) -> int:
         return len(self.sequence.tokens) - self.prompt_length
 
-    def chunk(self, start: int, end: int, adapter: int | None) -> Chunk:
-        tokens, blocks = self.sequence.tokens, [self.sequence.blocks]
+    def chunk(self, work: Work, adapter: int | None) -> Chunk:
+        tokens, (_, start, end, state, saves) = self.sequence.tokens, work
+        chunk = Chunk(
+            tokens[start:end],
+            start,
+            self.sequence.tables,
+            adapter=adapter,
+            state=state,
+            saves=saves,
+        )
         if end > len(tokens):
-            return Chunk(
-                [0],
-                start,
-                blocks,
-                [self._next_draw(0, ahead=[0])],
-                adapter=adapter,
-                follows=self.last_draw,
-            )
+            chunk.token_ids, chunk.follows = [0], self.last_draw
+            chunk.draws = [self._next_draw(0, ahead=[0])]
+            return chunk
         draws = []
         if self._prompt_logprobs is not None:
             # After a preemption, the rows that were scored already are not scored again.
@@ -115,7 +119,8 @@ class Choice:
             draws = [Draw(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
         if end == len(tokens):
             draws.append(self._next_draw(end - 1 - start))
-        return Chunk(tokens[start:end], start, blocks, draws, adapter=adapter)
+        chunk.draws = draws
+        return chunk
 
     def draft(self, price: float) -> list[int]:
         """Guesses at the tokens after the next one's row, up to any that would end the output."""

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
+from firstlight.cache import CacheManager, Sequence
 from firstlight.engine.adapter_slots import Slots
 from firstlight.engine.choice import Choice
 from firstlight.engine.encoder_cache import Features
@@ -23,7 +24,7 @@ from firstlight.executor import Runner, launch
 from firstlight.formats.targets import Target
 from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Drawn
 from firstlight.request.request import Request
-from firstlight.scheduler import Quota, Scheduler, Sequence, Work
+from firstlight.scheduler import Quota, Scheduler, Work
 from firstlight.startup import Startup
 
 _Started = list[tuple[Choice, Chunk]]
@@ -46,12 +47,16 @@ class Engine:
         self.close = weakref.finalize(self, runner.close)
         self.startup, self.runner = startup, runner
         slots = plan.adapter_slots.count if plan.adapter_slots else 0
+        self.cache = CacheManager(
+            plan.memory.blocks,
+            plan.graph.windows,
+            plan.memory.states,
+            plan.settings.enable_prefix_caching,
+        )
         self.scheduler = Scheduler(
-            blocks=plan.memory.blocks,
+            self.cache,
             max_sequences=plan.settings.max_num_seqs,
             step_tokens=plan.memory.step_tokens,
-            window=plan.graph.window,
-            prefix_caching=plan.settings.enable_prefix_caching,
             max_adapters=slots,
             depth=runner.depth,
         )
@@ -133,7 +138,7 @@ class Engine:
             answers = iter(wait())
         except BaseException:
             # The prefix cache now lists blocks that may never have been written.
-            self.scheduler.pool.forget_all()
+            self.cache.forget_all()
             self._under_way.clear()
             raise
         now = time.monotonic()
@@ -179,7 +184,9 @@ class Engine:
         self.ledger.sleep(level)
 
     def wake_up(self, tags: Collection[str] | None) -> None:
-        self.ledger.wake(tags, len(self.scheduler.pool.holders))
+        memory, states = self.startup.plan.memory, self.cache.states
+        used = (len(states.pool.holders) * memory.state_bytes) if states else 0
+        self.ledger.wake(tags, len(self.cache.pool.holders) + used // max(1, memory.block_bytes))
         self.check_weights()
 
     def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> set[str]:
@@ -216,19 +223,12 @@ class Engine:
     def _try_weights(self) -> None:
         """Computes one ordinary token. If even that fails, the fault is no request's."""
         self._drain()
-        self._suspects_weights, pool = False, self.scheduler.pool
-        if not pool.free:
-            return
-        tokens, block = (
-            self.startup.tokenizer.encode("a", add_special_tokens=False),
-            pool.allocate(),
-        )
+        self._suspects_weights, tokens = False, self.startup.tokenizer.encode("a", False)
         token = min(tokens[-1] if tokens else 0, self.startup.plan.graph.vocab_size - 1)
-        try:
-            [drawn] = self.runner.start([Chunk([token], 0, [[block]], [Draw(0)])])()
-        finally:
-            pool.release(block)
-        self.ledger.record_trial(drawn.token != NO_TOKEN)
+        with self.cache.scratch() as tables:
+            if tables:
+                [drawn] = self.runner.start([Chunk([token], 0, tables, [Draw(0)])])()
+                self.ledger.record_trial(drawn.token != NO_TOKEN)
 
     def _drain(self) -> None:
         while self._under_way:
@@ -236,7 +236,7 @@ class Engine:
 
     def _start(self, work: list[Work], updates: list[Update]) -> _Started:
         """Leaves out, and fails, the work of an adapter that cannot be loaded."""
-        now, choices = time.monotonic(), [self._choices[sequence] for sequence, _, _ in work]
+        now, choices = time.monotonic(), [self._choices[own.sequence] for own in work]
         adapters = {a.identity: a for choice in choices if (a := choice.request.adapter)}
         slots: dict[bytes | None, int | Problem | None] = {None: None}
         for identity, adapter in adapters.items():
@@ -245,18 +245,17 @@ class Engine:
             except FirstlightError as error:
                 slots[identity] = error.problems[0]
         started, draws = [], 0
-        for choice, (sequence, start, end) in zip(choices, work, strict=True):
+        for choice, own in zip(choices, work, strict=True):
+            sequence, start, end = own[:3]
             if isinstance(slot := slots[sequence.adapter], Problem):
                 updates += [self._fail(choice, slot)] if sequence in self._choices else []
                 continue
             if not choice.times.scheduled:
                 choice.times.scheduled = now
-                self.stats.prefix_cache_queries += (
-                    choice.prompt_length * self.scheduler.prefix_caching
-                )
+                self.stats.prefix_cache_queries += choice.prompt_length * self.cache.prefix_caching
                 self.stats.prefix_cache_hits += start
             self.stats.computed_tokens += max(0, min(end, choice.prompt_length) - start)
-            started.append((choice, chunk := choice.chunk(start, end, slot)))
+            started.append((choice, chunk := choice.chunk(own, slot)))
             draws += len(chunk.draws)
             choice.last_draw = draws - 1
         return started
@@ -274,8 +273,7 @@ class Engine:
 
     def _fail(self, choice: Choice, problem: Problem) -> Update:
         for sibling in self._unfinished[choice.request]:
-            for block in sibling.sequence.blocks[sibling.sequence.first_held :]:
-                self.scheduler.pool.forget(block)
+            self.cache.forget(sibling.sequence)
         self.abort(choice.request, "error")
         return Update(choice.request, choice.index, NO_TOKEN, failure=problem)
 

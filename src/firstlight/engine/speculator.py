@@ -30,12 +30,14 @@ class Speculator:
         if not all(len(c.token_ids) == len(c.draws) == 1 and own.written for own, c in started):
             return None
         price, rows = self._prices.of(len(started)), 0
-        spare = self._step_tokens - len(started)
+        spare, cache = self._step_tokens - len(started), self._scheduler.cache
         for choice, chunk in started:
             draft = choice.draft(price)[: spare - rows]
-            if draft and (count := self._scheduler.make_room(choice.sequence, len(draft))):
+            if draft and (count := cache.room_for_draft(choice.sequence, len(draft))):
                 choice.extend(chunk, draft[:count])
-                rows += len(chunk.token_ids) - 1
+            if (count := len(chunk.token_ids)) > 1:
+                chunk.saves = [*chunk.saves, *cache.save_draft(choice.sequence, count)]
+                rows += count - 1
         return rows
 
     def verify(
@@ -45,15 +47,18 @@ class Speculator:
         if choice.has_drawn(chunk.start):
             return []
         if any(drawn.token == NO_TOKEN for _, drawn in answers):
-            # A wrong guess may have caused it, so the step is done again without any.
+            # A wrong draft may have caused it, so the step is done again without any.
             choice.stop_drafting()
             answers = []
         right = 0
         while right + 1 < len(answers) and answers[right][1].token == chunk.token_ids[right + 1]:
             right += 1
         answers = answers[: right + 1]
-        if chunk.tables[0] is choice.sequence.blocks:  # and not preempted and restarted since
-            choice.sequence.computed = chunk.start + len(answers)
+        if chunk.tables is choice.sequence.tables:  # it has not been preempted since
+            if answers:
+                self._scheduler.cache.commit(choice.sequence, right, len(chunk.token_ids) - 1)
+            else:
+                self._scheduler.preempt(choice.sequence)
         self._stats.drafts += 1
         self._stats.draft_tokens += len(chunk.token_ids) - 1
         self._stats.accepted_tokens += right

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 
 from firstlight.graph import ops
+from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.graph.weights import Use
 from firstlight.planner.memory import blocks_to_run
 from firstlight.planner.plan import Plan
@@ -31,8 +32,17 @@ def matrix_kinds(plan: Plan) -> list[str]:
 
 def full_requests_at_once(plan: Plan) -> int:
     memory = plan.memory
-    each = blocks_to_run(memory.max_model_len, plan.graph.window, memory.step_tokens)
-    return min(memory.blocks // each, plan.settings.max_num_seqs)
+    each = blocks_to_run(memory.max_model_len, plan.graph.windows, memory.step_tokens)
+    return min(memory.blocks // each, plan.settings.max_num_seqs, memory.states or memory.blocks)
+
+
+def cache_tokens(plan: Plan) -> int:
+    """With several cache groups, as many as sequences of the full length would fill it with."""
+    memory, windows = plan.memory, plan.graph.windows
+    if len(windows) == 1:
+        return memory.blocks * BLOCK_TOKENS
+    each = blocks_to_run(memory.max_model_len, windows, memory.step_tokens)
+    return memory.blocks * memory.max_model_len // each
 
 
 def bytes_in_turn(plan: Plan) -> float:

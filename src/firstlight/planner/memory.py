@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,8 @@ _WORTH_A_SMALLER_STEP = 1.1
 _KEPT_FEATURES = 8192
 # A CPU's memory is also its desktop's, so unless it is asked to, the cache takes only this much.
 _CPU_CACHE_SHARE = 1 / 4
+# Beyond a state and a snapshot for each sequence: enough for a lone one's drafts and snapshots.
+_SPARE_STATES = 6
 MIN_MODEL_LEN = 2
 # What a refusal reckons with, and a suggestion aims for, where the length was left unset.
 USEFUL_LENGTH = 2048
@@ -85,12 +88,19 @@ class Fit:
     problem: Problem | None
 
 
-def blocks_to_run(length: int, window: int | None, step_tokens: int) -> int:
+def blocks_to_run(length: int, windows: Sequence[int | None], step_tokens: int) -> int:
     """The most blocks that one sequence holds at once on its way to `length` tokens."""
-    if window is None:
-        return blocks_for(length)
-    # The window and the step's new tokens may each begin partway through a block.
-    return min(blocks_for(length), blocks_for(window + step_tokens) + 1)
+    whole = blocks_for(length)
+    # A window and the step's new tokens may each begin partway through a block.
+    return sum(min(whole, blocks_for(own + step_tokens) + 1) if own else whole for own in windows)
+
+
+def _block_bytes(holding: Holding, footprint: Footprint) -> int:
+    """Any cache group may get any block, so it has the size of the largest group's."""
+    groups = Counter[int]()
+    for own, layers in holding.caches:
+        groups[own.group] += layers * footprint.block_bytes(own)
+    return max(groups.values(), default=0)
 
 
 @dataclass(frozen=True)
@@ -109,10 +119,11 @@ class _Need(NamedTuple):
     cache: int
     device: Device
     budget: int
+    states: int
 
     @property
     def total(self) -> int:
-        return self.weights + self.working + self.cache
+        return self.weights + self.working + self.cache + self.states
 
 
 class Fitter:
@@ -136,7 +147,9 @@ class Fitter:
             h: sum(s.count * size(s.weight, s.kind) for s in h.weights) for h in holdings
         }
         self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in holdings}
-        self.block = {h: sum(n * footprint.block_bytes(c) for c, n in h.caches) for h in holdings}
+        self.block = {h: _block_bytes(h, footprint) for h in holdings}
+        self.state = {h: sum(n * own.size for own, n in h.states) for h in holdings}
+        self.states = 1 if graph.states else 0  # slots, until it is known how many fit
         self.wanted = min(settings.max_model_len or graph.max_positions, graph.max_positions)
         self.dtype, self.view_tokens, self.kept_tokens = binding.dtype, 0, 0
         if framing:
@@ -203,6 +216,7 @@ class Fitter:
             sum(ranks * self.block[seat.holding] for seat, ranks in seats) * blocks,
             device,
             self._budget(device),
+            sum(ranks * self.state[seat.holding] for seat, ranks in seats) * self.states,
         )
 
     def _costs(self, step_tokens: int) -> list[_Need]:
@@ -210,17 +224,23 @@ class Fitter:
 
     def asked_blocks(self) -> int | None:
         asked = self.settings.kv_cache_memory_bytes
-        return None if asked is None else asked // max(self.block.values())
+        if asked is None:
+            return None
+        left = max(0, asked - self.states * max(self.state.values()))
+        return left // max(1, *self.block.values())
 
     def usable_blocks(self, length: int) -> int:
-        return self.settings.max_num_seqs * blocks_for(length)
+        return self.settings.max_num_seqs * len(self.graph.windows) * blocks_for(length)
 
     def blocks(self, step_tokens: int) -> int:
         """The most that there may be. A cache of the user's size is had whole or not at all."""
-        left = [(n.budget - n.weights - n.working, n.cache) for n in self.costs(step_tokens)]
+        left = [
+            (n.budget - n.weights - n.working - n.states, n.cache) for n in self.costs(step_tokens)
+        ]
         if any(spare < 0 for spare, _ in left):
             return 0
-        room, asked = min(spare // block for spare, block in left if block), self.asked_blocks()
+        room = min((spare // block for spare, block in left if block), default=sys.maxsize)
+        asked = self.asked_blocks()
         if asked is None:
             return room
         return asked if min(asked, self.usable_blocks(self.wanted)) <= room else 0
@@ -229,7 +249,7 @@ class Fitter:
         return bisect_right(
             range(1, limit + 1),
             self.blocks(step_tokens),
-            key=lambda length: blocks_to_run(length, self.graph.window, step_tokens),
+            key=lambda length: blocks_to_run(length, self.graph.windows, step_tokens),
         )
 
     def fullest(self, step_tokens: int, blocks: int) -> _Need:
@@ -247,14 +267,14 @@ class Fitter:
         if best < (self.wanted if settings.max_model_len else MIN_MODEL_LEN):
             step_tokens = choices[-1]
             length = self.wanted if settings.max_model_len else min(limit, USEFUL_LENGTH)
-            needed = blocks_to_run(length, self.graph.window, step_tokens)
+            needed = blocks_to_run(length, self.graph.windows, step_tokens)
             blocks = max(needed, min(self.asked_blocks() or 0, self.usable_blocks(self.wanted)))
             problem = self._shortfall(step_tokens, length, blocks, best)
         else:
             enough = best if settings.max_model_len else best / _WORTH_A_SMALLER_STEP
             step_tokens = next(s for s in choices if self.longest(s, self.wanted) >= enough)
             length = self.longest(step_tokens, self.wanted)
-        least = self.fullest(choices[-1], blocks_to_run(length, self.graph.window, choices[-1]))
+        least = self.fullest(choices[-1], blocks_to_run(length, self.graph.windows, choices[-1]))
         if not problem:
             blocks = self._share_the_rest(length, step_tokens)
             self._note_choices(length, step_tokens, choices[0], blocks)
@@ -264,21 +284,34 @@ class Fitter:
         return Fit(ranks, footprints, self.placement, *sizes, notes, problem)
 
     def _share_the_rest(self, length: int, step_tokens: int) -> int:
-        """Between requests and the cache, once one sequence fits. Gives the count of blocks."""
-        settings, asked = self.settings, self.asked_blocks()
+        """Among requests, blocks and states, once one sequence fits. Gives the count of blocks."""
+        asked = self.asked_blocks()
         one, usable = (
-            blocks_to_run(length, self.graph.window, step_tokens),
+            blocks_to_run(length, self.graph.windows, step_tokens),
             self.usable_blocks(length),
         )
         if not self.on_cards:
             need = self._need(self.first_device, step_tokens, min(asked or one, usable))
             self._widen_front_end((need.budget - need.total) // 2)
-        blocks = min(self.blocks(step_tokens), usable)
-        if self.on_cards or asked is not None or settings.gpu_memory_utilization is not None:
-            return blocks
+        if self.states:
+            self.states, self.costs = self._state_slots(step_tokens, one), cache(self._costs)
         needs = [need for need in self.costs(step_tokens) if need.cache]
-        share = min(int(need.budget * _CPU_CACHE_SHARE) // need.cache for need in needs)
-        return min(blocks, max(one, share))
+        rooms = ((self._cache_room(need) - need.states) // need.cache for need in needs)
+        return min(self.blocks(step_tokens), usable, max(one, min(rooms, default=one)))
+
+    def _cache_room(self, need: _Need) -> int:
+        """The bytes that blocks and states may share on its device."""
+        room, settings = need.budget - need.weights - need.working, self.settings
+        is_asked = settings.kv_cache_memory_bytes or settings.gpu_memory_utilization
+        return room if self.on_cards or is_asked else min(room, int(need.budget * _CPU_CACHE_SHARE))
+
+    def _state_slots(self, step_tokens: int, blocks: int) -> int:
+        """Further slots get up to half of what one sequence, of so many `blocks`, leaves."""
+        rooms = [(self._cache_room(n), n.cache, n.states) for n in self.costs(step_tokens)]
+        if asked := self.settings.kv_cache_memory_bytes:
+            rooms.append((asked, max(self.block.values()), max(self.state.values())))
+        more = min((room - blocks * block - own) // (2 * own) for room, block, own in rooms if own)
+        return min(1 + max(0, more), 2 * self.settings.max_num_seqs + _SPARE_STATES)
 
     def _widen_front_end(self, spare: int) -> None:
         """Grammars, and more than the least for requests, never cost a start or its context."""
@@ -305,7 +338,7 @@ class Fitter:
             is_host = rank == 0 and not self.on_cards
             requests = {name: size for name, size in sizes.items() if size and is_host}
             total = self.weights[own] + blocks * self.block[own] + self._working(seat, step_tokens)
-            total += sum(requests.values())
+            total += sum(requests.values()) + self.states * self.state[own]
             return Memory(
                 max_model_len=length,
                 step_tokens=step_tokens,
@@ -319,6 +352,8 @@ class Fitter:
                 encoder=self.encoder(seat),
                 view_tokens=self.view_tokens,
                 kept_tokens=self.kept_tokens,
+                states=self.states,
+                state_bytes=self.state[own],
             )
 
         return tuple(map(memory, range(len(self.seats)), self.seats, self.placement.of_rank))
@@ -340,8 +375,10 @@ class Fitter:
 
     def _shortfall(self, step_tokens: int, length: int, blocks: int, longest: int) -> Problem:
         shorter = f"Use --max-model-len {longest} or less. " if longest >= MIN_MODEL_LEN else ""
-        asked, needed = self.settings.kv_cache_memory_bytes, blocks * max(self.block.values())
-        weights, working, cached, device, budget = self.fullest(step_tokens, blocks)
+        asked = self.settings.kv_cache_memory_bytes
+        needed = blocks * max(self.block.values()) + self.states * max(self.state.values())
+        weights, working, cached, device, budget, states = self.fullest(step_tokens, blocks)
+        cached += states
         if asked is not None and asked < needed and weights + working <= budget:
             return Problem(
                 "cache-too-small",

@@ -2,6 +2,5 @@
 
 from firstlight.scheduler.budget import Quota
 from firstlight.scheduler.scheduler import Scheduler, Work
-from firstlight.scheduler.sequence import Sequence
 
-__all__ = ["Quota", "Scheduler", "Sequence", "Work"]
+__all__ = ["Quota", "Scheduler", "Work"]

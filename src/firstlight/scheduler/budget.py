@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from firstlight.scheduler.sequence import Sequence
+from firstlight.cache import Sequence
 
 
 @dataclass

@@ -15,10 +15,8 @@ from collections.abc import Hashable
 from itertools import islice
 from typing import NamedTuple
 
-from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
-from firstlight.scheduler.blocks import BlockPool
+from firstlight.cache import CacheManager, Hit, Sequence
 from firstlight.scheduler.budget import Budget, Quota
-from firstlight.scheduler.sequence import Sequence
 from firstlight.scheduler.waiting import Waiting
 
 # With fewer, a step spends more on reading its weights than on using them.
@@ -33,21 +31,22 @@ class Work(NamedTuple):
     sequence: Sequence
     start: int
     end: int
+    # As a chunk's.
+    state: int | None
+    saves: list[tuple[int, int]]
 
 
 class Scheduler:
     def __init__(
         self,
+        cache: CacheManager,
         *,
-        blocks: int,
         max_sequences: int,
         step_tokens: int,
-        window: int | None = None,
-        prefix_caching: bool = True,
         max_adapters: int = 0,
         depth: int = 1,
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self.cache = cache
         self.running: list[Sequence] = []
         self.waiting = Waiting()
         self.preemptions = 0
@@ -55,9 +54,8 @@ class Scheduler:
         self.is_blocked = False
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
-        self._window, self._depth = window, depth
+        self._depth = depth
         self._max_adapters = max_adapters
-        self.prefix_caching = prefix_caching
         self._most_running = min(max_sequences, step_tokens)
         self._narrow = min(_NARROW, max(1, self._most_running // 2))
         # Each client's sequences, those of them that run, and the clients that are wide.
@@ -66,7 +64,7 @@ class Scheduler:
 
     @property
     def usage(self) -> float:
-        return self.pool.usage
+        return self.cache.usage
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -88,8 +86,7 @@ class Scheduler:
         """The next step. Its tokens count as computed from now on, so it must then be run, after
         any earlier step. A sequence sits out until its last step has given it a token, unless
         it runs ahead."""
-        for sequence in self.running:
-            self._release(sequence, self._first_visible_block(sequence.computed))
+        self.cache.begin_step(self.running)
         self._make_way()
         step: list[Work] = []
         tokens, seats = self._portions()
@@ -99,8 +96,10 @@ class Scheduler:
             sequence = self.running[index]
             shared = sequence.backlog > 1 and self._is_overtaken(index)
             end = budget.reach(sequence, len(self.running) - index - 1, shared)
-            if blocks_for(end) - len(sequence.blocks) > self.pool.free:
-                self._preempt(self.running[-1])
+            if end > len(sequence.tokens) and self.cache.must_know(sequence, end):
+                end = sequence.computed
+            if end > self.cache.capacity(sequence):
+                self.preempt(self.running[-1])
                 continue
             index += 1
             if end > sequence.computed:
@@ -112,20 +111,17 @@ class Scheduler:
         self.is_blocked = bool(self.waiting)
         return step
 
-    def make_room(self, sequence: Sequence, count: int) -> int:
-        """For up to `count` guessed tokens after its own, at nobody's cost. They count as computed
-        only once the owner has found them right, and has said so."""
-        capacity = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
-        count = min(count, capacity - sequence.computed)
-        while len(sequence.blocks) < blocks_for(sequence.computed + count):
-            sequence.blocks.append(self.pool.allocate())
-        return count
+    def preempt(self, sequence: Sequence) -> None:
+        """It gives up its part of the cache, and is first in line to compute that again."""
+        self._stop(sequence)
+        self.waiting.prepend(sequence)
+        self.preemptions += 1
 
     def forget_all(self) -> None:
         """Nothing in the cache is valid any more. Sequences will compute theirs again."""
         while self.running:
-            self._preempt(self.running[-1])
-        self.pool.forget_all()
+            self.preempt(self.running[-1])
+        self.cache.forget_all()
 
     def _admit(self, step: list[Work], seats: int, budget: Budget) -> None:
         prompts = [sequence for sequence in self.running if sequence.backlog > 1]
@@ -133,9 +129,9 @@ class Scheduler:
             sequence = self._next_in_line()
             if not (sequence and budget.has_row_for(sequence.client)):
                 return
-            if (hits := self._could_start(sequence, prompts)) is None:
+            if (hit := self._could_start(sequence, prompts)) is None:
                 return
-            self._start(sequence, hits)
+            self._start(sequence, hit)
             if (end := budget.reach(sequence)) > sequence.computed:
                 step.append(self._advance(sequence, end, budget))
             prompts += [sequence] * (sequence.backlog > 0)
@@ -156,9 +152,9 @@ class Scheduler:
         due = list(islice(heads, self._most_running))
         while due and self._shares[widest := max(self._wide, key=self._shares.__getitem__)] > 1:
             has_seats = len(self.running) + len(due) <= self._most_running
-            if has_seats and self._has_blocks(due[0], self._cached_prefix(due[0])):
+            if has_seats and self._has_room(due[0], self.cache.match(due[0])):
                 return
-            self._preempt(next(s for s in reversed(self.running) if s.client == widest))
+            self.preempt(next(s for s in reversed(self.running) if s.client == widest))
 
     def _is_overtaken(self, index: int) -> bool:
         """Whether a shorter prompt wants a part of the step."""
@@ -168,8 +164,8 @@ class Scheduler:
         newcomer = self._next_in_line()
         return newcomer is not None and self._could_start(newcomer, prompts) is not None
 
-    def _could_start(self, sequence: Sequence, prompts: list[Sequence]) -> list[int] | None:
-        """Its cached blocks, if it can start while those `prompts` are unfinished."""
+    def _could_start(self, sequence: Sequence, prompts: list[Sequence]) -> Hit | None:
+        """Its cached prefix, if it can start while those `prompts` are unfinished."""
         if len(self.running) == self._max_sequences:
             return None
         if sequence.adapter is not None:
@@ -180,20 +176,14 @@ class Scheduler:
         # A client's own sequences keep their order, so that they can share their prompts.
         if any(other.client == sequence.client for other in prompts):
             return None
-        hits = self._cached_prefix(sequence)
-        backlog = len(sequence.tokens) - len(hits) * BLOCK_TOKENS
+        hit = self.cache.match(sequence)
+        backlog = len(sequence.tokens) - hit.tokens
         if any(_SHORTER * backlog > other.backlog for other in prompts):
             return None
-        return hits if self._has_blocks(sequence, hits) else None
+        return hit if self._has_room(sequence, hit) else None
 
-    def _has_blocks(self, sequence: Sequence, hits: list[int]) -> bool:
-        """For its whole prompt, so as not to waste half of one."""
-        computed, end = len(hits) * BLOCK_TOKENS, len(sequence.tokens)
-        if self._window is not None:
-            end = min(end, computed + self._step_tokens)
-        visible = hits[self._first_visible_block(computed) :]
-        idle_hits = sum(self.pool.holders[block] == 0 for block in visible)
-        return blocks_for(end) - len(hits) + idle_hits <= self.pool.free
+    def _has_room(self, sequence: Sequence, hit: Hit) -> bool:
+        return self.cache.can_start(sequence, hit, self._step_tokens)
 
     def _portions(self) -> tuple[int, int]:
         """A step's tokens and sequences. A pipeline's work is cut so that every stage has some."""
@@ -204,39 +194,13 @@ class Scheduler:
         tokens = max(LEAST_EFFICIENT_TOKENS, -(-backlog // (2 * self._depth)))
         return min(tokens, self._step_tokens), -(-len(active) // self._depth)
 
-    def _first_visible_block(self, position: int) -> int:
-        return 0 if self._window is None else max(0, position + 1 - self._window) // BLOCK_TOKENS
-
     def _advance(self, sequence: Sequence, end: int, budget: Budget) -> Work:
         budget.spend(sequence, end)
-        start, sequence.computed = sequence.computed, end
-        while len(sequence.blocks) < blocks_for(end):
-            sequence.blocks.append(self.pool.allocate())
-        if self.prefix_caching:
-            # A backend caches a whole step before it attends, so later work in it may share these.
-            known = min(end, len(sequence.tokens)) // BLOCK_TOKENS
-            for block in range(max(sequence.remembered, sequence.first_held), known):
-                self.pool.remember(sequence.blocks[block], sequence.prefix_hash(block))
-            sequence.remembered = known
-        return Work(sequence, start, end)
+        start = sequence.computed
+        return Work(sequence, start, end, *self.cache.advance(sequence, end))
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        limit = len(sequence.tokens) - 1  # the last token must run, for its logits
-        if sequence.reusable is not None:
-            limit = min(limit, sequence.reusable)
-        hits: list[int] = []
-        for index in range(limit // BLOCK_TOKENS if self.prefix_caching else 0):
-            if (block := self.pool.find(sequence.prefix_hash(index))) is None:
-                break
-            hits.append(block)
-        return hits
-
-    def _start(self, sequence: Sequence, hits: list[int]) -> None:
-        sequence.blocks, sequence.computed = hits, len(hits) * BLOCK_TOKENS
-        sequence.first_held = self._first_visible_block(sequence.computed)
-        for block in hits[sequence.first_held :]:
-            self.pool.share(block)
-        sequence.remembered = len(hits)
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
+        self.cache.attach(sequence, hit)
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self.waiting.remove(sequence)
@@ -246,12 +210,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._shares[sequence.client] -= 1
-        self._release(sequence, len(sequence.blocks))
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence)
-        self.waiting.prepend(sequence)
-        self.preemptions += 1
+        self.cache.detach(sequence)
 
     def _resize(self, client: Hashable, change: int) -> None:
         size = self._sizes[client] = self._sizes[client] + change
@@ -261,10 +220,3 @@ class Scheduler:
             self._wide.pop(client, None)
         if not size:
             del self._sizes[client], self._shares[client]
-
-    def _release(self, sequence: Sequence, end: int) -> None:
-        if end > sequence.first_held:
-            # Last block first, so that a prefix is evicted from its tail and stays usable.
-            for block in reversed(sequence.blocks[sequence.first_held : end]):
-                self.pool.release(block)
-            sequence.first_held = end

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
-from firstlight.scheduler.sequence import Sequence
+from firstlight.cache import Sequence
 
 
 class Waiting:

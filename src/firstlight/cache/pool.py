@@ -1,4 +1,4 @@
-"""The cache's blocks: who holds each, and which prefix each one remembers."""
+"""A pool of blocks, or of state slots: who holds each, and which prefix each one remembers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def chain_hash(parent: bytes, token_ids: list[int]) -> bytes:
     return hashlib.sha256(parent + array("i", token_ids).tobytes()).digest()
 
 
-class BlockPool:
+class Pool:
     """Hands out blocks that hold nothing, then untouched ones, then the least recently used.
 
     Its own size follows the blocks that were touched, not the capacity.
@@ -42,8 +42,8 @@ class BlockPool:
             block = len(self.holders)
             self.holders.append(0)
         else:
-            block, _ = self._idle.popitem(last=False)
-            self.forget(block)
+            self.forget(next(iter(self._idle)))
+            block = self._empty.pop()
         self.holders[block] = 1
         return block
 
@@ -70,6 +70,9 @@ class BlockPool:
     def forget(self, block: int) -> None:
         if (prefix := self._hash_of.pop(block, None)) is not None:
             del self._block_of[prefix]
+        if block in self._idle:
+            del self._idle[block]
+            self._empty.append(block)
 
     def forget_all(self) -> None:
         self._block_of.clear()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
+from firstlight.cache.pool import chain_hash
 from firstlight.graph.cache import BLOCK_TOKENS
-from firstlight.scheduler.blocks import chain_hash
 
 
 @dataclass(eq=False, slots=True)
@@ -31,11 +31,19 @@ class Sequence:
     computed: int = 0
     # How many tokens the prefix cache supplied when it first ran.
     reused: int | None = None
-    # Entries before `first_held` fell out of the window and are no longer this sequence's.
-    blocks: list[int] = field(default_factory=list)
-    first_held: int = 0
+    # For each cache group. Entries before its `first_held` are behind its window, and stale.
+    tables: list[list[int]] = field(default_factory=list)
+    first_held: list[int] = field(default_factory=list)
     remembered: int = 0  # of its blocks, by the prefix cache
     hashes: list[bytes] = field(default_factory=list)
+    # Slots of recurrent state: the one to go on from, its own, and that after a draft.
+    state: int | None = None
+    slot: int | None = None
+    draft_slot: int | None = None
+    # Positions of snapshots: those that are kept, the one that the next replaces, and the latest.
+    landmarks: tuple[int, ...] = ()
+    passing: int = 0
+    last_snapshot: int = 0
 
     @property
     def backlog(self) -> int:
