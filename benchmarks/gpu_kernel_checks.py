@@ -197,9 +197,8 @@ def latent_attention(bench: Bench) -> float:
     kind, heads, errors = LatentCache(40, 8), 10, []
     ours, theirs = bench.cache(kind, False)
     weight = 1 + bench.noise(40, precise=True) / 4
-    op = ops.LatentAttention(
-        *[_NO_BUFFER] * 3, kind, _NO_WEIGHT, _NO_WEIGHT, 1e-5, 0.1, True, _NO_BUFFER, _NO_BUFFER
-    )
+    buffers, weights = (_NO_BUFFER,) * 3, (_NO_WEIGHT,) * 2
+    op = ops.LatentAttention(*buffers, kind, *weights, 1e-5, 0.1, True, _NO_BUFFER, _NO_BUFFER)
     for chunks in _STEPS:
         batch, rows = bench.batch(chunks, [kind]), sum(len(chunk.token_ids) for chunk in chunks)
         queries, latent, absorbed = (
@@ -253,10 +252,11 @@ def _delta_net(bench: Bench, state: RecurrentState, interleaved: bool, long: int
         [chunk(2, 3, 4), chunk(6, 7, 6)],
     ]
     op = ops.DeltaNet(
-        _NO_BUFFER, _NO_BUFFER, state, *[_NO_WEIGHT] * 4, 1e-3, interleaved, _NO_BUFFER
+        _NO_BUFFER, _NO_BUFFER, state, *(_NO_WEIGHT,) * 4, 1e-3, interleaved, _NO_BUFFER
     )
-    shapes = [(state.key_heads, state.key_dim)] * 2 + [(state.value_heads, state.value_dim)] * 2
-    parts = [bench.noise(long + 3, *shape) for shape in shapes + [(state.value_heads, 1)] * 2]
+    shapes: list[tuple[int, ...]] = [(state.key_heads, state.key_dim)] * 2
+    shapes += [(state.value_heads, state.value_dim)] * 2
+    parts = [bench.noise(long + 3, *shape) for shape in [*shapes, *[(state.value_heads, 1)] * 2]]
     shapes = [(state.channels, state.taps), *[(state.value_heads,)] * 2, (state.value_dim,)]
     weights = [bench.noise(*shape, precise=True) for shape in shapes]
     weights[1] -= 2  # a slow decay, so that early tokens matter

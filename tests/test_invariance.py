@@ -17,6 +17,9 @@ from tests.support.runs import answers_by_situation
         ("granite-moe", {}),
         ("deepseek-v2", {"quantization": "int4"}),
         ("deepseek-v3", {"kv_cache_dtype": "fp8"}),
+        ("gemma3", {"quantization": "int8"}),
+        ("qwen3.5", {}),
+        ("qwen3-next", {"quantization": "int4"}),
     ],
     ids=str,
 )

@@ -8,7 +8,7 @@ from firstlight import LLM, SamplingParams, StructuredOutputsParams
 from firstlight.engine.drafts import Drafter, Prices
 from firstlight.graph.batch import NO_TOKEN
 from firstlight.settings.speculation import Lookup
-from tests.support.runs import generate, random_tokens
+from tests.support.runs import cache_for, generate, random_tokens
 from tests.support.vision import picture, prompt_with
 
 PICTURED = prompt_with([picture(40, 30)])
@@ -41,6 +41,8 @@ def stats_of(llm):
         ("granite-moe", {"quantization": "int4"}),
         ("deepseek-v2", {"pipeline_parallel_size": 2}),
         ("llama3", {"tensor_parallel_size": 2}),
+        ("gemma3", {}),
+        ("qwen3.5", {}),
     ],
     ids=str,
 )
@@ -50,7 +52,7 @@ def test_same_bits(variant, free_rows, name, options, blocks):
     params = [SamplingParams(max_tokens=75, logprobs=2, **own) for own in KINDS]
     options = {"max_model_len": 160, **options}
     plain = LLM(variant(name), speculation=False, **options)
-    size = blocks * max(rank.block_bytes for rank in plain.plan.fit.ranks)
+    size = cache_for(plain.plan, blocks * len(plain.plan.graph.windows))
     llm = LLM(variant(name), kv_cache_memory_bytes=size, **options)
 
     def answers(engine, prompts):

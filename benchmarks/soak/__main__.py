@@ -61,14 +61,14 @@ class Soak:
                 ordinary[await self._ordinary.one_request(rng)] += 1
                 await asyncio.sleep(10 * rng.random())
 
-        outcomes, *_ = await asyncio.gather(hostile, *(client() for _ in range(self._clients)))
+        await asyncio.gather(hostile, *(client() for _ in range(self._clients)))
         seen = watch.finish()
         await self._ordinary.check(0)
         held = {
             name: await self._client.metric(name) for name in (*_GAUGES, "request_memory_bytes")
         }
         print(f"Size {size}, in {time.monotonic() - began:.0f} s")
-        for name, own in (*zip(kinds, outcomes, strict=True), ("ordinary", ordinary)):
+        for name, own in (*zip(kinds, hostile.result(), strict=True), ("ordinary", ordinary)):
             print(f"  {name}: {dict(Counter(own))}")
         peak, cap, last = (n // _MIB for n in (seen.peak_bytes, self._cap, resident_bytes(pid)))
         print(f"  Peak memory: {peak:,} MiB of a planned {cap:,}, and {last:,} afterwards")

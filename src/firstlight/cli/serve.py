@@ -13,7 +13,7 @@ from contextlib import closing
 from firstlight.cli.port import Ports
 from firstlight.errors import FirstlightError, Problem
 from firstlight.flags.parser import CONFIG, describe_flags, from_environment, read_engine_flags
-from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.planner.figures import cache_tokens
 from firstlight.planner.report import announce
 from firstlight.settings import OPTIONS, Settings, flag_name
 from firstlight.startup import Startup, prepare
@@ -67,7 +67,7 @@ def _loaded(startup: Startup, seconds: float) -> str:
     return (
         f"\nModel loading took {memory.weights_bytes / 2**30:.2f} GiB and {seconds:.2f} seconds\n"
         f"Available KV cache memory: {memory.cache_bytes / 2**30:.2f} GiB\n"
-        f"GPU KV cache size: {memory.blocks * BLOCK_TOKENS:,} tokens"
+        f"GPU KV cache size: {cache_tokens(startup.plan):,} tokens"
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from firstlight.graph.cache import Cache, RecurrentState, blocks_for
 from firstlight.graph.kinds import Kind
@@ -51,6 +51,8 @@ def round_up(count: int, unit: int) -> int:
 
 class Footprint(Protocol):
     """A backend allocates by these same methods, so that the plan and the process agree."""
+
+    features: ClassVar[frozenset[str]]  # the ops and options that it implements
 
     @property
     def cache_dtype(self) -> str: ...

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from firstlight.footprints.base import LOGIT_ROWS, Holding, process_reserves, round_up
+from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState
-from firstlight.graph.kinds import DTYPE_BYTES, GROUP_UNIT, Dense, Float8, GroupedInt, Kind
+from firstlight.graph.kinds import DTYPE_BYTES, FP8, GROUP_UNIT, INT4, INT8, BlockQuant, Dense, Kind
 from firstlight.graph.weights import Weight
 
 LINE_BYTES = 64
@@ -35,6 +36,18 @@ _ATTENTION_ROWS, _SEGMENT_KEYS = 48, 256
 _STATE_COLUMNS = 32
 
 
+class _Packing(NamedTuple):
+    longest_group: int
+    pads_groups: bool  # a row is whole groups; otherwise it is padded to eight codes
+
+
+_PACKINGS = {INT4: _Packing(128, True), INT8: _Packing(128, True), FP8: _Packing(256, False)}
+
+
+def _packing(kind: BlockQuant) -> _Packing:
+    return kind.kernel(_PACKINGS, "The cpu backend")
+
+
 def row_bytes(width: int) -> int:
     """An odd number of cache lines, so that consecutive rows fall into different cache sets."""
     return (round_up(4 * width, LINE_BYTES) // LINE_BYTES | 1) * LINE_BYTES
@@ -42,6 +55,8 @@ def row_bytes(width: int) -> int:
 
 @dataclass(frozen=True)
 class CpuFootprint:
+    features: ClassVar[frozenset[str]] = COMMON_FEATURES
+
     cache_dtype: str
     isa: str
     threads: int
@@ -55,15 +70,18 @@ class CpuFootprint:
         return f"cpu, {self.isa} kernels on {self.threads} thread{'s' * (self.threads > 1)}"
 
     def input_bits(self, kind: Kind) -> int | None:
-        if self.quantize_activations and isinstance(kind, GroupedInt):
-            return 2 * kind.bits if kind.bits in _ISAS[self.isa].integer_dots else None
-        return None
+        if not (self.quantize_activations and isinstance(kind, BlockQuant)):
+            return None
+        bits = kind.element.bits
+        return (
+            2 * bits if kind.element.is_integer and bits in _ISAS[self.isa].integer_dots else None
+        )
 
-    def group(self, kind: GroupedInt | Float8, depth: int) -> int:
+    def group(self, kind: BlockQuant, depth: int) -> int:
         """The inputs that share a scale in memory. A longer group's scale is repeated."""
-        if isinstance(kind, Float8):
-            return math.gcd(kind.group or 0, 256)
-        return math.gcd(kind.group or round_up(depth, GROUP_UNIT), 128)
+        packing = _packing(kind)
+        row = round_up(depth, GROUP_UNIT) if packing.pads_groups else packing.longest_group
+        return math.gcd(kind.group or row, packing.longest_group)
 
     def _columns(self, weight: Weight) -> int:
         """A gated weight's halves alternate a vector at a time, so each is padded to one."""
@@ -82,13 +100,12 @@ class CpuFootprint:
             column = round_up(depth, 2 if kind.dtype == "bfloat16" else 1) * DTYPE_BYTES[kind.dtype]
         else:
             group = self.group(kind, depth)
-            padded = round_up(depth, group)
-            codes = round_up(depth, 8) if isinstance(kind, Float8) else padded * kind.bits // 8
-            column = codes + 4 * (padded // group)
+            padded = round_up(depth, group if _packing(kind).pads_groups else 8)
+            column = kind.code_bytes(padded) + kind.grouped(group).scale_bytes(depth)
         return round_up(round_up(columns, _ISAS[self.isa].panel) * column, LINE_BYTES)
 
     def order_bytes(self, weight: Weight, kind: Kind) -> int:
-        ordered = isinstance(kind, GroupedInt) and kind.ordered
+        ordered = isinstance(kind, BlockQuant) and kind.ordered
         return round_up(4 * weight.shape[1], LINE_BYTES) if ordered else 0
 
     def weight_bytes(self, weight: Weight, kind: Kind) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from firstlight.footprints import tiles
 from firstlight.footprints.base import Holding, round_up
+from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.batch import MOST_SAVES
 from firstlight.graph.cache import Cache, blocks_for
 from firstlight.graph.kinds import DTYPE_BYTES, FP8, INT4, INT8, Dense, Kind
@@ -35,6 +37,8 @@ def matmul_bits(kind: Kind) -> int:
 
 @dataclass(frozen=True)
 class CudaFootprint:
+    features: ClassVar[frozenset[str]] = COMMON_FEATURES
+
     cache_dtype: str
     dtype: str
     card: Card

@@ -9,7 +9,7 @@ from typing import ClassVar
 from firstlight.footprints.base import TORCH_RESERVE, Holding, process_reserves
 from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import Cache
-from firstlight.graph.kinds import DTYPE_BYTES, Dense, GroupedInt, Kind, group_count
+from firstlight.graph.kinds import DTYPE_BYTES, Dense, Kind, group_count
 from firstlight.graph.weights import Weight
 
 
@@ -29,7 +29,7 @@ class ReferenceFootprint:
         if isinstance(kind, Dense):
             return math.prod(weight.shape) * DTYPE_BYTES[kind.dtype]
         rows, depth = weight.shape
-        codes = -(-depth * kind.bits // 8) if isinstance(kind, GroupedInt) else depth
+        codes = kind.code_bytes(depth)
         return rows * (codes + 2 * 4 * group_count(depth, kind.group)) + 8 * depth
 
     def block_bytes(self, cache: Cache) -> int:

@@ -86,10 +86,6 @@ class Chunk:
     saves: Sequence[Sequence[int]] = ()
 
     @property
-    def blocks(self) -> Sequence[int]:
-        return self.tables[0]
-
-    @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 

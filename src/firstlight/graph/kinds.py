@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from firstlight.errors import refusal
 
@@ -96,12 +96,6 @@ class BlockQuant:
         parts = {"scales": self.scale, "offsets": self.offset, "outer scales": self.outer_scale}
         return f"{self} with " + " and ".join(f"{n.name} {role}" for role, n in parts.items() if n)
 
-    @property
-    def bits(self) -> int:
-        if not self.element.is_integer:
-            raise AttributeError("bits")
-        return self.element.bits
-
 
 Kind = Dense | BlockQuant
 
@@ -116,19 +110,3 @@ INTEGERS = {4: INT4, 8: INT8}
 
 def group_count(depth: int, group: int | None) -> int:
     return -(-depth // (group or depth))
-
-
-class _Former(type):
-    """The kinds that `BlockQuant` replaces, until nothing imports them."""
-
-    def __instancecheck__(cls, kind: object) -> bool:
-        return isinstance(kind, BlockQuant) and kind.element.is_integer == (cls is GroupedInt)
-
-    def __call__(cls, *given: Any, **named: Any) -> BlockQuant:
-        if cls is GroupedInt:
-            return INTEGERS[given[0]].grouped(*given[1:], **named)
-        return FP8.grouped(*given)
-
-
-GroupedInt: Any = _Former("GroupedInt", (), {})
-Float8: Any = _Former("Float8", (), {})

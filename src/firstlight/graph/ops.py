@@ -502,12 +502,6 @@ class Graph:
         own = frozenset(feature for op in self.ops for feature in op.features())
         return own | self.tower.graph.features if self.tower else own
 
-    @cached_property
-    def window(self) -> int | None:
-        """How far back any layer looks, if they all stop somewhere."""
-        windows = [cache.window for cache in self.caches if cache.window]
-        return max(windows) if len(windows) == len(self.caches) else None
-
 
 @dataclass(frozen=True)
 class Tower:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from firstlight.formats.binding import Held
-from firstlight.graph.kinds import GROUP_UNIT, Dense, GroupedInt, Kind
+from firstlight.graph.kinds import GROUP_UNIT, BlockQuant, Dense, Kind
 from firstlight.graph.weights import EXPERTS, HEADS, STATE_HEADS, Declared, ExpertWeights, Part
 
 # Rows and columns that need not stay together are still cut this many at a time, for the kernels.
@@ -62,7 +62,7 @@ def stage_layers(layers: int, stages: int) -> list[range]:
 
 def has_ordered_inputs(kind: Kind) -> bool:
     """Any run of such a weight's inputs has some of every group, so it cannot be cut there."""
-    return isinstance(kind, GroupedInt) and kind.ordered
+    return isinstance(kind, BlockQuant) and kind.ordered
 
 
 def deals_whole_experts(held: Holds, ranks: Ranks) -> bool:

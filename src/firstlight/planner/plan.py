@@ -147,6 +147,7 @@ class Planner:
         if not (fits := list(map(fitted, placements(target, ranks)))):
             return Outcome(None, (*mismatches, *problems))
         fit = next((fit for fit in fits if not fit.problem), fits[-1])
+        problems += checks.check_features(graph, fit.footprints[0])
         notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, fit, slots))
         if graph.tower and not self._processor().values:
             notes += ("There is no preprocessor_config.json, so pictures get the usual settings.",)

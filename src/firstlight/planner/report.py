@@ -14,7 +14,6 @@ from itertools import accumulate, chain, groupby
 from typing import NamedTuple, TextIO
 
 from firstlight.errors import Problem, counted, size_text
-from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.hardware import Cluster, Gpus, Target, nodes_of
 from firstlight.planner import figures
 from firstlight.planner.memory import MEMORY_CODES
@@ -35,6 +34,7 @@ _PARTS = {
     "others": ("o", "90"),
     "weights": ("#", "34"),
     "cache": ("=", "32"),
+    "state": ("*", "92"),
     "activations": ("+", "33"),
     "encoder": ("%", "36"),
     "reserves": ("~", "35"),
@@ -45,6 +45,7 @@ class _Device(NamedTuple):
     others: int
     weights: int
     cache: int
+    state: int
     activations: int
     encoder: int
     reserves: int
@@ -124,11 +125,17 @@ def _devices(plan: Plan) -> dict[Device, _Device]:
     for rank, device in zip(
         plan.fit.ranks, (placement.devices[d] for d in placement.of_rank), strict=True
     ):
-        so_far = found.get(device, _Device(device.total_bytes - device.free_bytes, 0, 0, 0, 0, 0))
+        so_far = found.get(device, _Device(device.total_bytes - device.free_bytes, *[0] * 6))
         working = (sum(sizes.values()) for sizes in (rank.activations, rank.encoder, rank.reserves))
-        own = (0, rank.weights_bytes, rank.cache_bytes, *working)
+        state = rank.states * rank.state_bytes
+        own = (0, rank.weights_bytes, rank.cache_bytes - state, state, *working)
         found[device] = _Device(*map(operator.add, so_far, own))
     return found
+
+
+def _states(plan: Plan) -> str:
+    each = size_text(sum(rank.state_bytes for rank in plan.fit.ranks))
+    return f"{each} a sequence, in {counted(plan.memory.states, 'slot')}"
 
 
 def _pictures(plan: Plan) -> str:
@@ -259,7 +266,8 @@ class _Page:
         remarks = {
             "others": "held by other programs",
             "weights": f"{kinds}, {bits:.2f} bits each",
-            "cache": f"{memory.blocks * BLOCK_TOKENS:,} tokens in {plan.footprint.cache_dtype}",
+            "cache": f"{figures.cache_tokens(plan):,} tokens in {plan.footprint.cache_dtype}",
+            "state": _states(plan),
             "activations": f"{memory.step_tokens:,} tokens a step",
             "encoder": _pictures(plan),
             "reserves": ", ".join(f"{n} {b // 2**20:,} MiB" for n, b in memory.reserves.items()),
@@ -267,8 +275,8 @@ class _Page:
         budgets: Counter[int] = Counter()
         for rank, device in zip(plan.fit.ranks, plan.fit.placement.of_rank, strict=True):
             budgets[device] += rank.budget_bytes
-        for part in ("others", "encoder"):
-            if not getattr(devices[0], part):
+        for part in ("others", "state", "encoder"):
+            if not any(getattr(device, part) for device in devices):
                 del remarks[part]
         rows = [(part, _span(getattr(d, part) for d in devices), remarks[part]) for part in remarks]
         within = f"of a budget of {_span(budgets.values())}"

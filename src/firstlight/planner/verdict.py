@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from firstlight.errors import FirstlightError
-from firstlight.graph.cache import BLOCK_TOKENS
 from firstlight.hardware import Gpus
+from firstlight.planner.figures import cache_tokens
 from firstlight.planner.report import Report, render, render_problems
 from firstlight.settings.command import serve_command
 
@@ -38,7 +38,11 @@ class Verdict(Report):
 
     @property
     def kv_cache_tokens(self) -> int | None:
-        return self.plan.memory.blocks * BLOCK_TOKENS if self.plan and self.ok else None
+        return cache_tokens(self.plan) if self.plan and self.ok else None
+
+    @property
+    def state_bytes(self) -> int | None:
+        return sum(rank.state_bytes for rank in self.plan.fit.ranks) if self.plan else None
 
     @property
     def ranks(self) -> list[Rank]:
@@ -69,6 +73,7 @@ class Verdict(Report):
             ],
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": self.kv_cache_tokens,
+            "state_bytes": self.state_bytes,
             "ranks": [rank._asdict() for rank in self.ranks],
         }
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from firstlight import _native
+from firstlight.backends import Backend
 from firstlight.backends.cpu.adapters import CpuAdapters
 from firstlight.backends.cpu.arena import Arena
 from firstlight.backends.cpu.program import Program
@@ -24,7 +25,7 @@ from firstlight.planner import Plan
 from firstlight.planner.assignment import RankPlan
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     def __init__(
         self,
         plan: Plan | RankPlan,

@@ -88,7 +88,7 @@ class Program:
 
 def _fields_of(record: Any, prefix: str = "") -> dict[str, Any]:
     """Those of a record within it get dotted names, such as `cache.window`."""
-    named = {}
+    named: dict[str, Any] = {}
     for field in fields(record):
         name, value = prefix + field.name, getattr(record, field.name)
         is_nested = is_dataclass(value) and not isinstance(value, ops.Buffer | Weight)

@@ -12,7 +12,7 @@ from firstlight import _native
 from firstlight.backends.cpu.arena import Arena
 from firstlight.footprints.cpu import CpuFootprint
 from firstlight.formats.rows import BlockRows, DenseRows, Rows
-from firstlight.graph.kinds import FLOAT8, FP8, INT4, INT8, Dense, Float8, GroupedInt, Kind
+from firstlight.graph.kinds import FLOAT8, FP8, INT4, INT8, BlockQuant, Dense, Kind
 from firstlight.graph.weights import Use, Weight
 
 _Place = tuple[int, int, int]  # the first row, how many parts alternate, and which one this is
@@ -58,17 +58,13 @@ class CpuWeights:
         match kind:
             case Dense():
                 options = {"dtype": _native.DType[kind.dtype]}
-            case Float8():
-                options = {
-                    "dtype": _native.DType[FLOAT8],
-                    "group": footprint.group(kind, weight.shape[1]),
-                }
-            case GroupedInt():
-                options = {
-                    "bits": kind.bits,
-                    "group": footprint.group(kind, weight.shape[1]),
-                    "integer_inputs": footprint.input_bits(kind) is not None,
-                }
+            case BlockQuant():
+                options = {"group": footprint.group(kind, weight.shape[1])}
+                if kind.element.is_integer:
+                    rounds = footprint.input_bits(kind) is not None
+                    options |= {"bits": kind.element.bits, "integer_inputs": rounds}
+                else:
+                    options["dtype"] = _native.DType[FLOAT8]
         if size := footprint.order_bytes(weight, kind):
             options["order"] = self._orders[weight] = take(size).view(np.int32)[: weight.shape[1]]
         self.matrices[weight] = [

@@ -159,8 +159,8 @@ class Program:
             case ops.DeltaNet():
                 weights = [*map(self._vector, (op.filter, op.decay_log, op.step_bias, op.norm))]
                 mixed, slots = self._products(step.rows, op.state.channels), self._states[op.state]
-                given = (rows(op.qkvz), rows(op.ba), weights, batch, slots)
-                kernels.delta_net(op, *given, mixed, rows(op.out))
+                inputs = (rows(op.qkvz), rows(op.ba), weights, batch, slots)
+                kernels.delta_net(op, *inputs, mixed, rows(op.out))
             case ops.LatentAttention():
                 self._latent_attention(op, step)
             case ops.Route():
