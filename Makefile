@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run install test test-all test-lowest test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-pictures bench-updates profile
+.PHONY: run install test test-all test-lowest test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-images bench-pictures bench-updates profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -61,8 +61,8 @@ bench-server: .venv/package.stamp
 bench-splits: .venv/package.stamp
 	$(BIN)/python -m benchmarks.splits $(ARGS)
 
-bench-pictures: install
-	$(BIN)/python -m benchmarks.pictures $(ARGS)
+bench-images bench-pictures: install
+	$(BIN)/python -m benchmarks.images $(ARGS)
 
 bench-updates: install
 	$(BIN)/python -m benchmarks.updates $(ARGS)

@@ -1,4 +1,4 @@
-"""Compiles the GPU kernels for cards that need not be here, and checks them against the plan.
+"""Compiles the GPU kernels for GPUs that need not be here, and checks them against the plan.
 
 The variants are whatever the backend launches for full-size models, as it runs on tensors that
 have no memory. It must not run under TRITON_INTERPRET.
@@ -25,16 +25,16 @@ from triton.compiler import ASTSource
 
 from benchmarks import full_size
 from firstlight.backends.cuda.backend import CudaBackend
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.checkpoint.source import Source
 from firstlight.cli.plan import plan
 from firstlight.footprints import tiles
-from firstlight.graph.batch import Chunk, Draw, View
+from firstlight.graph.batch import Chunk, Sample, View
 from firstlight.graph.cache import blocks_for
-from firstlight.hardware.gpu import matching_cards
+from firstlight.hardware.gpu import matching_gpus
 from firstlight.planner.assignment import Assignment
 
-_CARDS = {80: "A100 80", 86: "A40", 89: "L40S", 90: "H100", 100: "B200", 120: "5090"}
+_GPUS = {80: "A100 80", 86: "A40", 89: "L40S", 90: "H100", 100: "B200", 120: "5090"}
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _TYPES |= {torch.int32: "i32", torch.uint8: "u8"}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
@@ -105,11 +105,11 @@ def _variant(
 def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tuple[Variant, bool]]:
     """Each with whether it came from a step of decoding."""
     common = {"load_format": "dummy", "max_model_len": 4096}
-    whole = plan(folder, gpu=_CARDS[arch], **common, **options).plan
+    whole = plan(folder, gpu=_GPUS[arch], **common, **options).plan
     assert whole and not whole.fit.problem
     assignment = Assignment.of(whole, 0)
     assert assignment.cuda
-    device, found = Device("meta"), list[Variant]()
+    device, found = CudaDevice("meta"), list[Variant]()
     device.download = lambda tensors: lambda: [torch.zeros(1)]  # type: ignore[method-assign]
     backend = CudaBackend(assignment.rank_plan(Source(folder)), assignment.cuda, device, _NoGroup())  # type: ignore[arg-type]
     backend.program.kernels.launch = lambda kernel, grid, tile, *arguments, **constants: (
@@ -118,11 +118,11 @@ def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tupl
     adapter = 0 if whole.adapter_slots else None
     for sequences, tokens in ((1, 1), (4, 1), (256, 1), (1, 7), (1, 2048)):
         tables = [[0] * blocks_for(tokens)] * (1 + max(own.group for own in whole.graph.caches))
-        chunk = Chunk([0] * tokens, 0, tables, [Draw(tokens - 1)], adapter=adapter)
+        chunk = Chunk([0] * tokens, 0, tables, [Sample(tokens - 1)], adapter=adapter)
         backend.start([chunk] * sequences)
         yield from ((variant, tokens == 1) for variant in found)
         found.clear()
-    if whole.graph.tower:
+    if whole.graph.vision:
         backend.encode(View(bytes(3 * 256**2), 256, 256, (1, 1, 1), (0, 0, 0)))
         yield from ((variant, False) for variant in found)
 
@@ -137,7 +137,7 @@ def variants() -> dict[Variant, bool]:
                 {"text_config": config["text_config"] | short} if "text_config" in config else short
             )
             folder = full_size.write_config(Path(temporary), config | nested)
-            for arch in _CARDS:
+            for arch in _GPUS:
                 for variant, decodes in _launches(arch, folder, options):
                     found[variant] = decodes or found.get(variant, False)
     return found
@@ -168,7 +168,7 @@ def check(variant: Variant, decodes: bool) -> tuple[str, bool]:
     registers, spilled = (int(re.findall(rf"{key}:(\d+)", usage)[0]) for key in ("REG", "STACK"))
     shared, limit = (
         compiled.metadata.shared,
-        tiles.shared_limit(matching_cards(_CARDS[variant.arch])[0].capability),
+        tiles.shared_limit(matching_gpus(_GPUS[variant.arch])[0].capability),
     )
     figures = f"shared {shared} of {variant.shared_bytes}, {registers} registers, {spilled} spilled"
     fits = shared <= variant.shared_bytes <= limit

@@ -15,7 +15,7 @@ from benchmarks.gguf_file import gguf_for
 from firstlight.backends.cpu.backend import CpuBackend
 from firstlight.checkpoint import locate
 from firstlight.footprints.base import LOGIT_ROWS
-from firstlight.graph.batch import Chunk, Draw
+from firstlight.graph.batch import Chunk, Sample
 from firstlight.graph.cache import blocks_for
 from firstlight.settings import Settings
 from firstlight.startup import Startup, prepare
@@ -41,8 +41,8 @@ def _ours(model: str, options: dict[str, str]) -> Logits:
     for passage in _passages(startup):
         for start in range(0, len(passage), LOGIT_ROWS):
             tokens = passage[start : start + LOGIT_ROWS]
-            draws = [Draw(offset) for offset in range(len(tokens))]
-            backend.step([Chunk(tokens, start, [list(range(blocks_for(_TOKENS)))], draws)])
+            samples = [Sample(offset) for offset in range(len(tokens))]
+            backend.step([Chunk(tokens, start, [list(range(blocks_for(_TOKENS)))], samples)])
             rows.append(buffer[: len(tokens), : startup.plan.graph.vocab_size].copy())
     return np.concatenate(rows)
 

@@ -1,4 +1,4 @@
-"""Checks the GPU backend on this machine's card, and times it. It needs no network or model files.
+"""Checks the GPU backend on this machine's GPU, and times it. It needs no network or model files.
 
 Under TRITON_INTERPRET=1 the same steps run on CPU tensors at toy sizes, to test this program.
 """
@@ -111,7 +111,7 @@ def _best_seconds(work: Callable[[], object], rounds: int = 3) -> float:
     return min(once() for _ in range(1 + rounds * (not _TOY)))
 
 
-def measure_card() -> tuple[float, float]:
+def measure_gpu() -> tuple[float, float]:
     """Operations a second in cuBLAS, and bytes a second in a sum."""
     size, count = (64, 2**16) if _TOY else (8192, 2**29)
     square, memory = (
@@ -199,7 +199,7 @@ def time_vllm(folder: Path) -> dict[str, float]:
 
 
 def in_a_process(engine: str, folder: Path, seconds: float) -> dict[str, float] | str:
-    """Each engine gets the whole card. vLLM gets no network but loopback, as it would use one."""
+    """Each engine gets the whole GPU. vLLM gets no network but loopback, as it would use one."""
     command = [
         sys.executable,
         "-m",
@@ -251,19 +251,19 @@ def check_everything(root: Path) -> bool:
             flush=True,
         )
 
-    card = start(write_model(root / "probe", _DENSE), max_num_seqs=1).plan.target.card  # type: ignore[union-attr]
-    print(f"{card.name}, torch {torch.__version__}")
+    gpu = start(write_model(root / "probe", _DENSE), max_num_seqs=1).plan.target.gpu  # type: ignore[union-attr]
+    print(f"{gpu.name}, torch {torch.__version__}")
     for check in (
-        gpu_kernel_checks.CHECKS[: 1 if _TOY else None] if card.capability >= (8, 0) else ()
+        gpu_kernel_checks.CHECKS[: 1 if _TOY else None] if gpu.capability >= (8, 0) else ()
     ):
-        dtype = torch.bfloat16 if card.has_bfloat16 else torch.float16
-        report(check.__name__, check(gpu_kernel_checks.Bench(_DEVICE, dtype, card.capability)), 1)
+        dtype = torch.bfloat16 if gpu.has_bfloat16 else torch.float16
+        report(check.__name__, check(gpu_kernel_checks.Bench(_DEVICE, dtype, gpu.capability)), 1)
     for config, options in _MODELS[: 1 if _TOY else None]:
         for name, error, allowed in check_model(write_model(root / "small", config), options):
             report(f"{config['model_type']} {options}, {name}", error, allowed)
 
-    flops, bandwidth = measure_card()
-    print(f"The card does {flops / 1e12:.3g} TFLOP/s and reads {bandwidth / 1e9:,.0f} GB/s.")
+    flops, bandwidth = measure_gpu()
+    print(f"The GPU does {flops / 1e12:.3g} TFLOP/s and reads {bandwidth / 1e9:,.0f} GB/s.")
     gc.collect()
     torch.cuda.empty_cache()
     folders = {

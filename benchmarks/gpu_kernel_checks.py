@@ -1,4 +1,4 @@
-"""Each Triton kernel against its definition in float32, on a card or in the interpreter.
+"""Each Triton kernel against its definition in float32, on a GPU or in the interpreter.
 
 A check returns its error over what the 16-bit type allows, so more than 1 is a failure.
 """
@@ -16,7 +16,7 @@ from torch.nn.functional import conv1d, gelu, layer_norm, normalize, rms_norm, s
 
 from firstlight.backends.cuda.batch import Batch, Batcher
 from firstlight.backends.cuda.cache import pages, state_slots
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.backends.cuda.triton_ops import TritonOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.reference import attention, routing
@@ -28,7 +28,7 @@ from firstlight.graph.batch import Chunk
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, KVCache, LatentCache, RecurrentState
 from firstlight.graph.kinds import FP8, INT4, INT8, Dense, Kind
 from firstlight.graph.weights import Part, Weight
-from firstlight.hardware.gpu import CARDS
+from firstlight.hardware.gpu import CATALOGUE
 
 Tensor = torch.Tensor
 _BLOCKS = 16
@@ -51,7 +51,7 @@ _STEPS = (
 
 class Bench:
     def __init__(self, device: str, dtype: torch.dtype, capability: tuple[int, int]) -> None:
-        self.device, self.dtype = Device(device), dtype
+        self.device, self.dtype = CudaDevice(device), dtype
         self.kernels: Any = TritonOps(capability, torch.empty(2**20, device=device))
         self._random = torch.Generator().manual_seed(0)
 
@@ -82,7 +82,7 @@ class Bench:
     def stack(self, kind: Kind, count: int, outputs: int, inputs: int) -> tuple[Stack, Tensor]:
         """With what its matrices stand for."""
         weight = Weight((Part(("w",), "weight", (outputs, inputs)),))
-        footprint = CudaFootprint("float16", "float16", CARDS[0], 1, 1, True)
+        footprint = CudaFootprint("float16", "float16", CATALOGUE[0], 1, 1, True)
         weights = CudaWeights(self.device, footprint, count * footprint.weight_bytes(weight, kind))
         stack, matrices = weights.allocate(weight, kind, count), []
         for matrix in range(count):
@@ -131,7 +131,7 @@ def gate(bench: Bench) -> float:
     return max(errors)
 
 
-def _angles(bench: Bench, rows: int, dim: int) -> Tensor:
+def _rotary(bench: Bench, rows: int, dim: int) -> Tensor:
     turns = 3 * bench.noise(rows, dim // 2, precise=True)
     return torch.cat([turns.cos(), turns.sin()], dim=1)
 
@@ -152,9 +152,9 @@ def _paged_attention(
     norms = [1 + bench.noise(dim, precise=True) / 4 if own else None for own in normed]
     (ours, theirs), errors, step = bench.cache(kind, is_float8), [], 1 + op.gated
 
-    def prepared(x: Tensor, norm: Tensor | None, angles: Tensor) -> Tensor:
+    def prepared(x: Tensor, norm: Tensor | None, rotary: Tensor) -> Tensor:
         x = x if norm is None else rms_norm(x, (dim,), norm.cpu() + op.norm_offset, 1e-5)
-        return torch.cat([attention.rotate(x[..., :rope], angles.cpu()), x[..., rope:]], dim=2)
+        return torch.cat([attention.rotate(x[..., :rope], rotary.cpu()), x[..., rope:]], dim=2)
 
     def expand(entries: Tensor) -> tuple[Tensor, ...]:
         return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
@@ -165,12 +165,12 @@ def _paged_attention(
         batch = bench.batch(grouped, [replace(kind, group=0), kind])
         rows = len(batch.tokens)
         qkv = bench.noise(rows, heads * step + 2 * kind.heads, dim)
-        angles, out = _angles(bench, rows, rope), bench.noise(rows, heads, dim)
+        rotary, out = _rotary(bench, rows, rope), bench.noise(rows, heads, dim)
         q, k, v = qkv.float().cpu().split([heads * step, kind.heads, kind.heads], dim=1)
-        q, k = prepared(q[:, ::step], norms[0], angles), prepared(k, norms[1], angles)
+        q, k = prepared(q[:, ::step], norms[0], rotary), prepared(k, norms[1], rotary)
         attention.remember(theirs, torch.cat([k, v], 1).flatten(1), chunks)
         truth = attention.attend(q, theirs, expand, op.scale, kind.window, chunks)
-        bench.kernels.write_keys(op, qkv.flatten(1), angles if rope else None, batch, ours, norms)
+        bench.kernels.write_keys(op, qkv.flatten(1), rotary if rope else None, batch, ours, norms)
         bench.kernels.attend(kind, op.scale, qkv[:, : heads * step : step], ours, batch, out)
         errors.append(bench.error(out.flatten(1), truth))
     return max(errors)
@@ -204,9 +204,9 @@ def latent_attention(bench: Bench) -> float:
         queries, latent, absorbed = (
             bench.noise(rows, *shape) for shape in ((heads, 20), (48,), (heads, 48))
         )
-        angles = _angles(bench, rows, 8)
+        rotary = _rotary(bench, rows, 8)
         turned = [
-            attention.rotate(x.float().cpu()[..., -8:], angles.cpu(), True)
+            attention.rotate(x.float().cpu()[..., -8:], rotary.cpu(), True)
             for x in (queries, latent[:, None])
         ]
         normed = rms_norm(latent[:, :40].float(), (40,), weight, 1e-5).cpu()
@@ -215,7 +215,7 @@ def latent_attention(bench: Bench) -> float:
         truth = attention.attend(
             whole, theirs, lambda e: (e[:, None], e[:, None, :40]), 0.1, None, chunks
         )
-        bench.kernels.write_latent(op, queries, latent, angles, batch, ours, weight, absorbed)
+        bench.kernels.write_latent(op, queries, latent, rotary, batch, ours, weight, absorbed)
         bench.kernels.attend(kind, 0.1, absorbed, ours, batch, absorbed)
         errors.append(bench.error(absorbed[..., :40].flatten(1), truth))
     return max(errors)

@@ -31,7 +31,7 @@ class Limits:
         return max(operations / self.flops, read / self.bytes_per_second)
 
     def least_seconds(self, plan: Plan, sequences: int, start: int, end: int) -> float:
-        """For one step that takes each sequence from `start` tokens to `end`, and draws once."""
+        """For one step that takes each sequence from `start` tokens to `end`, and samples once."""
         costs = [cost for _, cost in step_costs(plan, sequences * (end - start), sequences)]
         for op in plan.graph.ops:
             if isinstance(op, ops.Attention):
@@ -44,7 +44,7 @@ def attention_cost(plan: Plan, op: ops.Attention, start: int, end: int) -> tuple
     return operations, plan.footprint.block_bytes(op.cache) * (start // BLOCK_TOKENS)
 
 
-def step_costs(plan: Plan, rows: int, draws: int) -> Iterator[tuple[ops.Op, tuple[float, float]]]:
+def step_costs(plan: Plan, rows: int, samples: int) -> Iterator[tuple[ops.Op, tuple[float, float]]]:
     """Each op, with the arithmetic on its weights and the bytes of them that it reads."""
 
     def cost(weights: Sequence[Weight], uses: float, reads: float) -> tuple[float, float]:
@@ -52,7 +52,7 @@ def step_costs(plan: Plan, rows: int, draws: int) -> Iterator[tuple[ops.Op, tupl
         return 2 * uses * sum(math.prod(weight.shape) for weight in weights), reads * size
 
     for op in plan.graph.ops:
-        rows = draws if isinstance(op, ops.KeepDrawn) else rows
+        rows = samples if isinstance(op, ops.KeepSampled) else rows
         if isinstance(op, ops.Linear | ops.Logits):
             yield op, cost([op.weight], rows, 1)
         elif isinstance(op, ops.Experts):

@@ -14,7 +14,7 @@ from benchmarks.race import SMALL, WORKLOADS
 from firstlight import LLM, SamplingParams
 from firstlight.backends.cpu.backend import CpuBackend
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Drawn
+from firstlight.graph.batch import Chunk, Sampled
 from firstlight.settings import flag_name
 from firstlight.worker import Worker
 
@@ -36,10 +36,10 @@ class Recorder:
         self._start = self._backend.op_seconds()
         worker.step = self._step  # type: ignore[method-assign]
 
-    def _step(self, chunks: list[Chunk]) -> list[Drawn]:
-        drawn = self._backend.step(chunks)
+    def _step(self, chunks: list[Chunk]) -> list[Sampled]:
+        sampled = self._backend.step(chunks)
         self._steps.append((chunks, self._backend.op_seconds()))
-        return drawn
+        return sampled
 
     def sampling_seconds(self) -> float:
         return self._backend.op_seconds()[-1] - self._start[-1]
@@ -48,10 +48,13 @@ class Recorder:
         seconds, least = defaultdict[str, float](float), defaultdict[str, float](float)
         before = self._start
         for chunks, after in self._steps:
-            rows, draws = sum(len(c.token_ids) for c in chunks), sum(len(c.draws) for c in chunks)
-            costs = step_costs(self._plan, rows, draws)
+            rows, samples = (
+                sum(len(c.token_ids) for c in chunks),
+                sum(len(c.samples) for c in chunks),
+            )
+            costs = step_costs(self._plan, rows, samples)
             for (op, cost), start, end in zip(costs, before[:-1], after[:-1], strict=True):
-                key = f"{'prompt' if rows > draws else 'output'} {_label(op)}"
+                key = f"{'prompt' if rows > samples else 'output'} {_label(op)}"
                 seconds[key] += end - start
                 least[key] += limits.seconds(*cost)
                 if isinstance(op, ops.Attention):

@@ -25,10 +25,10 @@ _WIDE = QWEN2_5_7B | {
 }
 
 
-def scheduler_share(seats: int) -> float:
-    engine = LLMEngine(SMALL, max_num_seqs=seats, speculation=False)
+def scheduler_share(slots: int) -> float:
+    engine = LLMEngine(SMALL, max_num_seqs=slots, speculation=False)
     params = SamplingParams(max_tokens=10, ignore_eos=True)
-    for number in range(_WAITING + _STEPS * seats):
+    for number in range(_WAITING + _STEPS * slots):
         engine.add_request(str(number), [number, 1], params)
     scheduler, spent = engine.core.scheduler, [0.0]
 
@@ -60,8 +60,8 @@ def top_p_share(llm: LLM, sequences: int) -> float:
 
 
 def main() -> None:
-    for seats in (1, 16):
-        print(f"Scheduling, {_WAITING:,} waiting and {seats} running: {scheduler_share(seats):.2%}")
+    for slots in (1, 16):
+        print(f"Scheduling, {_WAITING:,} waiting and {slots} running: {scheduler_share(slots):.2%}")
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(write_config(Path(folder), _WIDE), 1000)
         for quantization in (None, "int4"):

@@ -13,7 +13,7 @@ from benchmarks import full_size
 
 _ROUNDS = 7
 _TWO_NODES = ["--gpu=V100 32GB", "-tp=16", "--dtype=half", "--max-model-len=8192"]
-_FOUR_CARDS = ["--gpu=A40", "-tp=4", "--max-model-len=4096"]
+_FOUR_GPUS = ["--gpu=A40", "-tp=4", "--max-model-len=4096"]
 
 
 def _time(words: list[str], status: int) -> float:
@@ -45,7 +45,7 @@ def main() -> None:
             ("DeepSeek-V2's config, 16 V100: refused", ["plan", config, *_TWO_NODES], 2),
             ("Qwen2.5-7B, RTX 3090", ["plan", qwen, "--gpu=3090"], 0),
             ("DeepSeek-V2, 16 V100: refused", ["plan", plain, *_TWO_NODES], 2),
-            ("DeepSeek-V2 in AWQ, 4 A40", ["plan", awq, *_FOUR_CARDS], 0),
+            ("DeepSeek-V2 in AWQ, 4 A40", ["plan", awq, *_FOUR_GPUS], 0),
             (
                 "`serve` refuses DeepSeek-V2 in AWQ",
                 ["serve", awq, "--port=0", "--gpu-memory-utilization=0.01"],

@@ -54,7 +54,7 @@ struct Matmul {
 };
 
 struct Attention {
-  Rows qkv, angles, out;  // without rope, `angles` has no width
+  Rows qkv, rotary, out;  // without rope, `rotary` has no width
   Cache cache;
   Norm query_norm, key_norm;  // each is skipped if it has no weight
   float scale;

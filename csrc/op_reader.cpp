@@ -77,9 +77,9 @@ Op read_embed(Fields& f, Limits&) {
                   f.rows("out"));
 }
 
-Op read_angles(Fields& f, Limits&) {
-  return angles_op(f.get<std::vector<float>>("frequencies"), f.get<std::vector<int>>("axes"),
-                   f.get<float>("scale"), f.rows("out"));
+Op read_rotary_table(Fields& f, Limits&) {
+  return rotary_table_op(f.get<std::vector<float>>("frequencies"), f.get<std::vector<int>>("axes"),
+                         f.get<float>("scale"), f.rows("out"));
 }
 
 Op read_norm(Fields& f, Limits&) {
@@ -163,8 +163,8 @@ Attention read_paged(Fields& f, Limits& limits, Cache cache) {
   op.causal = f.get<bool>("cache.causal");
   op.scale = f.get<float>("scale");
   op.query_norm.eps = op.key_norm.eps = f.get<float>("eps");
-  if (!f.is_none("angles")) op.angles = f.rows("angles");
-  require(op.angles.width <= cache.head_dim, "rope is wider than a head");
+  if (!f.is_none("rotary")) op.rotary = f.rows("rotary");
+  require(op.rotary.width <= cache.head_dim, "rope is wider than a head");
   limits.blocks = std::min(limits.blocks, int(pages.shape(0)));
   limits.windows[cache.group] = std::max(limits.windows[cache.group], op.window);
   return op;
@@ -271,17 +271,18 @@ Op read_experts(Fields& f, Limits&) {
   return experts_op(op);
 }
 
-Op read_keep_drawn(Fields& f, Limits&) {
+Op read_keep_sampled(Fields& f, Limits&) {
   std::vector<Rows> rows;
   for (const Buffer& buffer : f.get<std::vector<Buffer>>("buffers")) {
     rows.push_back(rows_of(buffer));
   }
-  return keep_drawn_op(rows);
+  return keep_sampled_op(rows);
 }
 
-Op read_sum(Fields& f, Limits&) {
+Op read_all_reduce(Fields& f, Limits&) {
   require(!f.is_none("exchange"), "a sum needs other ranks");
-  return sum_op(*f.get<Exchange*>("exchange"), f.rows("x"), f.rows("out"), f.get<bool>("add"));
+  return all_reduce_op(*f.get<Exchange*>("exchange"), f.rows("x"), f.rows("out"),
+                       f.get<bool>("add"));
 }
 
 Op read_logits(Fields& f, Limits&) {
@@ -290,7 +291,7 @@ Op read_logits(Fields& f, Limits&) {
 }
 
 const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
-    {"Angles", read_angles},
+    {"RotaryTable", read_rotary_table},
     {"Attention", read_attention},
     {"CountRows", read_count_rows},
     {"DeltaNet", read_delta_net},
@@ -299,13 +300,13 @@ const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
     {"Fold", read_fold},
     {"Inject", read_inject},
     {"Interpolate", read_interpolate},
-    {"KeepDrawn", read_keep_drawn},
+    {"KeepSampled", read_keep_sampled},
     {"LatentAttention", read_latent_attention},
     {"Linear", read_linear},
     {"Logits", read_logits},
     {"Norm", read_norm},
     {"Route", read_route},
-    {"Sum", read_sum},
+    {"AllReduce", read_all_reduce},
 };
 
 }  // namespace

@@ -52,7 +52,7 @@ Op embed_op(Matrix table, int first, float scale, Rows out) {
   };
 }
 
-Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out) {
+Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out) {
   return [=](Device& device, Step& step) {
     const int pairs = int(frequencies.size());
     each_row(device, step.rows, 64 * pairs, [&](int row) {
@@ -140,20 +140,20 @@ Op adapted_matmul_op(Matmul matmul, Adapters own) {
   };
 }
 
-Op keep_drawn_op(std::vector<Rows> buffers) {
+Op keep_sampled_op(std::vector<Rows> buffers) {
   return [=](Device&, Step& step) {
-    step.rows = int(step.draws.size());
-    for (int to = 0; to < step.rows; ++to) step.adapters[to] = step.adapters[step.draws[to].row];
+    step.rows = int(step.samples.size());
+    for (int to = 0; to < step.rows; ++to) step.adapters[to] = step.adapters[step.samples[to].row];
     for (const Rows& buffer : buffers) {
       for (int to = 0; to < step.rows; ++to) {
-        const int from = step.draws[to].row;
+        const int from = step.samples[to].row;
         if (from != to) std::copy_n(row_of(buffer, from), buffer.width, row_of(buffer, to));
       }
     }
   };
 }
 
-Op sum_op(Exchange& exchange, Rows x, Rows out, bool add) {
+Op all_reduce_op(Exchange& exchange, Rows x, Rows out, bool add) {
   return
       [=, &exchange](Device& device, Step& step) { exchange.sum(device, x, step.rows, out, add); };
 }
@@ -164,7 +164,7 @@ Op logits_op(Matmul head, Exchange* exchange, std::vector<int> ends) {
   head.out.data += rank ? ends.at(rank - 1) : 0;
   head.out.width = head.weight.columns;
   return [=](Device& device, Step& step) {
-    step.drawn.resize(rank ? 0 : step.rows);
+    step.sampled.resize(rank ? 0 : step.rows);
     for (int first = 0; first < step.rows; first += logits.capacity) {
       const int rows = std::min(logits.capacity, step.rows - first);
       Matmul part = head;
@@ -173,8 +173,8 @@ Op logits_op(Matmul head, Exchange* exchange, std::vector<int> ends) {
       if (exchange) exchange->gather(device, logits, rows, ends);
       const auto began = std::chrono::steady_clock::now();
       device.run(rank ? 0 : rows, [&](int row, Scratch scratch) {
-        step.drawn[first + row] = sample(device.kernels, step.draws[first + row],
-                                         row_of(logits, row), logits.width, scratch);
+        step.sampled[first + row] = sample_token(device.kernels, step.samples[first + row],
+                                                 row_of(logits, row), logits.width, scratch);
       });
       step.sampling_seconds +=
           std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();

@@ -48,7 +48,7 @@ struct Adapters {
 
 // The table has the tokens from `first` onwards. The rows of other tokens are left alone.
 Op embed_op(Matrix table, int first, float scale, Rows out);
-Op angles_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
+Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
 Op norm_op(Norm norm, Rows x, Rows out);
 Op interpolate_op(Matrix table, Rows taps, Rows out);
 Op fold_op(Rows x, Rows out);
@@ -62,9 +62,9 @@ Op latent_attention_op(LatentAttention attention);
 Op delta_net_op(DeltaNet net);
 Op route_op(Route route);
 Op experts_op(Experts experts);
-Op keep_drawn_op(std::vector<Rows> buffers);
-Op sum_op(Exchange& exchange, Rows x, Rows out, bool add);
-// With an exchange, `head` is this rank's share of the vocabulary, and only rank 0 draws.
+Op keep_sampled_op(std::vector<Rows> buffers);
+Op all_reduce_op(Exchange& exchange, Rows x, Rows out, bool add);
+// With an exchange, `head` is this rank's share of the vocabulary, and only rank 0 samples.
 Op logits_op(Matmul head, Exchange* exchange, std::vector<int> ends);
 
 }  // namespace fl

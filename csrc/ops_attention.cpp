@@ -71,10 +71,10 @@ void attend(Device& device, const Step& step, const Attention& op) {
 }
 
 // Rotates each pair where it lies. `to` may be `from`.
-void rotate(const float* from, const float* angles, int pairs, bool interleaved, float* to) {
+void rotate(const float* from, const float* rotary, int pairs, bool interleaved, float* to) {
   for (int i = 0; i < pairs; ++i) {
     const int first = interleaved ? 2 * i : i, second = interleaved ? first + 1 : i + pairs;
-    const float a = from[first], b = from[second], cos = angles[i], sin = angles[pairs + i];
+    const float a = from[first], b = from[second], cos = rotary[i], sin = rotary[pairs + i];
     to[first] = a * cos - b * sin;
     to[second] = b * cos + a * sin;
   }
@@ -95,16 +95,16 @@ void map_heads(Device& device, int rows, Rows x, const std::vector<Matrix>& maps
 void write_latent(Device& device, const LatentAttention& op, const PagedChunk& chunk, int t) {
   const Attention& inner = op.absorbed;
   const int row = chunk.first_row + t, position = chunk.start + t;
-  const int rank = inner.out_dim, rope = inner.angles.width,
+  const int rank = inner.out_dim, rope = inner.rotary.width,
             query_dim = op.queries.width / inner.heads;
-  const float* angles = row_of(inner.angles, row);
+  const float* rotary = row_of(inner.rotary, row);
   for (int h = 0; h < inner.heads; ++h) {
-    rotate(row_of(op.queries, row) + (h + 1) * query_dim - rope, angles, rope / 2, op.interleaved,
+    rotate(row_of(op.queries, row) + (h + 1) * query_dim - rope, rotary, rope / 2, op.interleaved,
            row_of(inner.qkv, row) + h * inner.query_stride + rank);
   }
   float* const latent = row_of(op.latent, row);
   device.kernels.norm(inner.key_norm, latent, rank, latent);
-  rotate(latent + rank, angles, rope / 2, op.interleaved, latent + rank);
+  rotate(latent + rank, rotary, rope / 2, op.interleaved, latent + rank);
   with_type(inner.cache.dtype, [&](auto type) {
     auto* page = value_page<decltype(type)>(inner.cache, chunk.blocks[position / kPageTokens], 0);
     write_value(inner.cache, page, position % kPageTokens, latent);

@@ -62,16 +62,16 @@ void Program::check(const Step& step) const {
   for (const Chunk& chunk : step.chunks) check_blocks(chunk, limits);
   check_states(step.chunks, limits.states);
   int previous = -1;
-  for (const Draw& draw : step.draws) {
-    require(previous < draw.row && draw.row < step.rows, "draws must be on rising rows");
-    previous = draw.row;
-    require(draw.given < limits.vocab, "a token is outside the vocabulary");
-    require(draw.mask.empty() || 8 * draw.mask.size() >= size_t(limits.vocab),
+  for (const Sample& sample : step.samples) {
+    require(previous < sample.row && sample.row < step.rows, "samples must be on rising rows");
+    previous = sample.row;
+    require(sample.given < limits.vocab, "a token is outside the vocabulary");
+    require(sample.mask.empty() || 8 * sample.mask.size() >= size_t(limits.vocab),
             "a mask is too short");
-    require(draw.sampling.bias_ids.size() == draw.sampling.bias_values.size(),
+    require(sample.sampling.bias_ids.size() == sample.sampling.bias_values.size(),
             "each biased token needs one value");
-    for (const auto* ids : {&draw.sampling.allowed, &draw.sampling.bias_ids, &draw.banned,
-                            &draw.prompt_ids, &draw.output_ids}) {
+    for (const auto* ids : {&sample.sampling.allowed, &sample.sampling.bias_ids, &sample.banned,
+                            &sample.prompt_ids, &sample.output_ids}) {
       require(all_below(*ids, limits.vocab), "a token is outside the vocabulary");
     }
   }

@@ -125,14 +125,15 @@ class Candidates {
   bool filtered_ = false;
 };
 
-bool needs_adjusting(const Draw& draw) {
-  return !(draw.sampling.allowed.empty() && draw.sampling.bias_ids.empty() && draw.banned.empty() &&
-           draw.prompt_ids.empty() && draw.output_ids.empty() && draw.mask.empty());
+bool needs_adjusting(const Sample& sample) {
+  return !(sample.sampling.allowed.empty() && sample.sampling.bias_ids.empty() &&
+           sample.banned.empty() && sample.prompt_ids.empty() && sample.output_ids.empty() &&
+           sample.mask.empty());
 }
 
 // Applies masks, biases and penalties, in vLLM's order. `counts` is working memory.
-void adjust(const Draw& draw, const float* logits, int vocab, float* out, int* counts) {
-  const Sampling& s = draw.sampling;
+void adjust(const Sample& sample, const float* logits, int vocab, float* out, int* counts) {
+  const Sampling& s = sample.sampling;
   const auto set = [&](int id, double value) {
     if (out[id] != kForbidden) out[id] = float(std::clamp<double>(value, -kLargest, kLargest));
   };
@@ -142,22 +143,22 @@ void adjust(const Draw& draw, const float* logits, int vocab, float* out, int* c
     std::fill_n(out, vocab, kForbidden);
     for (int id : s.allowed) out[id] = logits[id];
   }
-  for (int first = 0; first < vocab && !draw.mask.empty(); first += 8) {
-    const auto bits = uint8_t(draw.mask[first / 8]);
+  for (int first = 0; first < vocab && !sample.mask.empty(); first += 8) {
+    const auto bits = uint8_t(sample.mask[first / 8]);
     const int count = bits == 0xFF ? 0 : std::min(8, vocab - first);
     for (int i = 0; i < count; ++i) out[first + i] = bits >> i & 1 ? out[first + i] : kForbidden;
   }
-  for (int id : draw.banned) out[id] = kForbidden;
+  for (int id : sample.banned) out[id] = kForbidden;
   for (size_t i = 0; i < s.bias_ids.size(); ++i) {
     set(s.bias_ids[i], out[s.bias_ids[i]] + s.bias_values[i]);
   }
 
   const auto each_seen = [&](auto body) {
-    for (int id : draw.prompt_ids) body(id);
-    for (int id : draw.output_ids) body(id);
+    for (int id : sample.prompt_ids) body(id);
+    for (int id : sample.output_ids) body(id);
   };
   each_seen([&](int id) { counts[id] = 0; });
-  for (int id : draw.output_ids) ++counts[id];
+  for (int id : sample.output_ids) ++counts[id];
   each_seen([&](int id) {
     if (counts[id] < 0) return;
     const double x = out[id] > 0 ? out[id] / s.repetition_penalty : out[id] * s.repetition_penalty;
@@ -166,12 +167,12 @@ void adjust(const Draw& draw, const float* logits, int vocab, float* out, int* c
   });
 }
 
-int choose(const Kernels& kernels, const Draw& draw, float* logits, int vocab, float* work,
+int choose(const Kernels& kernels, const Sample& sample, float* logits, int vocab, float* work,
            int* ids) {
-  const Sampling& s = draw.sampling;
-  const bool keeps = s.scores_processed && draw.top_logprobs >= 0;
-  if (needs_adjusting(draw)) {
-    adjust(draw, logits, vocab, work, ids);
+  const Sampling& s = sample.sampling;
+  const bool keeps = s.scores_processed && sample.top_logprobs >= 0;
+  if (needs_adjusting(sample)) {
+    adjust(sample, logits, vocab, work, ids);
     if (keeps) {
       std::copy_n(work, vocab, logits);
     } else {
@@ -193,17 +194,18 @@ int choose(const Kernels& kernels, const Draw& draw, float* logits, int vocab, f
     for (int i = 0; i < vocab && scale != 1; ++i) logits[i] = std::min(logits[i] * scale, kLargest);
     candidates.forbid_the_others(logits, vocab);
   }
-  return candidates.pick(draw.uniform);
+  return candidates.pick(sample.uniform);
 }
 
 void score(const Kernels& kernels, const float* logits, int vocab, int top, bool as_logits,
-           float* work, int* ids, Drawn& drawn) {
+           float* work, int* ids, Sampled& sampled) {
   const float peak = as_logits ? 0 : kernels.maximum(logits, vocab);
   const float log_sum =
       as_logits ? 0 : std::log(kernels.exponentiate(logits, vocab, peak, 1.f, work));
   const auto logprob = [&](int id) { return logits[id] - peak - log_sum; };
-  drawn.logprob = logprob(drawn.token);
-  drawn.rank = 1 + kernels.count_from(logits, vocab, std::nextafter(logits[drawn.token], kLargest));
+  sampled.logprob = logprob(sampled.token);
+  sampled.rank =
+      1 + kernels.count_from(logits, vocab, std::nextafter(logits[sampled.token], kLargest));
   if (top == 0) return;
 
   const float floor = floor_of_top(kernels, logits, vocab, top);
@@ -215,23 +217,25 @@ void score(const Kernels& kernels, const float* logits, int vocab, int top, bool
   std::partial_sort(ids, ids + top, ids + found, [&](int a, int b) {
     return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
   });
-  drawn.top_ids.assign(ids, ids + top);
-  for (int id : drawn.top_ids) drawn.top_logprobs.push_back(logprob(id));
+  sampled.top_ids.assign(ids, ids + top);
+  for (int id : sampled.top_ids) sampled.top_logprobs.push_back(logprob(id));
 }
 
 }  // namespace
 
-Drawn sample(const Kernels& kernels, const Draw& draw, float* logits, int vocab, Scratch scratch) {
-  Drawn drawn;
-  if (!kernels.all_finite(logits, vocab)) return drawn;
+Sampled sample_token(const Kernels& kernels, const Sample& sample, float* logits, int vocab,
+                     Scratch scratch) {
+  Sampled sampled;
+  if (!kernels.all_finite(logits, vocab)) return sampled;
   float* const work = take<float>(scratch, vocab);
   int* const ids = take<int>(scratch, vocab);
-  drawn.token = draw.given >= 0 ? draw.given : choose(kernels, draw, logits, vocab, work, ids);
-  if (drawn.token >= 0 && draw.top_logprobs >= 0) {
-    score(kernels, logits, vocab, std::min(draw.top_logprobs, vocab), draw.sampling.scores_logits,
-          work, ids, drawn);
+  sampled.token =
+      sample.given >= 0 ? sample.given : choose(kernels, sample, logits, vocab, work, ids);
+  if (sampled.token >= 0 && sample.top_logprobs >= 0) {
+    score(kernels, logits, vocab, std::min(sample.top_logprobs, vocab),
+          sample.sampling.scores_logits, work, ids, sampled);
   }
-  return drawn;
+  return sampled;
 }
 
 }  // namespace fl

@@ -5,7 +5,8 @@
 
 namespace fl {
 
-// Where the draw asks for processed scores, `logits` are overwritten by those.
-Drawn sample(const Kernels& kernels, const Draw& draw, float* logits, int vocab, Scratch scratch);
+// Where the sample asks for processed scores, `logits` are overwritten by those.
+Sampled sample_token(const Kernels& kernels, const Sample& sample, float* logits, int vocab,
+                     Scratch scratch);
 
 }  // namespace fl

@@ -19,7 +19,7 @@ struct Sampling {
   std::vector<double> bias_values;
 };
 
-struct Draw {
+struct Sample {
   int row;
   int given = -1;         // score this token instead of choosing one
   int top_logprobs = -1;  // -1: no logprobs at all
@@ -29,7 +29,7 @@ struct Draw {
   std::string_view mask;  // a bit for each token that is allowed; empty allows all
 };
 
-struct Drawn {
+struct Sampled {
   int token = -1;  // -1: the logits were not finite
   float logprob = 0;
   int rank = 0;
@@ -59,9 +59,9 @@ struct Step {
   std::vector<const float*> embeddings;  // null: look the token up
   std::vector<int> adapters;             // a slot, or -1
   // In order of row.
-  std::vector<Draw> draws;
-  std::vector<Drawn> drawn;
-  // The rows that ops work on: every token, and later only those that are drawn from.
+  std::vector<Sample> samples;
+  std::vector<Sampled> sampled;
+  // The rows that ops work on: every token, and later only those that are sampled from.
   int rows = 0;
   double sampling_seconds = 0;
 };

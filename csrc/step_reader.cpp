@@ -16,23 +16,23 @@ void read(nb::handle object, const char* name, T& into) {
   if (!value.is_none()) into = nb::cast<T>(value);
 }
 
-Draw read_draw(nb::handle from, int first_row) {
-  Draw draw{};
-  read(from, "offset", draw.row);
-  draw.row += first_row;
-  read(from, "given", draw.given);
-  read(from, "top_logprobs", draw.top_logprobs);
-  if (draw.given >= 0) return draw;
-  read(from, "uniform", draw.uniform);
-  read(from, "banned", draw.banned);
+Sample read_sample(nb::handle from, int first_row) {
+  Sample sample{};
+  read(from, "offset", sample.row);
+  sample.row += first_row;
+  read(from, "given", sample.given);
+  read(from, "top_logprobs", sample.top_logprobs);
+  if (sample.given >= 0) return sample;
+  read(from, "uniform", sample.uniform);
+  read(from, "banned", sample.banned);
   if (const nb::object mask = from.attr("mask"); !mask.is_none()) {
-    const auto bytes = nb::cast<nb::bytes>(mask);  // the draw keeps it alive
-    draw.mask = {bytes.c_str(), bytes.size()};
+    const auto bytes = nb::cast<nb::bytes>(mask);  // the sample keeps it alive
+    sample.mask = {bytes.c_str(), bytes.size()};
   }
-  read(from, "prompt_ids", draw.prompt_ids);
-  read(from, "output_ids", draw.output_ids);
+  read(from, "prompt_ids", sample.prompt_ids);
+  read(from, "output_ids", sample.output_ids);
   const nb::object sampling = from.attr("sampling");
-  Sampling& s = draw.sampling;
+  Sampling& s = sample.sampling;
   read(sampling, "temperature", s.temperature);
   read(sampling, "top_k", s.top_k);
   read(sampling, "top_p", s.top_p);
@@ -45,7 +45,7 @@ Draw read_draw(nb::handle from, int first_row) {
   read(sampling, "allowed", s.allowed);
   read(sampling, "bias_ids", s.bias_ids);
   read(sampling, "bias_values", s.bias_values);
-  return draw;
+  return sample;
 }
 
 void read_chunk(nb::handle from, int width, Step& step) {
@@ -80,7 +80,8 @@ void read_chunk(nb::handle from, int width, Step& step) {
       step.embeddings[step.rows + offset + t] = rows.data() + t * width;
     }
   }
-  for (nb::handle draw : from.attr("draws")) step.draws.push_back(read_draw(draw, step.rows));
+  for (nb::handle sample : from.attr("samples"))
+    step.samples.push_back(read_sample(sample, step.rows));
   step.rows += count;
 }
 
@@ -94,7 +95,7 @@ nb::list run_step(Program& program, nb::list chunks) {
     program.run(step);
   }
   nb::list results;
-  for (const Drawn& d : step.drawn) {
+  for (const Sampled& d : step.sampled) {
     results.append(nb::make_tuple(d.token, d.logprob, d.rank, d.top_ids, d.top_logprobs));
   }
   return results;

@@ -9,7 +9,7 @@ from firstlight.checkpoint import locate
 from firstlight.hardware import nvml
 from tests.support import checkpoints, vision
 
-# The suite is the same on any machine. `make gpu-check` is for real cards.
+# The suite is the same on any machine. `make gpu-check` is for real GPUs.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
@@ -74,12 +74,12 @@ def seeing(tmp_path_factory):
 
 
 @pytest.fixture
-def old_card(monkeypatch):
+def old_gpu(monkeypatch):
     stand_ins = nvml.stand_ins
 
     def older(*sizes):
         return [
-            dataclasses.replace(p, card=dataclasses.replace(p.card, capability=(7, 0)))
+            dataclasses.replace(p, gpu=dataclasses.replace(p.gpu, capability=(7, 0)))
             for p in stand_ins(*sizes)
         ]
 

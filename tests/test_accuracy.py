@@ -70,21 +70,21 @@ def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "tower"),
+    ("kind", "name", "vision"),
     [
         ("gemma3", "gemma3", {"num_hidden_layers": 1, "num_attention_heads": 2}),
         ("qwen3_5", "qwen3.5", {"depth": 1, "num_heads": 2}),
         ("qwen3_5_moe", "qwen3.5-moe", {"depth": 1, "num_heads": 2}),
     ],
 )
-def test_the_language_half_of_a_multimodal_model(tmp_path, kind, name, tower):
-    folder = write_multimodal(tmp_path / "stored", kind, VARIANTS[name][1], tower)
+def test_the_language_half_of_a_multimodal_model(tmp_path, kind, name, vision):
+    folder = write_multimodal(tmp_path / "stored", kind, VARIANTS[name][1], vision)
     edit_tensors(folder, lambda t: t.update({"mtp.fc.weight": torch.zeros(96, 192)}))
     assert worst_ratio(folder, dtype="float32") <= 1
     notes = " ".join(plan(folder).notes)
     assert "served without images" in notes and "mtp.fc.weight" in notes
     # A trainer may save the names that transformers holds.
-    held = write_multimodal(tmp_path / "held", kind, VARIANTS[name][1], tower, fused=True)
+    held = write_multimodal(tmp_path / "held", kind, VARIANTS[name][1], vision, fused=True)
     assert worst_ratio(held, truth=folder, dtype="float32") <= 1
 
 

@@ -10,7 +10,7 @@ import torch
 from firstlight import _native
 from firstlight.footprints import CpuFootprint
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Draw
+from firstlight.graph.batch import Chunk, Sample
 from firstlight.settings import Settings
 from firstlight.startup import prepare
 from firstlight.worker import Worker
@@ -29,7 +29,9 @@ def plan_for(folder, **options):
 def scores(worker, chunks):
     """Each row's logprobs over the whole vocabulary."""
     for chunk in chunks:
-        chunk.draws = [Draw(i, given=0, top_logprobs=2**20) for i in range(len(chunk.token_ids))]
+        chunk.samples = [
+            Sample(i, given=0, top_logprobs=2**20) for i in range(len(chunk.token_ids))
+        ]
     return np.array([np.array(d.top_logprobs)[np.argsort(d.top_ids)] for d in worker.step(chunks)])
 
 
@@ -69,7 +71,7 @@ def test_embeddings_and_three_axis_positions(tiny, isa):
         plan = plan_for(tiny, **options)
         spread = tuple(
             dataclasses.replace(op, axes=tuple(i % 3 for i in range(len(op.axes))))
-            if isinstance(op, ops.Angles)
+            if isinstance(op, ops.RotaryTable)
             else op
             for op in plan.graph.opening
         )
@@ -80,11 +82,11 @@ def test_embeddings_and_three_axis_positions(tiny, isa):
     rng = np.random.default_rng(0)
     plain = Chunk(random_tokens(20), 0, [[0]])
     moved = dataclasses.replace(plain, positions=rng.integers(0, 50, (3, 20)).tolist())
-    pictured = dataclasses.replace(
+    with_image = dataclasses.replace(
         plain, embeddings=[(4, rng.standard_normal((9, 96), np.float32))]
     )
     ours, reference = worker(cpu_isa=isa), worker(backend="reference")
-    for chunk in (moved, pictured):
+    for chunk in (moved, with_image):
         assert np.abs(scores(ours, [chunk]) - scores(reference, [chunk])).max() < FLOAT32_TOLERANCE
         assert np.abs(scores(ours, [chunk]) - scores(ours, [plain])).max() > 0.1
 
@@ -108,8 +110,8 @@ def test_rolled_back_tokens_and_stale_nan_leave_no_trace(tiny, isa):
         Chunk([1], 32, [[0]]),
         Chunk([1], 0, [[10**6]]),
         Chunk([1] * 65, 0, [[0, 1, 2]]),
-        Chunk([1], 0, [[0]], [Draw(1)]),
-        Chunk([1], 0, [[0]], [Draw(0, banned=[-1])]),
+        Chunk([1], 0, [[0]], [Sample(1)]),
+        Chunk([1], 0, [[0]], [Sample(0, banned=[-1])]),
         Chunk([1], 0, [[0]], embeddings=[(1, np.zeros((1, 96), np.float32))]),
     ],
 )

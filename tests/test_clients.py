@@ -91,7 +91,7 @@ def test_trl_grpo(smollm2, launcher, flags):
 
 
 def test_trls_client_of_a_server(tiny):
-    """Its own start of a transfer insists on a card, so that one step is taken for it."""
+    """Its own start of a transfer insists on a GPU, so that one step is taken for it."""
     script = """
 import socket, sys, torch, transformers
 from concurrent.futures import ThreadPoolExecutor
@@ -247,10 +247,10 @@ def test_swift_deploy(smollm2, tmp_path):
 
 
 @pytest.mark.own_environment
-@pytest.mark.parametrize("kind", ["text", "pictures"])
+@pytest.mark.parametrize("kind", ["text", "images"])
 def test_swift_grpo(smollm2, tmp_path, kind):
     model, row = [f"--model={smollm2}", *SMOLLM2_IN_SWIFT], {"messages": QUESTION}
-    if kind == "pictures":
+    if kind == "images":
         folder = vision.write_qwen3_vl_for_trainers(tmp_path / "model")
         model = [
             f"--model={folder}",
@@ -258,7 +258,7 @@ def test_swift_grpo(smollm2, tmp_path, kind):
             "--template=qwen3_vl",
             "--vllm_max_model_len=256",
         ]
-        vision.picture(96, 64).save(tmp_path / "a.png")
+        vision.image(96, 64).save(tmp_path / "a.png")
         row = {
             "messages": [{"role": "user", "content": "<image>What?"}],
             "images": [str(tmp_path / "a.png")],
@@ -269,7 +269,7 @@ def test_swift_grpo(smollm2, tmp_path, kind):
         "    def __call__(self, completions, **_):\n"
         "        return [float(len(set(text))) for text in completions]\n"
         "orms['letters'] = Letters\n"
-        # Around a sleep, swift asks its device for figures that torch has only for cards.
+        # Around a sleep, swift asks its device for figures that torch has only for GPUs.
         "import torch\n"
         "for name in ('memory_reserved', 'memory_allocated', 'empty_cache'):\n"
         "    setattr(torch.cpu, name, lambda: 0)\n"

@@ -125,7 +125,7 @@ def attention_fields(cache, heads, gated, **changes):
         "eps": EPS,
         "norm_offset": 1.0,
     }
-    return fields | dict.fromkeys(["angles", "query_norm", "key_norm"]) | changes
+    return fields | dict.fromkeys(["rotary", "query_norm", "key_norm"]) | changes
 
 
 @pytest.mark.parametrize(
@@ -135,19 +135,19 @@ def attention_fields(cache, heads, gated, **changes):
 def test_attention_with_gates_and_little_or_no_rope(isa, normal, dim, turned, gated, window):
     tokens, first = 290, 288
     q, gates, k, v = (normal(tokens, heads, dim) for heads in (6, 6, 2, 2))
-    norms, angles = normal(2, dim) / 4, normal(tokens, 1, turned // 2)
-    cos, sin = np.cos(angles), np.sin(angles)
+    norms, rotary = normal(2, dim) / 4, normal(tokens, 1, turned // 2)
+    cos, sin = np.cos(rotary), np.sin(rotary)
     parts = (np.concatenate([q, gates], -1) if gated else q, k, v)
     qkv = np.hstack([part.reshape(tokens, -1) for part in parts])
     table = np.concatenate([cos, sin], -1)[:, 0]
     fields = attention_fields(KVCache(2, dim, window, group=1), 6, gated)
     fields |= {"query_norm": norms[0], "key_norm": norms[1]}
-    fields |= {"angles": buffer(turned)} if turned else {}
+    fields |= {"rotary": buffer(turned)} if turned else {}
     program, found = program_of(device_for(isa, threads=3), "Attention", fields), []
     for start, end in ((0, first), (first, tokens)):
         fields["qkv"][: end - start] = qkv[start:end]
         if turned:
-            fields["angles"][: end - start] = table[start:end]
+            fields["rotary"][: end - start] = table[start:end]
         stale = max(0, start + 1 - (window or ROWS)) // 32
         blocks = [10**6] * stale + list(range(15 - stale, 0, -1))
         program.step([chunk(end - start, start, [[], blocks])])

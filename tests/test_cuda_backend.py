@@ -1,4 +1,4 @@
-"""The GPU backend on CPU tensors: in Triton's interpreter, and on the path for older cards."""
+"""The GPU backend on CPU tensors: in Triton's interpreter, and on the path for older GPUs."""
 
 import random
 import sys
@@ -11,9 +11,9 @@ import torch
 from benchmarks import full_size
 from firstlight import LLM, FirstlightError, SamplingParams, StructuredOutputsParams, plan
 from firstlight.backends.cuda import sampler
-from firstlight.backends.cuda.device import Device
-from firstlight.backends.reference.sampler import sample
-from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Sampling
+from firstlight.backends.cuda.device import CudaDevice
+from firstlight.backends.reference.sampler import sample_token
+from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampling
 from firstlight.hardware import nvml
 from tests.support import oracle, quantized
 from tests.support.checkpoints import copy_checkpoint, edit_tensors
@@ -114,12 +114,12 @@ def test_quantised_and_split(variant, name, options):
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3", "mistral", "qwen3", "granite"])
-def test_older_cards(variant, old_card, name):
+def test_older_gpus(variant, old_gpu, name):
     assert error_against_the_cpu(variant(name), length=90, max_num_batched_tokens=64) < 12
 
 
 @pytest.mark.parametrize("name", quantized.NAMES)
-def test_every_stored_format_loads(tmp_path, old_card, name):
+def test_every_stored_format_loads(tmp_path, old_gpu, name):
     assert error_against_the_cpu(quantized.producers_checkpoint(name, tmp_path)[0], vocab=64) < 12
 
 
@@ -128,7 +128,7 @@ def test_a_residual_beyond_float16_is_kept(scratch):
     assert error_against_the_cpu(scratch, length=8) < 12
 
 
-def test_running_ahead_changes_no_answer(tiny, old_card):
+def test_running_ahead_changes_no_answer(tiny, old_gpu):
     """The products of CPU stand-ins are rounded from float32, so ties apart, tokens repeat."""
     rng, shared = random.Random(0), random_tokens(60)
     prompts = [shared[: rng.randint(1, 60)] + random_tokens(3, seed) for seed in range(16)]
@@ -175,7 +175,7 @@ def test_padded_steps_give_what_eager_ones_do(variant):
 def test_embeddings_and_positions(tiny):
     rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
     chunk = Chunk(
-        [5] * 6, 0, [[0]], [Draw(5, top_logprobs=3)], [[0, 1, 1, 1, 9, 3]] * 3, [(1, rows)]
+        [5] * 6, 0, [[0]], [Sample(5, top_logprobs=3)], [[0, 1, 1, 1, 9, 3]] * 3, [(1, rows)]
     )
     [ours], [theirs] = (
         LLM(tiny, **options).llm_engine.core.runner.step([chunk]) for options in (CUDA, {})
@@ -185,13 +185,13 @@ def test_embeddings_and_positions(tiny):
     )
 
 
-def test_the_sampler_draws_what_the_reference_does():
+def test_the_sampler_samples_what_the_reference_does():
     rng, vocab = random.Random(0), 333
 
     def some():
         return rng.sample(range(vocab), rng.choice([0, 0, 20]))
 
-    def draw():
+    def random_sample():
         biased, pick = some(), rng.choice
         penalty = pick([1, 1.3])
         sampling = Sampling(
@@ -210,26 +210,28 @@ def test_the_sampler_draws_what_the_reference_does():
         )
         mask = pick([None, rng.randbytes(44)])
         fields = {"banned": some(), "mask": mask, "prompt_ids": some(), "output_ids": some() * 2}
-        full = Draw(0, sampling, rng.random(), None, pick([None, 0, 4]), **fields)
-        return pick([full, full, Draw(0), Draw(0, given=7, top_logprobs=1)])
+        full = Sample(0, sampling, rng.random(), None, pick([None, 0, 4]), **fields)
+        return pick([full, full, Sample(0), Sample(0, given=7, top_logprobs=1)])
 
-    draws = [draw() for _ in range(300)] + [Draw(0)] * 20
+    samples = [random_sample() for _ in range(300)] + [Sample(0)] * 20
     logits, tokens = (
-        torch.randn(len(draws), vocab, generator=torch.manual_seed(0)) * 2,
-        torch.empty(len(draws), dtype=torch.int32),
+        torch.randn(len(samples), vocab, generator=torch.manual_seed(0)) * 2,
+        torch.empty(len(samples), dtype=torch.int32),
     )
     logits[3, 5], logits[-1, 0] = torch.nan, -torch.inf
-    ours = sampler.read(draws, tokens, sampler.Sampler(Device("cpu")).draw(logits, draws, tokens))
-    for row, (own, drawn) in enumerate(zip(draws, ours, strict=True)):
-        expected = sample(logits[row], own)
-        assert drawn.token == expected.token
-        if own.top_logprobs is not None and drawn.token != NO_TOKEN:
+    ours = sampler.read(
+        samples, tokens, sampler.Sampler(CudaDevice("cpu")).sample(logits, samples, tokens)
+    )
+    for row, (own, sampled) in enumerate(zip(samples, ours, strict=True)):
+        expected = sample_token(logits[row], own)
+        assert sampled.token == expected.token
+        if own.top_logprobs is not None and sampled.token != NO_TOKEN:
             finite = sum(np.isfinite(expected.top_logprobs))
-            assert (drawn.rank, drawn.top_ids[:finite]) == (
+            assert (sampled.rank, sampled.top_ids[:finite]) == (
                 expected.rank,
                 expected.top_ids[:finite],
             )
-            assert drawn.logprob == pytest.approx(expected.logprob, abs=1e-5)
+            assert sampled.logprob == pytest.approx(expected.logprob, abs=1e-5)
 
 
 def test_a_failure_names_the_op_and_the_rank(variant, tmp_path, monkeypatch):
@@ -250,7 +252,7 @@ def test_a_failure_names_the_op_and_the_rank(variant, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "reference"])
 @pytest.mark.parametrize("quantization", [None, "int4", "fp8"])
-def test_dummy_weights_need_no_files(variant, tmp_path, old_card, backend, quantization):
+def test_dummy_weights_need_no_files(variant, tmp_path, old_gpu, backend, quantization):
     folder = copy_checkpoint(variant("deepseek-v2-lite"), tmp_path / "model")
     (folder / "model.safetensors").unlink()
     llm = LLM(
@@ -261,20 +263,20 @@ def test_dummy_weights_need_no_files(variant, tmp_path, old_card, backend, quant
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    """Gives this machine cards, by a stand-in for NVML, and a build of torch."""
+    """Gives this machine GPUs, by a stand-in for NVML, and a build of torch."""
 
-    def fit(cards, torch=(2, 13), cuda=(13, 0), driver=13000, visible=None):
+    def fit(gpus, torch=(2, 13), cuda=(13, 0), driver=13000, visible=None):
         library = SimpleNamespace(
             NVMLError=KeyError,
             nvmlInit=list,
             nvmlShutdown=list,
-            nvmlDeviceGetCount=lambda: len(cards),
+            nvmlDeviceGetCount=lambda: len(gpus),
             nvmlDeviceGetHandleByIndex=int,
             nvmlDeviceGetUUID="GPU-{}abc".format,
-            nvmlDeviceGetName=lambda n: cards[n][0],
-            nvmlDeviceGetCudaComputeCapability=lambda n: cards[n][1],
+            nvmlDeviceGetName=lambda n: gpus[n][0],
+            nvmlDeviceGetCudaComputeCapability=lambda n: gpus[n][1],
             nvmlDeviceGetMemoryInfo=lambda n: SimpleNamespace(
-                total=24 * GIB, free=cards[n][2] * GIB
+                total=24 * GIB, free=gpus[n][2] * GIB
             ),
             nvmlDeviceGetNvLinkState=lambda *_: 0,
             nvmlSystemGetCudaDriverVersion=lambda: driver,
@@ -294,7 +296,7 @@ def machine(monkeypatch, tmp_path):
 RTX, FULL = ("NVIDIA GeForce RTX 3090", (8, 6), 22), ("NVIDIA GeForce RTX 3090", (8, 6), 12)
 
 
-def test_cards_are_found_and_each_has_its_own_budget(machine):
+def test_gpus_are_found_and_each_has_its_own_budget(machine):
     verdict = plan(machine([RTX, FULL]), tensor_parallel_size=2)
     assert verdict.ok and [rank.budget_bytes for rank in verdict.ranks] == [22 * GIB, 12 * GIB]
     assert "Triton for sm_86" in str(verdict) and "936 GB/s" in str(verdict)
@@ -307,7 +309,7 @@ def test_cards_are_found_and_each_has_its_own_budget(machine):
     assert plan(machine([RTX], visible="-1"), backend="cuda").problems[0].code == "no-gpu"
 
 
-def test_with_a_card_but_no_extra_the_plan_says_what_to_install(machine):
+def test_with_a_gpu_but_no_extra_the_plan_says_what_to_install(machine):
     folder = machine([RTX], cuda=None)
     assert "[cuda]" in " ".join(plan(folder, quantization="int4").notes)
     assert plan(folder, backend="cuda").problems[0].code == "missing-extra"
@@ -325,8 +327,8 @@ def test_with_a_card_but_no_extra_the_plan_says_what_to_install(machine):
         ((6, 1), {}, "--backend cpu"),
     ],
 )
-def test_a_torch_that_lacks_the_card_is_refused(machine, capability, build, fix):
-    verdict = plan(machine([("A card", capability, 22)], **build))
+def test_a_torch_that_lacks_the_gpu_is_refused(machine, capability, build, fix):
+    verdict = plan(machine([("A GPU", capability, 22)], **build))
     assert verdict.ok if fix is None else fix in verdict.problems[0].fix
 
 
@@ -334,7 +336,7 @@ def test_this_torch_is_read_without_importing_it():
     assert nvml.installed_build().torch == tuple(map(int, torch.__version__.split(".")[:2]))
 
 
-def test_a_head_too_large_for_a_cards_shared_memory_is_refused(tmp_path):
+def test_a_head_too_large_for_a_gpus_shared_memory_is_refused(tmp_path):
     folder = full_size.write_config(
         tmp_path, full_size.QWEN2_5_7B | {"head_dim": 2048, "num_hidden_layers": 1}
     )

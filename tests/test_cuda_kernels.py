@@ -61,7 +61,7 @@ def test_a_sample_of_variants_compiles_within_its_shared_memory_and_registers():
     assert all(kernel in text for kernel in kernels)
 
 
-def test_the_check_for_real_cards_runs_through():
+def test_the_check_for_real_gpus_runs_through():
     text = run("benchmarks.gpu_check")
     assert all(
         words in text for words in ("graphs against eager", "of bandwidth", "on transformers, in")

@@ -40,7 +40,7 @@ def test_a_request_crosses_to_a_replica_as_bytes(seeing, adapter):
         LLM(seeing("qwen3_vl"), max_model_len=200, enable_lora=True).llm_engine.client
         for _ in range(2)
     )
-    image = vision.part(vision.file_of(vision.picture(40, 24)))
+    image = vision.part(vision.file_of(vision.image(40, 24)))
     chat = Conversation(
         messages=[*vision.asking(image), {"role": "assistant", "content": "It is "}],
         adapter=adapter,
@@ -67,7 +67,7 @@ def test_a_request_crosses_to_a_replica_as_bytes(seeing, adapter):
     assert answer == run(here, request)
     assert re.fullmatch("[a-z]{6}", "".join(text for index, _, text, *_ in answer if index == 0))
     # Each part matters to the answer, so none can have been lost unnoticed.
-    for lost in ({"adapter": None}, {"illustrations": None}):
+    for lost in ({"adapter": None}, {"multimodal": None}):
         assert run(here, replace(request, salt=repr(lost).encode(), **lost)) != answer
 
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from firstlight import LLM
-from firstlight.graph.batch import NO_TOKEN, Chunk, Draw
+from firstlight.graph.batch import NO_TOKEN, Chunk, Sample
 from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors, write_checkpoint
 from tests.support.oracle import error_ratios
 from tests.support.runs import all_logprobs, random_tokens
@@ -133,6 +133,6 @@ def test_a_nan_in_one_requests_routing_harms_no_other(variant, tmp_path):
     folder = copy_checkpoint(variant("deepseek-v3"), tmp_path / "model")
     edit_tensors(folder, lambda t: t["model.embed_tokens.weight"][1].fill_(torch.nan))
     worker = LLM(folder, quantization="int4").llm_engine.core.runner
-    healthy = Chunk(PROMPT[:20], 0, [[0]], [Draw(19, top_logprobs=3)])
-    spoilt, beside = worker.step([Chunk([1], 0, [[1]], [Draw(0)]), healthy])
+    healthy = Chunk(PROMPT[:20], 0, [[0]], [Sample(19, top_logprobs=3)])
+    spoilt, beside = worker.step([Chunk([1], 0, [[1]], [Sample(0)]), healthy])
     assert spoilt.token == NO_TOKEN and [beside] == worker.step([healthy])

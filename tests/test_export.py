@@ -231,11 +231,11 @@ def test_a_label_that_the_tensors_contradict_is_dropped(scratch, export, key):
     assert "no tensor is quantised" in export.said
 
 
-def test_from_a_fine_tune_to_an_answer_about_a_picture(tmp_path, export):
+def test_from_a_fine_tune_to_an_answer_about_an_image(tmp_path, export):
     sizes = BLOCK_EXPERTS | {"head_dim": 32, "num_key_value_heads": 4, "num_hidden_layers": 2}
     base = vision.write_vision_model(tmp_path / "base", "qwen3_vl_moe", torch.bfloat16, text=sizes)
-    picture = vision.picture(56, 40)
-    messages = vision.asking(vision.part(vision.file_of(picture)))
+    image = vision.image(56, 40)
+    messages = vision.asking(vision.part(vision.file_of(image)))
     llm = LLM(base, max_model_len=128)
     prompt = llm.chat(messages, use_tqdm=False)[0].prompt_token_ids
     answer = llm.get_tokenizer().encode(" the lazy dog</s>")
@@ -243,7 +243,7 @@ def test_from_a_fine_tune_to_an_answer_about_a_picture(tmp_path, export):
     linears = ["q_proj", "v_proj", "o_proj", "qkv", "linear_fc1", "linear_fc2", "patch_embed.proj"]
     config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=linears, target_parameters=FUSED)
     model = peft.get_peft_model(vision.load(base), config)
-    given = vision.inputs(base, prompt + answer, [picture])
+    given = vision.inputs(base, prompt + answer, [image])
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 3e-3)
     for _ in range(12):
         model(**given, labels=torch.tensor([[-100] * len(prompt) + answer])).loss.backward()
@@ -286,17 +286,17 @@ def test_from_a_fine_tune_to_an_answer_about_a_picture(tmp_path, export):
     served = np.array([[token.logprob for token in row] for row in rows])
 
     def distance(other):
-        truth = vision.true_logprobs(base, prompt + answer, [picture], other.eval())
+        truth = vision.true_logprobs(base, prompt + answer, [image], other.eval())
         return np.abs(served - truth[-len(answer) :]).mean()
 
     assert distance(model) < 0.1 * distance(vision.load(base))
 
     exact = export(base, "--lora", tmp_path / "adapter", to="merged")
     tokens, merged = logprobs_of(
-        LLM(exact, max_logprobs=-1, **EXACT), vision.prompt_with([picture]), 1
+        LLM(exact, max_logprobs=-1, **EXACT), vision.prompt_with([image]), 1
     )
     assert (
-        quantized.typical_error(merged, vision.true_logprobs(base, tokens, [picture], model)) < 0.02
+        quantized.typical_error(merged, vision.true_logprobs(base, tokens, [image], model)) < 0.02
     )
 
 

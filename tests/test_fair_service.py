@@ -17,7 +17,7 @@ from firstlight.server.openai.completions import CompletionReply
 from tests.support.runs import random_tokens
 from tests.support.servers import eventually, serving, serving_here
 from tests.support.sockets import begin, connect, is_hung_up, status_of
-from tests.support.vision import asking, file_of, part, picture
+from tests.support.vision import asking, file_of, image, part
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
@@ -145,7 +145,7 @@ def test_steps_are_as_short_as_the_machine_needs_for_a_stream_to_flow(
 
 
 def test_a_fetch_ends_when_its_client_leaves_and_delays_nobody(seeing):
-    begun, ended, data = [], [], file_of(picture(8, 8))
+    begun, ended, data = [], [], file_of(image(8, 8))
 
     class Slow(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -22,8 +22,8 @@ from firstlight.models.layer import Layer
 from firstlight.models.mixture import GatedExpert
 from firstlight.models.mlp import Mlp
 from firstlight.models.parts import linear, matrix, vector
-from firstlight.planner.dealing import Ranks
-from firstlight.planner.sharding import Dealer
+from firstlight.planner.partition import Ranks
+from firstlight.planner.sharding import Sharder
 from tests.support.runs import generate
 
 SMALL = {"model_type": "composed", "vocab_size": 64, "hidden_size": 32}
@@ -61,10 +61,10 @@ def test_layers_of_one_window_form_groups_of_like_size(windows, expected):
 def test_gemma_3_27b_has_two_ropes_and_seven_groups():
     graph = graph_of(full_size.GEMMA_3_27B)
     assert layers_by_group(graph) == [(None, 10)] + [(1024, 9)] * 4 + [(1024, 8)] * 2
-    ropes = {op.out: op.frequencies for op in graph.opening if isinstance(op, ops.Angles)}
+    ropes = {op.out: op.frequencies for op in graph.opening if isinstance(op, ops.RotaryTable)}
     mixers = [op for op in graph.ops if isinstance(op, ops.Attention)]
-    assert ropes[mixers[0].angles][1] == pytest.approx(1e4 ** (-2 / 128))
-    assert ropes[mixers[5].angles][1] == pytest.approx(1e6 ** (-2 / 128) / 8)
+    assert ropes[mixers[0].rotary][1] == pytest.approx(1e4 ** (-2 / 128))
+    assert ropes[mixers[5].rotary][1] == pytest.approx(1e6 ** (-2 / 128) / 8)
     assert graph.max_positions == 131_072 and mixers[0].scale == 168**-0.5
 
 
@@ -76,15 +76,15 @@ def test_qwen3_5_27b_caches_only_its_full_layers():
 
 def rank_graphs(folder, ranks):
     whole = plan(folder).plan
-    dealer = Dealer(whole.graph, whole.binding)
-    return [dealer.rank_graph(ranks, rank)[0] for rank in range(ranks.count)]
+    sharder = Sharder(whole.graph, whole.binding)
+    return [sharder.rank_graph(ranks, rank)[0] for rank in range(ranks.count)]
 
 
 def test_a_norm_after_a_row_parallel_product_comes_after_the_sum(variant):
     for graph in rank_graphs(variant("gemma3"), Ranks(2)):
         assert [type(op).__name__ for op in graph.layers[0]] == [
-            *("Norm", "Linear", "Attention", "Linear", "Sum", "Norm"),
-            *("Norm", "Linear", "Linear", "Sum", "Norm"),
+            *("Norm", "Linear", "Attention", "Linear", "AllReduce", "Norm"),
+            *("Norm", "Linear", "Linear", "AllReduce", "Norm"),
         ]
 
 
@@ -92,7 +92,7 @@ def test_a_norm_after_a_row_parallel_product_comes_after_the_sum(variant):
 def test_only_an_all_reduce_reads_a_partial_sum(variant, name):
     for graph in rank_graphs(variant(name), Ranks(7, 2)):
         readers = {type(op) for op in graph.ops if any(own.partial for own in op.inputs)}
-        assert readers == {ops.Sum}
+        assert readers == {ops.AllReduce}
         assert graph.windows == plan(variant(name)).plan.graph.windows
 
 

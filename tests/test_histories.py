@@ -4,7 +4,7 @@ import pytest
 
 from firstlight import FirstlightError
 from firstlight.inputs.chat import ChatTemplate
-from firstlight.inputs.content import pictures_in
+from firstlight.inputs.content import images_in
 from firstlight.inputs.notices import warn_once
 
 ASK = {"role": "user", "content": "hi"}
@@ -67,7 +67,7 @@ def test_what_would_be_lost_is_refused(message, words):
 
 def test_an_image_part_needs_no_type():
     messages = [{"role": "user", "content": [{"image_url": "data:,"}]}]
-    assert [image.source for image in pictures_in(messages)] == ["data:,"]
+    assert [image.source for image in images_in(messages)] == ["data:,"]
     assert render("{{ messages[0].content[0].type }}", *messages) == "image"
 
 

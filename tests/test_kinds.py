@@ -12,7 +12,7 @@ from firstlight.formats.planned_kinds import planned_kind
 from firstlight.formats.rows import DenseRows
 from firstlight.graph.kinds import FP8, INT4, INT8, BlockQuant, Dense, Number
 from firstlight.graph.weights import Part, Use, Weight
-from firstlight.hardware.gpu import CARDS
+from firstlight.hardware.gpu import CATALOGUE
 
 HALF, FP4 = Number("float16", 16), Number("fp4", 4)
 MXFP4 = BlockQuant(FP4, Number("e8m0", 8), group=32)
@@ -49,7 +49,7 @@ def test_a_rows_size_follows_from_the_descriptor(kind, depth, size):
 def test_a_kind_with_no_kernel_is_refused_by_name(kind, named):
     footprints = {
         "cpu": CpuFootprint("float32", "scalar", 1),
-        "cuda": CudaFootprint("float16", "float16", CARDS[0], 1, 1, True),
+        "cuda": CudaFootprint("float16", "float16", CATALOGUE[0], 1, 1, True),
         "reference": ReferenceFootprint("float32", 1),
     }
     for name, footprint in footprints.items():

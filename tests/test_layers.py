@@ -60,7 +60,8 @@ print(sorted({{"torch", "transformers", "huggingface_hub"}} & set(sys.modules)))
 
 def test_front_ends_see_only_the_engine_client():
     """`LLMEngine.core` is a released name, and nothing else uses it."""
-    inner = r"\.(scheduler|ledger|runner|pool|features|core)\b|firstlight\.(engine\.engine|cache)\b"
+    inner = r"\.(scheduler|sleep_state|runner|pool|features|core)\b"
+    inner += r"|firstlight\.(engine\.engine|cache)\b"
     found = [
         line.strip()
         for package in ("batch", "cli", "conversation", "offline", "server")

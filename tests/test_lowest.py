@@ -63,7 +63,7 @@ def test_a_server_of_a_model_from_the_hub(seeing, env, tmp_path):
             shape = {"type": "json_schema", "json_schema": {"schema": {"enum": [[1], [2]]}}}
             assert json.loads(chat(response_format=shape).choices[0].message.content) in ([1], [2])
             for kind in ("PNG", "JPEG", "WEBP"):
-                image = vision.part(vision.file_of(vision.picture(64, 48), kind))
+                image = vision.part(vision.file_of(vision.image(64, 48), kind))
                 assert chat(vision.asking(image)).usage.prompt_tokens > plain.usage.prompt_tokens
 
             headers = {"Authorization": "Bearer key", "Origin": "https://a.example"}

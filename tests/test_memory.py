@@ -52,7 +52,7 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     # A row is padded by less than two cache lines.
     slack = {name: len(buffer) - high_water(buffer) for name, buffer in backend.buffers.items()}
     assert slack.keys() == planned.activations.keys() and max(slack.values()) < 128, slack
-    # Each sequence's last token is drawn but never cached.
+    # Each sequence's last token is sampled but never cached.
     assert np.mean(backend.arenas["cache"].bytes.view("u4") != UNTOUCHED) >= 127 / 128
 
     def size(name, tensor):

@@ -7,7 +7,7 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from firstlight import LLM, plan
-from firstlight.graph.ops import Angles, Attention
+from firstlight.graph.ops import Attention, RotaryTable
 from firstlight.models import build_graph
 from firstlight.models.spellings import read_config
 from tests.support.checkpoints import copy_checkpoint, edit_json
@@ -29,8 +29,8 @@ def graph_of(folder, overrides=None):
     return build_graph(read_config(folder, overrides or {}))
 
 
-def angles(folder, overrides=None):
-    [op] = [op for op in graph_of(folder, overrides).opening if isinstance(op, Angles)]
+def rotary(folder, overrides=None):
+    [op] = [op for op in graph_of(folder, overrides).opening if isinstance(op, RotaryTable)]
     return op.frequencies, op.scale, op.axes
 
 
@@ -62,7 +62,7 @@ def test_rope_in_every_spelling(scratch, overrides, meant):
     for spelling in FILES:
         (scratch / "config.json").write_text(original)
         edit_json(scratch / "config.json", **spelling)
-        assert_rope(angles(scratch, overrides), meant)
+        assert_rope(rotary(scratch, overrides), meant)
 
 
 @pytest.mark.parametrize(
@@ -103,9 +103,9 @@ def test_overrides_reach_a_nested_config(seeing, kind):
     folder = seeing(kind)
     rope = json.loads((folder / "config.json").read_text())["text_config"]["rope_parameters"]
     for overrides in ({"rope_scaling": OLD_YARN}, {"text_config": {"rope_parameters": YARN}}):
-        found = angles(folder, overrides)
+        found = rotary(folder, overrides)
         assert_rope(found, YARN | {"rope_theta": rope["rope_theta"]}, 2 * len(found[0]))
-        assert found[2] == angles(folder)[2]
+        assert found[2] == rotary(folder)[2]
     assert graph_of(folder, {"max_position_embeddings": 77}).max_positions == 77
     assert plan(folder, rope_scaling=LINEAR).ok
     assert not plan(folder, rope_scaling={"rope_type": "unheard-of"}).ok
@@ -129,7 +129,7 @@ def test_each_family_has_the_default_theta_of_transformers(variant, seeing, tmp_
         del values.get("text_config", values)["rope_parameters"]["rope_theta"]
         (tmp_path / "config.json").write_text(json.dumps(values))
         theirs = transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
-        found = angles(tmp_path)
+        found = rotary(tmp_path)
         assert_rope(found, theirs.rope_parameters, 2 * len(found[0]))
 
 
@@ -138,4 +138,4 @@ def test_a_config_that_says_two_things(scratch):
     assert "500000.0 outside" in " ".join(plan(scratch).notes)
     edit_json(scratch / "config.json", rope_scaling=LINEAR)
     assert "rope_scaling wins" in " ".join(plan(scratch).notes)
-    assert_rope(angles(scratch), transformers.AutoConfig.from_pretrained(scratch).rope_parameters)
+    assert_rope(rotary(scratch), transformers.AutoConfig.from_pretrained(scratch).rope_parameters)

@@ -18,7 +18,7 @@ from benchmarks import full_size
 from firstlight import LLM, FirstlightError, StartRefused, plan
 from firstlight.cli.main import main
 from firstlight.flags.pasted import read_command
-from firstlight.hardware.gpu import matching_cards
+from firstlight.hardware.gpu import matching_gpus
 from firstlight.planner.report import render
 from firstlight.settings import Settings
 from firstlight.settings.command import serve_command
@@ -93,7 +93,7 @@ def test_a_printed_command_means_what_was_planned(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "card"),
+    ("name", "GPU"),
     [
         ("RTX 3090", "RTX 3090 24GB"),
         ("NVIDIA GeForce RTX 4060 Ti", "RTX 4060 Ti 8GB"),
@@ -110,11 +110,11 @@ def test_a_printed_command_means_what_was_planned(model):
         *((unknown, None) for unknown in ("L40", "A100 60GB", "RTX 3090 Ti", "4060", "")),
     ],
 )
-def test_card_names(name, card):
-    assert next((match.name for match in matching_cards(name)), None) == card
+def test_gpu_names(name, gpu):
+    assert next((match.name for match in matching_gpus(name)), None) == gpu
 
 
-def test_visible_devices_count_as_the_cards_unless_gpus_is_given(qwen):
+def test_visible_devices_count_as_the_gpus_unless_gpus_is_given(qwen):
     command = f"CUDA_VISIBLE_DEVICES=2,3 vllm serve {qwen} -tp 4"
     assert plan(command, gpu="A40").command == "firstlight serve qwen --tensor-parallel-size 2"
     assert plan(command, gpu="A40", gpus=4).ok

@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 
 from firstlight import _native, plan
 from firstlight.checkpoint import Config, locate
-from firstlight.comm.links import CardLinks, CpuLinks, Descriptors
+from firstlight.comm.links import CpuLinks, Descriptors, GpuLinks
 from firstlight.footprints.links import exchange_bytes
-from firstlight.graph.batch import Chunk, Draw
+from firstlight.graph.batch import Chunk, Sample
 from firstlight.graph.ops import Routing
 from firstlight.models import FAMILIES, build_graph
 from firstlight.models.attention import SelfAttention
@@ -27,7 +27,7 @@ from firstlight.models.mixture import GatedExpert, Mixture
 from firstlight.models.mlp import Mlp
 from firstlight.models.rope import RopeStyle, read_rope
 from firstlight.planner.assignment import Assignment
-from firstlight.planner.dealing import Ranks
+from firstlight.planner.partition import Ranks
 from firstlight.worker.worker import Worker
 from tests.support.checkpoints import VOCAB, add_tokenizer
 from tests.support.runs import random_tokens
@@ -126,8 +126,8 @@ def steps(groups):
     def chunk(sequence, start, end, state, saves):
         tables = [[4 * group + 2 * sequence + n for n in (1, 0)] for group in range(groups)]
         tokens = random_tokens(64, sequence)
-        draws = [Draw(n - start, given=tokens[n + 1]) for n in range(start, end)]
-        return Chunk(tokens[start:end], start, tables, draws, state=state, saves=saves)
+        samples = [Sample(n - start, given=tokens[n + 1]) for n in range(start, end)]
+        return Chunk(tokens[start:end], start, tables, samples, state=state, saves=saves)
 
     return [
         [chunk(0, 0, 37, None, [(34, 2), (37, 0)]), chunk(1, 0, 2, None, [(2, 1)])],
@@ -154,7 +154,7 @@ def logprobs(folder, backend, count, whole_experts=False):
         if count == 1:
             return Worker(own)
         if backend == "cuda":
-            return Worker(own, CardLinks(Ranks(count), rank, ThreadGroup(rank, turn, *meeting)))
+            return Worker(own, GpuLinks(Ranks(count), rank, ThreadGroup(rank, turn, *meeting)))
         links = CpuLinks(Ranks(), 0, 0, Descriptors(), None)
         links.exchange = _native.Exchange(shared, count, rank, None)
         return Worker(own, links)
@@ -162,7 +162,7 @@ def logprobs(folder, backend, count, whole_experts=False):
     def run(worker):
         with turn if backend == "cuda" else nullcontext():
             every = steps(len(whole.graph.windows))
-            return [drawn.logprob for chunks in every for drawn in worker.step(chunks)]
+            return [sampled.logprob for chunks in every for sampled in worker.step(chunks)]
 
     with ThreadPoolExecutor(count) as threads:
         return np.array(next(threads.map(run, list(map(worker, range(count))))))
@@ -185,7 +185,7 @@ def seeds(quick, count):
 
 
 @seeds(range(8), 40)
-def test_every_backend_agrees_under_any_split(composed, seed, old_card):
+def test_every_backend_agrees_under_any_split(composed, seed, old_gpu):
     check(composed, seed, "reference", "cpu", "cuda")
 
 

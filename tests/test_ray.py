@@ -68,8 +68,8 @@ def test_two_nodes_as_it_was_reported(nodes, variant, tmp_path):
     assert [node.packets_without_a_route() for node in nodes] == [0, 0]
 
 
-def test_a_card_on_each_node(nodes, tiny):
-    """Ray schedules pretend cards, and CPU tensors and gloo stand in for them and for NCCL."""
+def test_a_gpu_on_each_node(nodes, tiny):
+    """Ray schedules pretend GPUs, and CPU tensors and gloo stand in for them and for NCCL."""
     with served(nodes, tiny, RAY, "--backend=cuda", "-tp=2") as server:
         assert [len(node.ranks()) for node in nodes] == [1, 1] and "Triton for sm_" in server.log
         assert error_against_one_rank(server, tiny, dtype="half").max() < 0.02
@@ -130,7 +130,7 @@ def test_a_pipeline_across_nodes_until_their_link_is_cut(nodes, variant):
 
 
 @pytest.mark.parametrize(
-    ("cores", "free", "flags", "seats"),
+    ("cores", "free", "flags", "slots"),
     [
         ((8, 8), (4096, 4096), {"tensor_parallel_size": 4}, (0, 0, 0, 0)),
         (
@@ -144,7 +144,7 @@ def test_a_pipeline_across_nodes_until_their_link_is_cut(nodes, variant):
         ((3, 3), (4096, 4096), {"tensor_parallel_size": 4}, (0, 0, 1, 1)),
     ],
 )
-def test_unequal_nodes_are_planned_as_they_are(tiny, cores, free, flags, seats):
+def test_unequal_nodes_are_planned_as_they_are(tiny, cores, free, flags, slots):
     isas = [("avx2", "scalar"), ("neon", "scalar")]
     target = Cluster(
         tuple(
@@ -161,10 +161,10 @@ def test_unequal_nodes_are_planned_as_they_are(tiny, cores, free, flags, seats):
     verdict, _ = judge(Settings.read({"model": tiny, **flags}), target, Survey(True))
     fit = verdict.plan.fit
     assert (
-        verdict.ok and fit.placement.of_rank == seats and "n1 (eth0)" * (1 in seats) in str(verdict)
+        verdict.ok and fit.placement.of_rank == slots and "n1 (eth0)" * (1 in slots) in str(verdict)
     )
     assert [(f.isa, f.threads) for f in fit.footprints] == [
-        ("scalar", cores[s] // seats.count(s)) for s in seats
+        ("scalar", cores[s] // slots.count(s)) for s in slots
     ]
 
 

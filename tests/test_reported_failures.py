@@ -1,4 +1,4 @@
-"""Five start-up failures that vLLM's users reported, planned with their own flags and cards."""
+"""Five start-up failures that vLLM's users reported, planned with their own flags and GPUs."""
 
 import json
 import shlex
@@ -52,13 +52,13 @@ def test_a_desktop_gpu(tmp_path, planned):
     assert "Not checked: the weight files" in " ".join(untuned["notes"])
     assert planned(folder, "--gpu", "A100 40GB", *theirs)["ok"]
 
-    for card, lossiest in [("RTX 4060 Ti 16GB", "int8"), ("RTX 4060 Ti 8GB", "int4")]:
-        small = planned(folder, "--gpu", card, *theirs)
+    for gpu, lossiest in [("RTX 4060 Ti 16GB", "int8"), ("RTX 4060 Ti 8GB", "int4")]:
+        small = planned(folder, "--gpu", gpu, *theirs)
         assert codes(small) == ["out-of-memory"]
         summaries = " ".join(remedy["summary"] for remedy in small["alternatives"])
-        assert f"--quantization {lossiest}" in summaries and "cards" in summaries
+        assert f"--quantization {lossiest}" in summaries and "gpus" in summaries
         for remedy in small["alternatives"]:
-            assert planned(remedy["command"], "--gpu", card)["ok"]
+            assert planned(remedy["command"], "--gpu", gpu)["ok"]
 
 
 def test_many_experts(tmp_path, planned):
@@ -85,18 +85,18 @@ def test_two_nodes(tmp_path, planned):
         "--tensor-parallel-size 16 --dtype half --trust-remote-code --enforce-eager "
         "--enable-chunked-prefill=False --max-model-len 8192"
     )
-    cards = ["--gpu", "V100 32GB", "--gpus", 16]
-    verdict = planned(f"vllm serve {folder} {flags}", *cards)
+    gpus = ["--gpu", "V100 32GB", "--gpus", 16]
+    verdict = planned(f"vllm serve {folder} {flags}", *gpus)
     assert weights_gib(verdict) == [pytest.approx(28.7, rel=0.05)] * 16
     # Each of 16 ranks would hold the whole latent cache, and its own copy of the projections to it.
     assert codes(verdict) == ["out-of-memory"]
     assert "--tensor-parallel-size 4 --pipeline-parallel-size 4" in verdict["command"]
-    fixed = planned(verdict["command"], *cards)
+    fixed = planned(verdict["command"], *gpus)
     assert fixed["ok"] and fixed["max_model_len"] == 8192 and len(fixed["ranks"]) == 16
 
-    wrong_type = planned(folder, *flags.replace("half", "bfloat16").split(), *cards)
+    wrong_type = planned(folder, *flags.replace("half", "bfloat16").split(), *gpus)
     assert "unsupported-dtype" in codes(wrong_type) and wrong_type["command"] == verdict["command"]
-    assert "rounded to float16" in " ".join(planned(folder, "-tp=4", "-pp=4", *cards)["notes"])
+    assert "rounded to float16" in " ".join(planned(folder, "-tp=4", "-pp=4", *gpus)["notes"])
 
 
 def write_qwen3_vl(folder, experts):
@@ -144,13 +144,13 @@ def test_an_intact_fp8_export_in_either_axis_order(tmp_path, planned, order):
     assert verdict["ok"] and weights_gib(verdict) == [pytest.approx(16, rel=0.05)] * 2
 
 
-def test_the_bfloat16_merge_fits_those_cards_in_fp8(tmp_path, planned):
+def test_the_bfloat16_merge_fits_those_gpus_in_fp8(tmp_path, planned):
     folder = write_qwen3_vl(tmp_path, None)
     assert planned(folder, *EXPORT_FLAGS, "--quantization", "fp8")["ok"]
     whole, text = (plan(folder, gpu="H200", language_model_only=only) for only in (False, True))
     assert whole.ranks[0].weights_bytes == pytest.approx(2 * 31_070_754_032, rel=0.001)
-    tower = whole.ranks[0].weights_bytes - text.ranks[0].weights_bytes
-    assert tower == pytest.approx(2 * 538_631_408, rel=0.002)
+    vision = whole.ranks[0].weights_bytes - text.ranks[0].weights_bytes
+    assert vision == pytest.approx(2 * 538_631_408, rel=0.002)
 
 
 def test_an_engine_beside_a_trainer(tmp_path, planned):

@@ -15,12 +15,12 @@ from firstlight import LLM, FirstlightError, plan
 from firstlight.footprints.requests import RequestSizes
 from firstlight.inputs import images
 from firstlight.inputs.allowance import Abandoned, RequestMemory, Share
-from firstlight.inputs.image_sizes import Framing
+from firstlight.inputs.image_sizes import Preprocessing
 from tests.support.checkpoints import copy_checkpoint, edit_json
 from tests.support.runs import random_tokens
 from tests.support.servers import eventually, serving, serving_here
 from tests.support.sockets import begin, growth_within, status_of
-from tests.support.vision import asking, file_of, part, picture, write_vision_model
+from tests.support.vision import asking, file_of, image, part, write_vision_model
 
 MIB = 2**20
 BUDGET = 320 * MIB
@@ -30,13 +30,13 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """As SmolVLM does, it scales any image up to 12 MiB of tiles."""
-    tower = {"patch_size": 128, "image_size": 512, "hidden_size": 12, "num_hidden_layers": 1}
-    folder = write_vision_model(tmp_path_factory.mktemp("tiled"), "idefics3", tower=tower)
+    vision = {"patch_size": 128, "image_size": 512, "hidden_size": 12, "num_hidden_layers": 1}
+    folder = write_vision_model(tmp_path_factory.mktemp("tiled"), "idefics3", vision=vision)
     sizes = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
     edit_json(folder / "preprocessor_config.json", **sizes)
     with serving(folder, "--request-memory-bytes", BUDGET, "--max-model-len", 1024) as server:
         server.post = lambda route, **body: httpx.post(server.url + route, json=body, timeout=300)
-        server.post(CHAT, messages=asking(part(file_of(picture(8, 8)))), max_tokens=1)
+        server.post(CHAT, messages=asking(part(file_of(image(8, 8)))), max_tokens=1)
         yield server
         eventually(lambda: held(server) == 0)
 
@@ -47,7 +47,7 @@ def held(server):
 
 
 def test_queued_images_wait_for_room(server):
-    body = {"messages": asking(part(file_of(picture(8, 8)))), "max_tokens": 200, "ignore_eos": True}
+    body = {"messages": asking(part(file_of(image(8, 8)))), "max_tokens": 200, "ignore_eos": True}
     with growth_within(server.process, BUDGET):  # decoded at once, they take 750 MiB
         assert {status_of(link) for link in [begin(server.url, CHAT, body) for _ in range(60)]} == {
             200
@@ -124,12 +124,12 @@ def test_strips_give_the_pixels_of_the_whole(monkeypatch, orientation):
     monkeypatch.setattr(images, "_STRIP_PIXELS", 700)
     exif = Image.Exif()
     exif[0x0112] = orientation
-    data = file_of(picture(131, 77), exif=exif)
-    upright = ImageOps.exif_transpose(images.open_picture(data))
+    data = file_of(image(131, 77), exif=exif)
+    upright = ImageOps.exif_transpose(images.open_image(data))
     for pixels in (900, 90_000):
-        framing = Framing(4, 3, (), (), least=pixels, most=pixels)
-        expected = upright.resize(framing.sizes(upright.size)[0], 3)
-        assert np.array_equal(images.as_rgb(images.open_picture(data), framing), expected)
+        preprocessing = Preprocessing(4, 3, (), (), least=pixels, most=pixels)
+        expected = upright.resize(preprocessing.sizes(upright.size)[0], 3)
+        assert np.array_equal(images.as_rgb(images.open_image(data), preprocessing), expected)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -215,9 +215,7 @@ def test_a_request_is_freed_as_it_ends_with_no_need_of_the_collector(seeing, mon
         return rows
 
     monkeypatch.setattr(images.PendingImage, "views", noted)
-    body = {
-        "messages": asking(*[part(file_of(picture(64, 64)))] * (9 if ending == "refused" else 1))
-    }
+    body = {"messages": asking(*[part(file_of(image(64, 64)))] * (9 if ending == "refused" else 1))}
     body |= {"stream": ending != "whole", "n": 300 if ending == "left" else 1, "ignore_eos": True}
     with serving_here(LLM(seeing("qwen3_vl"), max_model_len=200).llm_engine.core) as url:
         gc.disable()

@@ -204,7 +204,7 @@ def test_checking_both_files_takes_no_memory_for_each_line(tmp_path):
         row = {"response": {"body": {}}, "error": None, "fingerprint": "0"}
         for own in requests.while_unchanged():
             answers.add(own, row)
-        answers.take_stock()
+        answers.survey_rows()
         answers.close(False)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from firstlight import LLM, FirstlightError, SamplingParams
-from firstlight.backends.reference.sampler import sample
+from firstlight.backends.reference.sampler import sample_token
 from firstlight.engine.choice import uniform
-from firstlight.graph.batch import Chunk, Draw, Sampling
+from firstlight.graph.batch import Chunk, Sample, Sampling
 from tests.support.checkpoints import EOS, VOCAB, edit_json, edit_tensors, write_checkpoint
 from tests.support.runs import generate, random_tokens
 from tests.support.training import held_model
@@ -24,7 +24,7 @@ def tokens(llm, **params):
     return generate(llm, PROMPT, **{"temperature": 0, **params}).outputs[0].token_ids
 
 
-def random_draw(rng, vocab):
+def random_sample(rng, vocab):
     def some(most):
         return rng.sample(range(vocab), rng.choice([0, 0, 1, most]))
 
@@ -45,19 +45,19 @@ def random_draw(rng, vocab):
         bias_values=[rng.uniform(-8, 8) for _ in biased],
     )
     history = {"prompt_ids": some(300), "output_ids": some(200) * 2 + some(9)}
-    return Draw(0, sampling, rng.random(), None, rng.choice([0, 1, 20]), some(9), **history)
+    return Sample(0, sampling, rng.random(), None, rng.choice([0, 1, 20]), some(9), **history)
 
 
-def test_kernels_draw_what_the_definition_draws(tmp_path, isa):
+def test_kernels_sample_what_the_definition_samples(tmp_path, isa):
     vocab = 5003
     folder = write_checkpoint(tmp_path, vocab_size=vocab)
     worker = LLM(folder, cpu_isa=isa).llm_engine.core.runner
     rng = random.Random(0)
     for _ in range(400):
-        draw = random_draw(rng, vocab)
-        [ours] = worker.step([Chunk([rng.randrange(vocab)], 0, [[0]], [draw])])
+        sample = random_sample(rng, vocab)
+        [ours] = worker.step([Chunk([rng.randrange(vocab)], 0, [[0]], [sample])])
         logits = torch.from_numpy(worker.backend.buffers["logits"].view("f4")[:vocab])
-        expected = sample(logits, draw)
+        expected = sample_token(logits, sample)
         assert (ours.token, ours.rank, ours.top_ids) == (
             expected.token,
             expected.rank,
@@ -131,8 +131,8 @@ def test_frequency_grows_with_each_use_and_presence_does_not(llm):
     [{"temperature": 1e200}, {"repetition_penalty": 1e-200}, {"logit_bias": {5: 1e200, 6: -1e200}}],
 )
 def test_extreme_values_still_respect_the_allowed_tokens(llm, extreme):
-    drawn = tokens(llm, **{"temperature": 1, "allowed_token_ids": [5, 6, 7], **extreme})
-    assert len(drawn) == 16 and set(drawn) <= {5, 6, 7}
+    sampled = tokens(llm, **{"temperature": 1, "allowed_token_ids": [5, 6, 7], **extreme})
+    assert len(sampled) == 16 and set(sampled) <= {5, 6, 7}
 
 
 def test_end_of_sequence_min_tokens_and_ignore_eos(llm):
@@ -168,7 +168,7 @@ def test_stop_token_ids_and_stop_strings(llm):
         assert choice.finish_reason == ("length" if reason is None else "stop")
 
 
-def test_logprobs_are_raw_and_list_the_drawn_token_first(llm):
+def test_logprobs_are_raw_and_list_the_sampled_token_first(llm):
     everything = generate(llm, PROMPT, max_tokens=1, logprobs=-1).outputs[0].logprobs[0]
     ranked = sorted(everything, key=lambda token: -everything[token].logprob)
     forced = {"temperature": 0.1, "logit_bias": {ranked[9]: 100}}

@@ -229,7 +229,7 @@ def test_a_short_request_starts_within_steps_of_arriving_behind_wide_ones(sizes,
     assert driver.first_token[short] - 9 <= 3 and len(driver.first_token) == len(driver.lengths)
 
 
-def test_narrow_clients_are_first_come_first_served_and_never_preempted_for_a_seat():
+def test_narrow_clients_are_first_come_first_served_and_never_preempted_for_a_slot():
     driver = Driver()
     order = [s for client in range(9) for s in driver.add(client, outputs=3, new_tokens=4 + client)]
     driver.run()

@@ -8,36 +8,36 @@ import pytest
 
 from benchmarks import full_size
 from firstlight import plan
-from firstlight.planner.dealing import Ranks, deal, deal_heads, stage_layers
-from firstlight.planner.sharding import Dealer
+from firstlight.planner.partition import Ranks, partition, partition_heads, stage_layers
+from firstlight.planner.sharding import Sharder
 from tests.support.checkpoints import VARIANTS
 
 
 @pytest.mark.parametrize(
     ("shares", "expected"),
     [
-        (deal(384, 2, 128), [256, 128]),
-        (deal(10944, 4, 128), [2816, 2816, 2688, 2624]),
-        (deal(100, 3, 128), [100, 0, 0]),
-        (deal_heads(9, 2, 3, 1), [6, 3]),
-        (deal_heads(9, 4, 3, 1), [2, 1, 3, 3]),
-        (deal_heads(32, 8, 8, 1), [4] * 8),
-        (deal_heads(9, 3, 3, 2), [6, 3, 0]),
+        (partition(384, 2, 128), [256, 128]),
+        (partition(10944, 4, 128), [2816, 2816, 2688, 2624]),
+        (partition(100, 3, 128), [100, 0, 0]),
+        (partition_heads(9, 2, 3, 1), [6, 3]),
+        (partition_heads(9, 4, 3, 1), [2, 1, 3, 3]),
+        (partition_heads(32, 8, 8, 1), [4] * 8),
+        (partition_heads(9, 3, 3, 2), [6, 3, 0]),
         (list(map(len, stage_layers(61, 4))), [15, 16, 15, 15]),
         (list(map(len, stage_layers(2, 3))), [0, 1, 1]),
     ],
 )
-def test_whole_units_are_dealt(shares, expected):
+def test_whole_units_are_partitioned(shares, expected):
     assert shares == expected
 
 
-def elements(holdings):
+def elements(shards):
     """Of the matrices that each rank has a part of, and of those that each has a copy of."""
     counts = Counter()
-    for stock in (stock for holding in holdings for stock in holding.weights):
-        for part in stock.weight.parts:
-            is_cut = part.split and part.split.shared_by == 1
-            counts["cut" if is_cut else "copied"] += stock.count * math.prod(part.shape)
+    for alike in (alike for shard in shards for alike in shard.weights):
+        for part in alike.weight.parts:
+            is_sharded = part.split and part.split.shared_by == 1
+            counts["sharded" if is_sharded else "copied"] += alike.count * math.prod(part.shape)
     return counts
 
 
@@ -45,17 +45,17 @@ def elements(holdings):
 def test_ranks_hold_each_element_of_a_cut_matrix_once(variant, name):
     rng = random.Random(name)
     whole = plan(variant(name), quantization=rng.choice([None, "int4", "int8"])).plan
-    dealer = Dealer(whole.graph, whole.binding)
-    alone = elements(dealer.holdings(Ranks()))
+    sharder = Sharder(whole.graph, whole.binding)
+    alone = elements(sharder.shards(Ranks()))
     assert alone.total() == sum(math.prod(weight.shape) for weight in whole.graph.weights)
     tied = whole.graph.opening[0].table is whole.graph.closing[-1].weight
     for _ in range(12):
         ranks = Ranks(rng.randint(1, 9), rng.randint(1, 3), rng.random() < 0.5)
-        holdings = dealer.holdings(ranks)
+        shards = sharder.shards(ranks)
         second_table = (tied and ranks.pipeline > 1) * 320 * 96
-        assert len(holdings) == ranks.count
-        assert elements(holdings)["cut"] == alone["cut"] + second_table
-        assert alone["copied"] <= elements(holdings)["copied"] <= alone["copied"] * ranks.tensor
+        assert len(shards) == ranks.count
+        assert elements(shards)["sharded"] == alone["sharded"] + second_table
+        assert alone["copied"] <= elements(shards)["copied"] <= alone["copied"] * ranks.tensor
 
 
 def test_key_heads_are_divided_until_they_must_be_copied(tmp_path):

@@ -41,7 +41,7 @@ def code_of(call, *arguments):
     ],
     ids=str,
 )
-def test_an_update_gives_the_bits_of_a_fresh_load(variant, tmp_path, old_card, name, options):
+def test_an_update_gives_the_bits_of_a_fresh_load(variant, tmp_path, old_gpu, name, options):
     model, llm = held_model(variant(name), seed=1), LLM(variant(name), **SMALL, **options)
     before = answers(llm)
     for level in (1, 2):
@@ -58,8 +58,8 @@ def test_an_update_gives_the_bits_of_a_fresh_load(variant, tmp_path, old_card, n
     assert answers(llm) == answers(fresh) != before
 
 
-def test_a_tower_and_experts_in_their_publishers_order(seeing, tmp_path):
-    folder, prompts = seeing("qwen3_vl_moe"), [vision.prompt_with([vision.picture(40, 40)])]
+def test_a_vision_encoder_and_experts_in_their_publishers_order(seeing, tmp_path):
+    folder, prompts = seeing("qwen3_vl_moe"), [vision.prompt_with([vision.image(40, 40)])]
     model, llm = held_model(folder, seed=1), LLM(folder, **SMALL, tensor_parallel_size=2)
     before = answers(llm, prompts)
     llm.load_weights((n, t.mT if "experts" in n else t) for n, t in model.state_dict().items())
@@ -193,7 +193,7 @@ def test_too_little_memory_to_wake(tiny, monkeypatch):
     assert answers(llm) == before
 
 
-def test_a_card_that_refuses_half_of_a_wake_keeps_the_trained_weights(tiny, old_card):
+def test_a_gpu_that_refuses_half_of_a_wake_keeps_the_trained_weights(tiny, old_gpu):
     llm = LLM(tiny, **SMALL, **CUDA)
     llm.load_weights(held_model(tiny, seed=1).state_dict())
     before, memory = answers(llm), llm.llm_engine.core.runner.backend._memory
@@ -219,7 +219,7 @@ def test_adapters_are_loaded_again(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"pipeline_parallel_size": 2}, CUDA], ids=str)
-def test_running_requests_go_on_with_the_new_weights(tiny, old_card, options):
+def test_running_requests_go_on_with_the_new_weights(tiny, old_gpu, options):
     engine, params = (
         LLMEngine(tiny, **SMALL, **options),
         SamplingParams(temperature=0, max_tokens=9),
@@ -248,7 +248,7 @@ def resident():
 
 
 @pytest.mark.parametrize("options", [{}, CUDA], ids=str)
-def test_the_memory_really_goes_back(smollm2, old_card, options):
+def test_the_memory_really_goes_back(smollm2, old_gpu, options):
     llm = LLM(smollm2, max_model_len=1024, max_num_seqs=1, max_num_batched_tokens=256, **options)
     length = 64 if options else 1000
     generate(llm, random_tokens(length), max_tokens=1)

@@ -9,9 +9,9 @@ from firstlight.engine.drafts import Drafter, Prices
 from firstlight.graph.batch import NO_TOKEN
 from firstlight.settings.speculation import Lookup
 from tests.support.runs import cache_for, generate, random_tokens
-from tests.support.vision import picture, prompt_with
+from tests.support.vision import image, prompt_with
 
-PICTURED = prompt_with([picture(40, 30)])
+WITH_IMAGE = prompt_with([image(40, 30)])
 FEW = {"allowed_token_ids": [7, 8, 9], "logit_bias": {7: 2.0}}
 KINDS = [
     {"temperature": 0},
@@ -71,12 +71,12 @@ def test_same_bits(variant, free_rows, name, options, blocks):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
-def test_guessed_rows_have_their_positions_after_a_picture(seeing, free_rows, backend):
+def test_drafted_rows_have_their_positions_after_an_image(seeing, free_rows, backend):
     options = {"backend": backend, "dtype": "float16", "max_model_len": 128, "max_num_seqs": 1}
     llms = [LLM(seeing("qwen3_vl"), speculation=is_on, **options) for is_on in (False, True)]
     params = {"allowed_token_ids": [7], "max_tokens": 8, "logprobs": 0}
     plain, drafted = (
-        [own[7].logprob for own in generate(llm, PICTURED, **params).outputs[0].logprobs]
+        [own[7].logprob for own in generate(llm, WITH_IMAGE, **params).outputs[0].logprobs]
         for llm in llms
     )
     assert drafted == pytest.approx(plain, abs=0.01 * (backend == "cuda"))
@@ -89,9 +89,9 @@ def test_a_guess_that_breaks_the_step_is_not_an_error(tiny, free_rows):
     step, spoiled = worker.step, []
 
     def spoil(chunks):
-        drawn = step(chunks)
-        spoiled.append(len(drawn) > 1)
-        return [own._replace(token=NO_TOKEN) for own in drawn] if spoiled[-1] else drawn
+        sampled = step(chunks)
+        spoiled.append(len(sampled) > 1)
+        return [own._replace(token=NO_TOKEN) for own in sampled] if spoiled[-1] else sampled
 
     worker.step = spoil
     assert generate(llm, [5, 6], **params).outputs == expected and sum(spoiled) == 1

@@ -11,7 +11,7 @@ import pytest
 
 from firstlight import LLM, SamplingParams
 from firstlight.checkpoint import locate
-from firstlight.graph.batch import Chunk, Draw
+from firstlight.graph.batch import Chunk, Sample
 from firstlight.hardware.topology import divide_cores
 from firstlight.planner.assignment import Assignment
 from tests.support import quantized
@@ -125,7 +125,10 @@ def test_a_rank_is_handed_only_its_own_slice(variant):
         read = sum(rows.values.size for source in sources.values() for _, rows in source.read(8))
         assert read == pytest.approx(250_848 / 2, rel=0.01)
         assert all(
-            t.window for p, s in sources.items() if p.cut and p.cut.axis for t in s.tensors.values()
+            t.window
+            for p, s in sources.items()
+            if p.region and p.region.axis
+            for t in s.tensors.values()
         )
 
 
@@ -172,11 +175,11 @@ def test_a_pipeline_under_pressure_gives_the_unsplit_answers(variant):
 def test_embeddings_reach_the_ranks(tiny):
     rows = np.random.default_rng(0).normal(size=(3, 96)).astype("f4")
     chunk = Chunk(
-        [5] * 6, 0, [[0]], [Draw(5, top_logprobs=4)], [[0, 1, 1, 1, 2, 3]] * 3, [(1, rows)]
+        [5] * 6, 0, [[0]], [Sample(5, top_logprobs=4)], [[0, 1, 1, 1, 2, 3]] * 3, [(1, rows)]
     )
     llms = [LLM(tiny, **EXACT, **how) for how in ({}, split(2, 2))]
-    [whole], [cut] = (llm.llm_engine.core.runner.start([chunk])() for llm in llms)
-    assert cut.top_ids == whole.top_ids and cut.logprob == pytest.approx(
+    [whole], [region] = (llm.llm_engine.core.runner.start([chunk])() for llm in llms)
+    assert region.top_ids == whole.top_ids and region.logprob == pytest.approx(
         whole.logprob, abs=ROUNDING
     )
 

@@ -55,13 +55,13 @@ class Puppet:
         step = self.llm.llm_engine.core.runner.step
 
         def scripted(chunks):
-            [draws] = [chunk.draws for chunk in chunks]
-            drawn = step(chunks)
-            if drawn and self.script:
-                token, mask = self.script.pop(0), draws[0].mask
+            [samples] = [chunk.samples for chunk in chunks]
+            sampled = step(chunks)
+            if sampled and self.script:
+                token, mask = self.script.pop(0), samples[0].mask
                 assert mask is None or mask[token >> 3] >> (token & 7) & 1
-                return [drawn[0]._replace(token=token)]
-            return drawn
+                return [sampled[0]._replace(token=token)]
+            return sampled
 
         self.llm.llm_engine.core.runner.step = scripted
 

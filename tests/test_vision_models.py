@@ -1,4 +1,4 @@
-"""Towers against transformers, on each backend and split."""
+"""Vision encoders against transformers, on each backend and split."""
 
 import random
 
@@ -16,18 +16,18 @@ from tests.support import vision
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_tensors
 from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens
 from tests.support.servers import client_of, serving
-from tests.support.vision import IMAGE, asking, file_of, part, picture, prompt_with
+from tests.support.vision import IMAGE, asking, file_of, image, part, prompt_with
 
 KINDS = ["qwen3_vl", "qwen3_vl_moe", "idefics3"]
-PICTURES = [picture(90, 61), picture(17, 30, seed=1)]
+IMAGES = [image(90, 61), image(17, 30, seed=1)]
 ROUNDING = 2e-4
 
 
-def errors(folder, pictures=PICTURES, truth=None, **options):
+def errors(folder, images=IMAGES, truth=None, **options):
     """The mean error at each position."""
     options = {"max_model_len": 256, "max_num_seqs": 1, "max_logprobs": -1} | options
     llm = LLM(folder, **options)
-    tokens, ours = logprobs_of(llm, prompt_with(pictures), 4)
+    tokens, ours = logprobs_of(llm, prompt_with(images), 4)
     if options.get("backend") != "reference":
         runner, planned = (
             llm.llm_engine.core.runner,
@@ -36,11 +36,11 @@ def errors(folder, pictures=PICTURES, truth=None, **options):
         assert planned == (
             runner.allocated_bytes if planned[1:] else [runner.backend.allocated_bytes()]
         )
-    return np.abs(ours - vision.true_logprobs(truth or folder, tokens, pictures)).mean(axis=1)
+    return np.abs(ours - vision.true_logprobs(truth or folder, tokens, images)).mean(axis=1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_two_pictures_match_transformers(seeing, kind, isa):
+def test_two_images_match_transformers(seeing, kind, isa):
     assert errors(seeing(kind), cpu_isa=isa).max() < ROUNDING
 
 
@@ -93,14 +93,12 @@ CUDA = {"backend": "cuda", "dtype": "float16"}
 
 
 def test_the_gpu_kernels_on_two_ranks(seeing):
-    pictures = [picture(40, 33), picture(9, 20, seed=1)]
-    assert (
-        errors(seeing("qwen3_vl"), pictures, **CUDA, tensor_parallel_size=2).mean() < 2.0**-11 * 12
-    )
+    images = [image(40, 33), image(9, 20, seed=1)]
+    assert errors(seeing("qwen3_vl"), images, **CUDA, tensor_parallel_size=2).mean() < 2.0**-11 * 12
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_older_cards(seeing, old_card, kind):
+def test_older_gpus(seeing, old_gpu, kind):
     assert np.median(errors(seeing(kind), **CUDA, max_num_batched_tokens=32)) < 2.0**-11 * 12
 
 
@@ -118,7 +116,7 @@ def test_the_language_model_alone(seeing, kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["qwen3_vl_moe", "idefics3"])
 def test_bits_survive_chunks_preemption_and_the_prefix_cache(seeing, kind):
-    prompts = [prompt_with([picture(64, 64, seed), PICTURES[1]]) for seed in (0, 1, 2, 0)]
+    prompts = [prompt_with([image(64, 64, seed), IMAGES[1]]) for seed in (0, 1, 2, 0)]
     params = SamplingParams(max_tokens=40, ignore_eos=True, seed=1, logprobs=2, n=2)
 
     def run(**options):
@@ -133,41 +131,41 @@ def test_bits_survive_chunks_preemption_and_the_prefix_cache(seeing, kind):
     assert outputs == expected and tight.llm_engine.core.scheduler.preemptions
 
 
-def test_a_picture_is_known_by_its_content(seeing):
+def test_an_image_is_known_by_its_content(seeing):
     llm, seen = LLM(seeing("qwen3_vl"), max_model_len=256), []
     features = llm.llm_engine.core.features
     encode, features._encode = features._encode, lambda view: seen.append(view) or encode(view)
-    first, touched = picture(64, 64), picture(64, 64)
+    first, touched = image(64, 64), image(64, 64)
     touched.putpixel((63, 63), (0, 0, 0))
-    pictures = (first, np.asarray(first), touched, first.resize((128, 32)))
-    cached = [generate(llm, prompt_with([own])).num_cached_tokens for own in pictures]
+    images = (first, np.asarray(first), touched, first.resize((128, 32)))
+    cached = [generate(llm, prompt_with([own])).num_cached_tokens for own in images]
     assert cached == [0, 64, 0, 0] and len(seen) == 3
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
 def test_a_trainers_prompt_has_its_placeholders_expanded_already(seeing, kind):
     llm = LLM(seeing(kind), max_model_len=256)
-    first = generate(llm, prompt_with(PICTURES), seed=0)
-    again = {"prompt_token_ids": first.prompt_token_ids, "multi_modal_data": {"image": PICTURES}}
+    first = generate(llm, prompt_with(IMAGES), seed=0)
+    again = {"prompt_token_ids": first.prompt_token_ids, "multi_modal_data": {"image": IMAGES}}
     assert generate(llm, again, seed=0).outputs == first.outputs
-    with pytest.raises(ValueError, match="placeholders for 2 pictures"):
-        generate(llm, again | {"multi_modal_data": {"image": [PICTURES[0], picture(9, 90)]}})
+    with pytest.raises(ValueError, match="placeholders for 2 images"):
+        generate(llm, again | {"multi_modal_data": {"image": [IMAGES[0], image(9, 90)]}})
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
 def test_any_size_is_scaled_as_transformers_does_and_within_the_plan(seeing, kind):
     folder, rng = seeing(kind), random.Random(0)
-    framing = plan(folder).plan.framing
+    preprocessing = plan(folder).plan.preprocessing
     for _ in range(150):
-        own = picture(*(round(2 ** rng.uniform(0, 9)) for _ in range(2)))
-        views = [view for row in views_of(own, framing) for view in row]
-        tokens = sum(view.width * view.height for view in views) // framing.cell**2
-        assert 0 < tokens <= framing.picture_tokens
+        own = image(*(round(2 ** rng.uniform(0, 9)) for _ in range(2)))
+        views = [view for row in views_of(own, preprocessing) for view in row]
+        tokens = sum(view.width * view.height for view in views) // preprocessing.cell**2
+        assert 0 < tokens <= preprocessing.image_tokens
         if max(own.size) < 30 * min(own.size):
             theirs = vision.inputs(folder, [0], [own])["pixel_values"].numpy()
             rgb = np.frombuffer(b"".join(view.rgb for view in views), np.uint8).reshape(-1, 3)
-            assert tokens * framing.cell**2 * 3 * (1 + (kind != "idefics3")) == theirs.size
-            assert (rgb * framing.scales + framing.shifts).mean() == pytest.approx(
+            assert tokens * preprocessing.cell**2 * 3 * (1 + (kind != "idefics3")) == theirs.size
+            assert (rgb * preprocessing.scales + preprocessing.shifts).mean() == pytest.approx(
                 theirs.mean(), abs=1e-5
             )
 
@@ -194,30 +192,33 @@ def test_the_encoder_is_a_line_in_the_plan(tmp_path):
 
 def test_each_of_the_encoders_buffers_is_used_to_its_end(seeing):
     llm = LLM(seeing("qwen3_vl"), max_model_len=256)
-    generate(llm, prompt_with([picture(64, 64)]))
-    for name, memory in llm.llm_engine.core.runner.backend.tower_buffers.items():
+    generate(llm, prompt_with([image(64, 64)]))
+    for name, memory in llm.llm_engine.core.runner.backend.vision_buffers.items():
         assert np.flatnonzero(memory)[-1] > 0.98 * len(memory), name
 
 
 def test_the_processors_settings_in_either_file_or_neither(seeing, tmp_path):
     folder = copy_checkpoint(seeing("qwen3_vl"), tmp_path / "model")
-    expected, file = plan(folder).plan.framing, folder / "preprocessor_config.json"
+    expected, file = plan(folder).plan.preprocessing, folder / "preprocessor_config.json"
     edit_json(file, patch_size=14)
     assert "patch_size" in plan(folder).problems[0].what
     edit_json(file, patch_size=4)
     (folder / "processor_config.json").write_text(f'{{"image_processor": {file.read_text()}}}')
     file.unlink()
-    assert plan(folder).plan.framing == expected
+    assert plan(folder).plan.preprocessing == expected
     (folder / "processor_config.json").unlink()
     assert "no preprocessor_config.json" in " ".join(plan(folder, max_model_len=64).notes)
 
 
-def test_smolvlm_matches_transformers_and_describes_a_picture():
+def test_smolvlm_matches_transformers_and_describes_an_image():
     source = locate(vision.SMOLVLM, None)
     source.fetch_weights()
     sign = Image.new("RGB", (400, 300), "white")
     ImageDraw.Draw(sign).ellipse((100, 50, 300, 250), fill="red")
-    messages, size = asking(part(file_of(sign)), text="What is drawn here?"), {"longest_edge": 512}
+    messages, size = (
+        asking(part(file_of(sign)), text="What is drawn here?"),
+        {"longest_edge": 512},
+    )
     with serving(source.folder, "--served-model-name=m", "--dtype=float32") as server:
         extra = {"mm_processor_kwargs": {"size": size}, "return_token_ids": True}
         reply = client_of(server.url).chat.completions.create(

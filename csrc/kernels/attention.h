@@ -7,10 +7,10 @@
 namespace fl {
 namespace {
 
-// Turns dimension i with dimension i + pairs. `angles` holds the cosines and then the sines.
-FL_INLINE void rotate(float* __restrict head, const float* __restrict angles, int pairs) {
+// Turns dimension i with dimension i + pairs. `rotary` holds the cosines and then the sines.
+FL_INLINE void rotate(float* __restrict head, const float* __restrict rotary, int pairs) {
   for (int i = 0; i < pairs; ++i) {
-    const float a = head[i], b = head[pairs + i], cos = angles[i], sin = angles[pairs + i];
+    const float a = head[i], b = head[pairs + i], cos = rotary[i], sin = rotary[pairs + i];
     head[i] = a * cos - b * sin;
     head[pairs + i] = b * cos + a * sin;
   }
@@ -38,10 +38,10 @@ void write_page(const Attention& op, const PagedChunk& chunk, int kv_head, Range
 
   for (int t = tokens.begin; t < tokens.end; ++t) {
     float* const qkv = row_of(op.qkv, chunk.first_row + t);
-    const float* angles = row_of(op.angles, chunk.first_row + t);
+    const float* rotary = row_of(op.rotary, chunk.first_row + t);
     const auto prepare = [&](float* head, const Norm& own) {
       if (own.weight) norm(own, head, dim, head);
-      rotate(head, angles, op.angles.width / 2);
+      rotate(head, rotary, op.rotary.width / 2);
     };
     for (int h = kv_head * group; h < (kv_head + 1) * group; ++h) {
       prepare(qkv + h * op.query_stride, op.query_norm);

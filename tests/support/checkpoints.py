@@ -212,9 +212,9 @@ def write_checkpoint(
     return _write(folder, kind, model_type, _BASE | config, dtype, shard, fused)
 
 
-def write_multimodal(folder, model_type, text, tower, fused=False):
-    tower = tower | {"hidden_size": 16, "intermediate_size": 16}
-    config = {"text_config": _BASE | text, "vision_config": tower}
+def write_multimodal(folder, model_type, text, vision, fused=False):
+    vision = vision | {"hidden_size": 16, "intermediate_size": 16}
+    config = {"text_config": _BASE | text, "vision_config": vision}
     kind = transformers.AutoModelForImageTextToText
     return _write(folder, kind, model_type, config, torch.bfloat16, "1GB", fused)
 

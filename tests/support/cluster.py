@@ -106,7 +106,7 @@ def two_nodes(cpus):
         (home / "hosts").write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
         (home / "nsswitch.conf").write_text("hosts: files\npasswd: files\n")
         env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-        env.pop("CUDA_VISIBLE_DEVICES", None)  # or Ray would refuse a node its pretend card
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # or Ray would refuse a node its pretend GPU
         env |= {"HOME": str(home), "RAY_TMPDIR": str(home), "HF_HUB_OFFLINE": "1"}
         env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         # The actors that Ray starts ahead of need would only compete for this machine's cores.

@@ -38,19 +38,17 @@ for step in range(2):
     assert engine.model_executor.is_sleeping
     engine.wake_up(tags=["kv_cache"])
 
-    dist.all_gather_object(
-        pictures := [None] * 2, vision.picture(40, 24, dist.get_rank()), group=group
-    )
-    for number, picture in enumerate(pictures):
+    dist.all_gather_object(images := [None] * 2, vision.image(40, 24, dist.get_rank()), group=group)
+    for number, image in enumerate(images):
         engine.add_request(
-            str(number), vision.prompt_with([picture]), SamplingParams(max_tokens=1, logprobs=0)
+            str(number), vision.prompt_with([image]), SamplingParams(max_tokens=1, logprobs=0)
         )
     outputs = []
     while engine.has_unfinished_requests():
         outputs += engine.step()
-    for output, picture in zip(outputs, pictures, strict=True):
+    for output, image in zip(outputs, images, strict=True):
         [(token, entry)] = output.outputs[0].logprobs[0].items()
-        truth = vision.true_logprobs(folder, [*output.prompt_token_ids, token], [picture], model)
+        truth = vision.true_logprobs(folder, [*output.prompt_token_ids, token], [image], model)
         assert abs(truth[-1, token] - entry.logprob) < 1e-3
     engine.reset_prefix_cache()
     engine.sleep(level=2)

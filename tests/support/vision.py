@@ -1,4 +1,4 @@
-"""Tiny random vision models, and what transformers makes of a prompt with pictures."""
+"""Tiny random vision models, and what transformers makes of a prompt with images."""
 
 import base64
 import io
@@ -41,28 +41,28 @@ MROPE = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
 }
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-TOWER = {"hidden_size": 72, "intermediate_size": 100, "patch_size": 4}
-QWEN_TOWER = TOWER | {"depth": 3, "num_heads": 3, "num_position_embeddings": 25}
-QWEN_TOWER |= {"deepstack_visual_indexes": [0, 1]}
+VISION = {"hidden_size": 72, "intermediate_size": 100, "patch_size": 4}
+QWEN_VISION = VISION | {"depth": 3, "num_heads": 3, "num_position_embeddings": 25}
+QWEN_VISION |= {"deepstack_visual_indexes": [0, 1]}
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
 
 
-def write_vision_model(folder, kind, dtype=torch.float32, text=None, tower=None):
+def write_vision_model(folder, kind, dtype=torch.float32, text=None, vision=None):
     torch.manual_seed(0)
     text = TEXT | (EXPERTS if kind == "qwen3_vl_moe" else {}) | (text or {})
     if kind == "idefics3":
-        vision = TOWER | {"num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 24}
+        sizes = VISION | {"num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 24}
         fields = {"text_config": text | {"model_type": "llama"}, "pad_token_id": None}
         processor = transformers.Idefics3ImageProcessorPil(
             size={"longest_edge": 48}, max_image_size={"longest_edge": 24}, **COLOURS
         )
     else:
-        vision = QWEN_TOWER | {"out_hidden_size": text["hidden_size"]}
+        sizes = QWEN_VISION | {"out_hidden_size": text["hidden_size"]}
         fields = {"text_config": text | json.loads(json.dumps(MROPE))}
         size = {"shortest_edge": 256, "longest_edge": 64 * 64}
         processor = transformers.Qwen2VLImageProcessorPil(patch_size=4, size=size, **COLOURS)
     fields |= {"image_token_id": IMAGE, "tie_word_embeddings": kind == "qwen3_vl"}
-    config = transformers.AutoConfig.for_model(kind, vision_config=vision | (tower or {}), **fields)
+    config = transformers.AutoConfig.for_model(kind, vision_config=sizes | (vision or {}), **fields)
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
@@ -76,7 +76,7 @@ def write_vision_model(folder, kind, dtype=torch.float32, text=None, tower=None)
     return folder
 
 
-def picture(width, height, seed=0):
+def image(width, height, seed=0):
     coarse = np.random.default_rng(seed).integers(0, 256, (5, 7, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
 
@@ -103,26 +103,26 @@ def load(folder, dtype=torch.float32):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
 
 
-def inputs(folder, tokens, pictures):
+def inputs(folder, tokens, images):
     ids = torch.tensor([tokens])
     if "idefics3" in (folder / "config.json").read_text():
         processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
-        return {"input_ids": ids, **processor([pictures], return_tensors="pt")}
+        return {"input_ids": ids, **processor([images], return_tensors="pt")}
     pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)(
-        pictures, return_tensors="pt"
+        images, return_tensors="pt"
     )
     return {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).int(), **pixels}
 
 
-def true_logprobs(folder, tokens, pictures, model=None):
+def true_logprobs(folder, tokens, images, model=None):
     with torch.no_grad():
-        logits = (model or load(folder))(**inputs(folder, tokens[:-1], pictures)).logits[0]
+        logits = (model or load(folder))(**inputs(folder, tokens[:-1], images)).logits[0]
     return logits.double().log_softmax(-1).numpy()
 
 
-def prompt_with(pictures):
-    text = "the fox " + " and then ".join(["<|vision_start|><image><|vision_end|>"] * len(pictures))
-    return {"prompt": f"{text} naps in the sun", "multi_modal_data": {"image": pictures}}
+def prompt_with(images):
+    text = "the fox " + " and then ".join(["<|vision_start|><image><|vision_end|>"] * len(images))
+    return {"prompt": f"{text} naps in the sun", "multi_modal_data": {"image": images}}
 
 
 def write_qwen3_vl_for_trainers(folder):
@@ -137,7 +137,7 @@ def write_qwen3_vl_for_trainers(folder):
     tokenizer.model = models.BPE(vocab, [])
     tokenizer.add_special_tokens([f"<|{name}|>" for name in names.split()])
     text = {"vocab_size": 151_657, "eos_token_id": 151_645}
-    write_vision_model(folder, "qwen3_vl_moe", text=text, tower={"patch_size": 16})
+    write_vision_model(folder, "qwen3_vl_moe", text=text, vision={"patch_size": 16})
     edit_json(folder / "config.json", image_token_id=151_655)
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}

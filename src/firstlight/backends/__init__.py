@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from firstlight.comm.links import CardLinks, CpuLinks, Links
+from firstlight.comm.links import CpuLinks, GpuLinks, Links
 from firstlight.footprints import CpuFootprint, CudaFootprint
 from firstlight.formats.rows import Floats, Rows
-from firstlight.graph.batch import Chunk, Drawn, View
+from firstlight.graph.batch import Chunk, Sampled, View
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
 from firstlight.planner.assignment import RankPlan, device_of
@@ -44,33 +44,33 @@ class Backend(Protocol):
     def allocated_bytes(self) -> int: ...
 
     def residual(self, rows: int) -> Any:
-        """What the next step begins with if the graph embeds nothing, and ends with if it draws
+        """What the next step begins with if the graph embeds nothing, and ends with if it samples
         nothing. A pipeline's stages pass it on."""
 
     def progress(self) -> int:
         """A number that keeps changing during a step. Any thread may ask."""
 
-    def step(self, chunks: list[Chunk]) -> list[Drawn]:
-        """Caches every chunk before any attends, and answers the draws in order."""
+    def step(self, chunks: list[Chunk]) -> list[Sampled]:
+        """Caches every chunk before any attends, and answers the samples in order."""
 
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
         """As `step`, but the result is a function that waits for the answers."""
         return lambda: self.step(chunks)
 
     def encode(self, view: View) -> Floats:
-        """Runs the tower. The result has a row for each of the view's tokens."""
+        """Runs the vision encoder. The result has a row for each of the view's tokens."""
 
 
 def create_backend(plan: Plan | RankPlan, links: Links | None = None) -> Backend:
     if isinstance(plan.footprint, CudaFootprint):
-        # The planner numbered the cards as nvidia-smi does.
+        # The planner numbered the GPUs as nvidia-smi does.
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         from firstlight.backends.cuda.backend import CudaBackend
-        from firstlight.backends.cuda.device import Device
+        from firstlight.backends.cuda.device import CudaDevice
 
-        device = Device(plan.device if isinstance(plan, RankPlan) else device_of(plan, 0))
+        device = CudaDevice(plan.device if isinstance(plan, RankPlan) else device_of(plan, 0))
         return CudaBackend(
-            plan, plan.footprint, device, links.group if isinstance(links, CardLinks) else None
+            plan, plan.footprint, device, links.group if isinstance(links, GpuLinks) else None
         )
     exchange = links.exchange if isinstance(links, CpuLinks) else None
     if isinstance(plan.footprint, CpuFootprint):

@@ -1,4 +1,4 @@
-"""A view as a tower's graph takes it: a row of pixels, and of taps, for each patch."""
+"""A view as a vision encoder's graph takes it: a row of pixels, and of taps, for each patch."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import numpy as np
 from firstlight.formats.rows import Floats
 from firstlight.graph.batch import Chunk, View
 from firstlight.graph.cache import blocks_for
-from firstlight.graph.ops import Buffer, Tower
+from firstlight.graph.ops import Buffer, VisionEncoder
 
 _WINDOW_ROWS = 512
 
 
 class Patches:
-    def __init__(self, tower: Tower, view: View) -> None:
-        self._tower, self._view, merge = tower, view, tower.merge
-        self._grid = height, width = view.height // tower.patch, view.width // tower.patch
+    def __init__(self, vision: VisionEncoder, view: View) -> None:
+        self._vision, self._view, merge = vision, view, vision.merge
+        self._grid = height, width = view.height // vision.patch, view.width // vision.patch
         self.count = height * width
         squares = np.indices(self._grid).reshape(2, height // merge, merge, width // merge, merge)
         self._places = squares.swapaxes(2, 3).reshape(2, -1)  # each patch's row and column
@@ -26,21 +26,21 @@ class Patches:
 
     def inputs(self) -> Iterator[tuple[Buffer, int, Floats]]:
         """Each buffer's rows from some first one, in pieces that take little memory."""
-        tower, view, patch = self._tower, self._view, self._tower.patch
-        yield tower.taps, 0, self._taps()
+        vision, view, patch = self._vision, self._view, self._vision.patch
+        yield vision.taps, 0, self._taps()
         rgb = np.frombuffer(view.rgb, np.uint8).reshape(self._grid[0], patch, -1, patch, 3)
         scales, shifts = np.array([view.scales, view.shifts], np.float32)[:, :, None, None]
         for first in range(0, self.count, _WINDOW_ROWS):
             rows, columns = self._places[:, first : first + _WINDOW_ROWS]
             channels = rgb[rows, :, columns].reshape(len(rows), 1, -1, 3).transpose(0, 3, 1, 2)
-            # A tower that was made for video too sees a picture as several equal frames.
-            frames = np.empty((len(rows), 3, tower.pixels.width // (3 * patch**2), patch**2), "f4")
+            # A vision encoder that was made for video too sees an image as several equal frames.
+            frames = np.empty((len(rows), 3, vision.pixels.width // (3 * patch**2), patch**2), "f4")
             np.add(channels * scales, shifts, out=frames)
-            yield tower.pixels, first, frames.reshape(len(rows), -1)
+            yield vision.pixels, first, frames.reshape(len(rows), -1)
 
     def _taps(self) -> Floats:
         """The table's corners lie on the view's, and a patch blends the four entries around it."""
-        side = self._tower.side
+        side = self._vision.side
         exact = self._places * (side - 1) / np.maximum(np.array(self._grid)[:, None] - 1, 1)
         low = np.floor(exact)
         near = np.stack([low, np.minimum(low + 1, side - 1)], axis=2)

@@ -97,7 +97,7 @@ class Answers:
             pass  # some network file systems have no locks
         return file
 
-    def take_stock(self, keep_errors: bool = True) -> None:
+    def survey_rows(self, keep_errors: bool = True) -> None:
         """Reads the file, and refuses it unless each row answers its line of the input."""
         if not self._is_regular:
             return

@@ -18,7 +18,7 @@ from firstlight.flags.parser import describe_flags, from_environment, read_engin
 from firstlight.footprints import CpuFootprint
 from firstlight.hardware import Cpu, Gpus
 from firstlight.hardware.bandwidth import measure_bandwidth
-from firstlight.hardware.gpu import CARDS, matching_cards
+from firstlight.hardware.gpu import CATALOGUE, matching_gpus
 from firstlight.planner import Verdict
 from firstlight.planner.report import render, wants_colour
 from firstlight.settings import Settings, flag_name, values
@@ -28,11 +28,11 @@ from firstlight.startup import judge
 from firstlight.startup.survey import Survey
 
 _OPTIONS = {
-    "gpu": Option(values.text, 'Plan for this card, such as "A100 40GB", not for this machine.'),
+    "gpu": Option(values.text, 'Plan for this GPU, such as "A100 40GB", not for this machine.'),
     "gpus": Option(
-        values.integer(1, MAX_RANKS), "How many cards there are. Default: what the command uses."
+        values.integer(1, MAX_RANKS), "How many GPUs there are. Default: what the command uses."
     ),
-    "gpu_memory_used": Option(values.size, "What others hold on each card, such as 1317MiB."),
+    "gpu_memory_used": Option(values.size, "What others hold on each GPU, such as 1317MiB."),
     "json": Option(values.boolean, "Print the verdict as JSON."),
 }
 _MIB = 2**20
@@ -98,7 +98,7 @@ def _plan(
         settings, problems = Settings.salvage(from_environment() | command.given | given, spell)
         notes = command.notes
         with problems.gather():
-            target = _cards(read_options(own, _OPTIONS, spell), command.gpus, notes) or find_target(
+            target = _gpus(read_options(own, _OPTIONS, spell), command.gpus, notes) or find_target(
                 settings, problems, notes
             )
             with closing(Ports()) as ports:
@@ -110,35 +110,35 @@ def _plan(
         return Verdict(Settings(), None, None, error.problems)
 
 
-def _cards(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) -> Gpus | None:
+def _gpus(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) -> Gpus | None:
     if "gpu" not in own:
         if others := [flag_name(name) for name in ("gpus", "gpu_memory_used") if name in own]:
-            what, fix = "No card was named", 'Add --gpu, such as --gpu "RTX 3090".'
+            what, fix = "No GPU was named", 'Add --gpu, such as --gpu "RTX 3090".'
             found = f"{' and '.join(others)} without --gpu"
             raise refusal("bad-option", what, found=found, expected="both", fix=fix)
         return None
-    cards = matching_cards(own["gpu"])
-    if not cards:
+    matches = matching_gpus(own["gpu"])
+    if not matches:
         raise refusal(
             "unknown-gpu",
-            "The catalogue has no such card",
+            "The catalogue has no such GPU",
             found=show(own["gpu"]),
             expected=", ".join(
-                dict.fromkeys(f"{card.model} {card.nominal_gb}GB" for card in CARDS)
+                dict.fromkeys(f"{gpu.model} {gpu.nominal_gb}GB" for gpu in CATALOGUE)
             ),
             fix="Name the nearest one with no more memory than yours.",
         )
-    if len(cards) > 1:
-        others_too = " or ".join(card.name for card in cards[1:])
-        notes.append(f"{show(own['gpu'])} is taken as the {cards[0].name}, not the {others_too}.")
-    gpus = Gpus(cards[0], own.get("gpus", pasted_count), own.get("gpu_memory_used", 0))
+    if len(matches) > 1:
+        others_too = " or ".join(gpu.name for gpu in matches[1:])
+        notes.append(f"{show(own['gpu'])} is taken as the {matches[0].name}, not the {others_too}.")
+    gpus = Gpus(matches[0], own.get("gpus", pasted_count), own.get("gpu_memory_used", 0))
     if not gpus.free_bytes:
         raise refusal(
             "bad-option",
-            "--gpu-memory-used leaves nothing of the card",
+            "--gpu-memory-used leaves nothing of the GPU",
             found=size_text(gpus.used_bytes),
             expected=f"less than {size_text(gpus.total_bytes)}",
-            fix="Give what others hold on one card.",
+            fix="Give what others hold on one GPU.",
         )
     notes.append("The port and the disk of that machine were not checked.")
     return gpus

@@ -65,7 +65,7 @@ def run(words: Sequence[str]) -> int:
     requests = Requests(source)
     answers, finished = Answers(output, requests, _model_name(settings)), False
     try:
-        answers.take_stock(keep_errors=not retries)
+        answers.survey_rows(keep_errors=not retries)
         _answer_the_rest(requests, answers, settings, problems)
         finished = True
     except KeyboardInterrupt:
@@ -117,7 +117,7 @@ def _answer_the_rest(
             batch.run(requests)
             answers.sync()
             requests.count_again()
-            answers.take_stock()
+            answers.survey_rows()
 
 
 def _say(text: str) -> None:
@@ -184,9 +184,7 @@ class _Batch:
             self._write_error(line, custom_id, error)
             return
         size = 3 * len(line.text)  # as it came, parsed, and with its files decoded
-        size += sum(
-            r.size + (r.illustrations.size if r.illustrations else 0) for r in reply.requests
-        )
+        size += sum(r.size + (r.multimodal.size if r.multimodal else 0) for r in reply.requests)
         pending = _Pending(line, custom_id, reply, sum(r.params.n for r in reply.requests), size)
         self._held += size
         for request in reply.requests:

@@ -62,11 +62,11 @@ class EngineClient:
 
     @property
     def is_sleeping(self) -> bool:
-        return bool(self._engine.ledger.asleep)
+        return bool(self._engine.sleep_state.asleep)
 
     def obstacle(self) -> Problem | None:
         """Why no step could run now, such as a sleep or missing weights."""
-        return self._engine.ledger.obstacle()
+        return self._engine.sleep_state.obstacle()
 
     def progress(self) -> int:
         """It changes as long as a step gets on, however slowly."""
@@ -86,7 +86,7 @@ class EngineClient:
 
     def require_ready(self) -> None:
         """Raises the obstacle, if there is one."""
-        self._engine.ledger.complete()
+        self._engine.sleep_state.complete()
 
     def add(self, request: Request, sender: Hashable = None) -> None:
         """Requests of one `sender` run in order, and give way to others if they are many."""
@@ -125,11 +125,13 @@ class EngineClient:
 
     def expect_weights(self, entries: Iterable[tuple[str, str, Sequence[int]]]) -> list[str]:
         """Checks each name, dtype and shape before it is sent. Gives the tensors that they set."""
-        return [target.name for entry in entries for target in self._engine.ledger.check(*entry)]
+        return [
+            target.name for entry in entries for target in self._engine.sleep_state.check(*entry)
+        ]
 
     def distrust_weights(self, names: Iterable[str]) -> None:
         """Until these tensors are loaded, nothing runs."""
-        self._engine.ledger.distrust(names)
+        self._engine.sleep_state.distrust(names)
 
     def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> set[str]:
         return self._engine.load_weights(pairs)

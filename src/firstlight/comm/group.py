@@ -1,4 +1,4 @@
-"""`torch.distributed`: NCCL between cards, and gloo between CPUs. Only tensors cross it."""
+"""`torch.distributed`: NCCL between GPUs, and gloo between CPUs. Only tensors cross it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from firstlight.footprints.links import ARRIVAL_BYTES
-from firstlight.planner.dealing import Ranks
+from firstlight.planner.partition import Ranks
 
 # A slow stage is no fault. The executor watches for ranks that have really stopped.
 _FOR_EVER = timedelta(days=20)
@@ -56,9 +56,9 @@ def circle(
 class Group:
     def __init__(self, ranks: Ranks, rank: int, device: str, interface: str, store: Any) -> None:
         self.device = torch.device(device)
-        if on_cards := self.device.type == "cuda":
+        if on_gpus := self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        link, self._size = None if on_cards else interface, ranks.tensor
+        link, self._size = None if on_gpus else interface, ranks.tensor
         stage, self._place = divmod(rank, ranks.tensor)
         self._stage = circle(store, f"stage {stage}", self._place, ranks.tensor, link)
         self._all = circle(store, "all", rank, ranks.count, link) if ranks.pipeline > 1 else None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from firstlight import _native
-from firstlight.planner.dealing import Ranks
+from firstlight.planner.partition import Ranks
 
 if TYPE_CHECKING:
     from firstlight.comm.group import Group
@@ -122,8 +122,8 @@ class CpuLinks:
         _check_trial(total, self._ranks, self._rank)
 
 
-class CardLinks:
-    """The same for cards, whose rows never leave the device. A lone rank has no group."""
+class GpuLinks:
+    """The same for GPUs, whose rows never leave the device. A lone rank has no group."""
 
     def __init__(self, ranks: Ranks, rank: int, group: Group | None) -> None:
         self._ranks, self._rank, self.group = ranks, rank, group
@@ -153,4 +153,4 @@ class CardLinks:
             _check_trial(total, self._ranks, self._rank)
 
 
-Links = CpuLinks | CardLinks
+Links = CpuLinks | GpuLinks

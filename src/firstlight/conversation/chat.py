@@ -11,7 +11,7 @@ from firstlight.conversation.parsers.reasoning import start_of
 from firstlight.conversation.prompt import Prompt
 from firstlight.conversation.tools import Tool, ToolChoice, tool_use
 from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN, ChatTemplate, Message
-from firstlight.inputs.content import pictures_in
+from firstlight.inputs.content import images_in
 from firstlight.inputs.history import final_text
 from firstlight.request.images import check_count
 from firstlight.request.params import check_params
@@ -44,7 +44,7 @@ class Conversation:
 
     def render(self, startup: Startup) -> Prompt:
         """Raises RequestError. Any thread may call it."""
-        settings, images = startup.plan.settings, pictures_in(self.messages)
+        settings, images = startup.plan.settings, images_in(self.messages)
         check_count(startup.plan, len(images))
         is_excluded = self.tool_choice == "none" and settings.exclude_tools_when_tool_choice_none
         tools, effort = None if is_excluded else self.tools, self.reasoning_effort or ""

@@ -9,7 +9,7 @@ from typing import Any
 from firstlight.conversation.parsers.reasoning import thinks_first
 from firstlight.errors import bad_field, show
 from firstlight.inputs.chat import THINK_CLOSE
-from firstlight.inputs.content import Picture
+from firstlight.inputs.content import ImageInput
 from firstlight.request.params import Rules, check_params
 from firstlight.request.request import Request, make_request
 from firstlight.settings import LoRARequest, SamplingParams
@@ -19,7 +19,7 @@ from firstlight.startup import Startup
 @dataclass(frozen=True)
 class Prompt:
     text: str | Sequence[int]
-    images: Sequence[Picture] = ()
+    images: Sequence[ImageInput] = ()
     processor_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
     add_special_tokens: bool = True
@@ -61,6 +61,6 @@ class Prompt:
             thinking=thinking,
             markers=markers,
             keep_start=self.keep_start,
-            pictures=self.images,
+            images=self.images,
             processor_kwargs=self.processor_kwargs,
         )

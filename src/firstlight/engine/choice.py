@@ -16,7 +16,7 @@ from firstlight.engine.text import Detokenizer, StopStrings
 from firstlight.engine.thinking_budget import ThinkingBudget
 from firstlight.errors import FirstlightError, Problem
 from firstlight.grammar import Constraint
-from firstlight.graph.batch import Chunk, Draw, Drawn
+from firstlight.graph.batch import Chunk, Sample, Sampled
 from firstlight.inputs.chat import THINK_OPEN
 from firstlight.request.request import Request
 from firstlight.scheduler import Work
@@ -56,7 +56,7 @@ class Choice:
         self._rules, self._startup, self._seed = request.rules, startup, seed
         self._drafter: Drafter | None = None
         self._may_run_ahead = may_run_ahead and not startup.plan.lookup
-        self.last_draw = 0  # its place among the draws of its latest step
+        self.last_sample = 0  # its place among the samples of its latest step
         self.times = Times(request.arrived)
         # Set where its grammar gave out. The step still runs, as others may share its blocks.
         self.failure: Problem | None = None
@@ -108,22 +108,22 @@ class Choice:
             saves=saves,
         )
         if end > len(tokens):
-            chunk.token_ids, chunk.follows = [0], self.last_draw
-            chunk.draws = [self._next_draw(0, ahead=[0])]
+            chunk.token_ids, chunk.follows = [0], self.last_sample
+            chunk.samples = [self._next_sample(0, ahead=[0])]
             return chunk
-        draws = []
+        samples = []
         if self._prompt_logprobs is not None:
             # After a preemption, the rows that were scored already are not scored again.
             rows = range(max(start, len(self._prompt_logprobs) - 1), min(end, len(tokens) - 1))
             top = self._rules.prompt_logprobs
-            draws = [Draw(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
+            samples = [Sample(row - start, given=tokens[row + 1], top_logprobs=top) for row in rows]
         if end == len(tokens):
-            draws.append(self._next_draw(end - 1 - start))
-        chunk.draws = draws
+            samples.append(self._next_sample(end - 1 - start))
+        chunk.samples = samples
         return chunk
 
     def draft(self, price: float) -> list[int]:
-        """Guesses at the tokens after the next one's row, up to any that would end the output."""
+        """Drafts the tokens after the next one's row, up to any that would end the output."""
         if not self._drafter or self.failure or self._thinking:
             return []
         stops = self._rules.stop_token_ids
@@ -131,89 +131,89 @@ class Choice:
         return list(takewhile(lambda t: not (self._is_eos(t) or t in stops), tokens))
 
     def extend(self, chunk: Chunk, draft: list[int]) -> None:
-        """Adds a row for each guess, with the draw that would be made if all so far were right."""
-        constraint, draws = self._constraint and self._constraint.fork(), list(chunk.draws)
+        """Adds a row for each draft token, to be sampled as if all before it were right."""
+        constraint, samples = self._constraint and self._constraint.fork(), list(chunk.samples)
         for count, token in enumerate(draft, 1):
-            if (mask := draws[-1].mask) and not mask[token >> 3] >> (token & 7) & 1:
+            if (mask := samples[-1].mask) and not mask[token >> 3] >> (token & 7) & 1:
                 break
             try:
                 if constraint:
                     constraint.advance(token)
-                draws.append(self._draw(count, draft[:count], constraint))
+                samples.append(self._sample(count, draft[:count], constraint))
             except FirstlightError:
                 break
-        chunk.token_ids, chunk.draws = [*chunk.token_ids, *draft[: len(draws) - 1]], draws
+        chunk.token_ids, chunk.samples = [*chunk.token_ids, *draft[: len(samples) - 1]], samples
 
     def stop_drafting(self) -> None:
         self._drafter = None
 
-    def _next_draw(self, offset: int, ahead: Tokens = ()) -> Draw:
+    def _next_sample(self, offset: int, ahead: Tokens = ()) -> Sample:
         try:
-            draw = self._draw(offset, ahead, self._constraint)
+            sample = self._sample(offset, ahead, self._constraint)
         except FirstlightError as error:
-            self.failure, draw = error.problems[0], Draw(offset)
-        # The next draw can be described without this one's token, unless it depends on the text.
+            self.failure, sample = error.problems[0], Sample(offset)
+        # The next sample can be described without this one's token, unless it depends on the text.
         sampling, bad_words = self._rules.sampling, self._rules.bad_words
-        penalised = sampling.frequency_penalty or sampling.presence_penalty or draw.prompt_ids
+        penalised = sampling.frequency_penalty or sampling.presence_penalty or sample.prompt_ids
         is_last = self.written + len(ahead) + 1 >= self.request.max_tokens
         follows_text = self._constraint or self._thinking or (bad_words and bad_words.reach)
         self.sequence.runs_ahead = self._may_run_ahead and not (
             penalised or follows_text or is_last
         )
-        return draw
+        return sample
 
-    def _draw(self, offset: int, ahead: Tokens, constraint: Constraint | None) -> Draw:
+    def _sample(self, offset: int, ahead: Tokens, constraint: Constraint | None) -> Sample:
         """For the token after the sequence's own and those `ahead` of them."""
         rules, tokens = self._rules, self.sequence.tokens
         sampling = rules.sampling
-        draw = Draw(offset, sampling, top_logprobs=rules.logprobs)
+        sample = Sample(offset, sampling, top_logprobs=rules.logprobs)
         if self._thinking and (forced := self._thinking.forced) is not None:
-            draw.sampling = replace(sampling, allowed=[forced])
-            return draw
+            sample.sampling = replace(sampling, allowed=[forced])
+            return sample
         if sampling.temperature:
-            draw.uniform = uniform(self._seed, len(tokens) + len(ahead))
+            sample.uniform = uniform(self._seed, len(tokens) + len(ahead))
         is_early = self.written + len(ahead) < rules.params.min_tokens
         banned = rules.endings if is_early or (constraint and constraint.is_thinking) else []
         if words := rules.bad_words:
             latest = tokens[max(self.prompt_length, len(tokens) - words.reach) :]
             banned = banned + words.banned_after([*latest, *ahead])
         if constraint:
-            draw.mask = constraint.mask(self._startup.plan.graph.vocab_size, banned)
+            sample.mask = constraint.mask(self._startup.plan.graph.vocab_size, banned)
         else:
-            draw.banned = banned
+            sample.banned = banned
         if sampling.repetition_penalty != 1:
-            draw.prompt_ids = self.request.prompt_token_ids
-        if draw.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
-            draw.output_ids = [*tokens[self.prompt_length :], *ahead]
-        return draw
+            sample.prompt_ids = self.request.prompt_token_ids
+        if sample.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
+            sample.output_ids = [*tokens[self.prompt_length :], *ahead]
+        return sample
 
     def _is_eos(self, token: int) -> bool:
         is_heeded = bool(self._constraint) or not self.request.params.ignore_eos
         return is_heeded and token in self._rules.eos_token_ids
 
-    def has_drawn(self, row: int) -> bool:
+    def has_sampled(self, row: int) -> bool:
         """In a pipeline, a sequence can be preempted and redone before its first answer arrives."""
         scored = self._prompt_logprobs
         if scored is not None and row < self.prompt_length - 1:
             return row < len(scored) - 1
         return row < len(self.sequence.tokens) - 1
 
-    def record(self, draw: Draw, drawn: Drawn) -> Update | None:
-        if draw.given is not None and self._prompt_logprobs is not None:
-            self._prompt_logprobs.add_position(_entries(drawn))
+    def record(self, sample: Sample, sampled: Sampled) -> Update | None:
+        if sample.given is not None and self._prompt_logprobs is not None:
+            self._prompt_logprobs.add_position(_entries(sampled))
             self.sequence.reusable = len(self._prompt_logprobs) - 1
             return None
-        update = Update(self.request, self.index, drawn.token, times=self.times)
+        update = Update(self.request, self.index, sampled.token, times=self.times)
         if self.written == 0:
             self._begin(update)
-        if draw.top_logprobs is not None:
-            update.logprobs = logprobs_of(_entries(drawn), self._spell)
-        self.sequence.tokens.append(drawn.token)
+        if sample.top_logprobs is not None:
+            update.logprobs = logprobs_of(_entries(sampled), self._spell)
+        self.sequence.tokens.append(sampled.token)
         self._write(update)
         if self._constraint and not update.finish_reason:
-            self._constraint.advance(drawn.token)
+            self._constraint.advance(sampled.token)
         if self._thinking:
-            self._thinking.advance(drawn.token)
+            self._thinking.advance(sampled.token)
             self._thinking = None if self._thinking.is_over else self._thinking
         return update
 
@@ -254,10 +254,12 @@ class Choice:
             update.text += self._stops.flush()
 
 
-def _entries(drawn: Drawn) -> list[tuple[int, float, int]]:
+def _entries(sampled: Sampled) -> list[tuple[int, float, int]]:
     """The token's own logprob and rank, and then the likeliest tokens'."""
-    top = zip(drawn.top_ids, drawn.top_logprobs, range(1, len(drawn.top_ids) + 1), strict=True)
-    return [(drawn.token, drawn.logprob, drawn.rank), *top]
+    top = zip(
+        sampled.top_ids, sampled.top_logprobs, range(1, len(sampled.top_ids) + 1), strict=True
+    )
+    return [(sampled.token, sampled.logprob, sampled.rank), *top]
 
 
 def _unspelt(token: int) -> None:

@@ -1,6 +1,6 @@
-"""Guesses at a sequence's next tokens from its own text, and when checking them is worth a row.
+"""Drafts a sequence's next tokens from its own text, and says when checking them is worth a row.
 
-A guess only decides which rows a step computes. Every token is still drawn from its own row, so
+A draft only decides which rows a step computes. Every token is still sampled from its own row, so
 nothing here can change an output.
 """
 
@@ -23,7 +23,7 @@ def _grade(length: int) -> int:
 
 
 class Drafter:
-    """Follows the longest earlier copy of the text's end. It learns even from unused guesses."""
+    """Follows the longest earlier copy of the text's end. It learns even from unused drafts."""
 
     def __init__(self, tokens: list[int], lookup: Lookup) -> None:
         self._tokens, self._lookup = tokens, lookup

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from firstlight.graph.batch import Chunk, View
-from firstlight.request.images import Illustrations, Span
+from firstlight.request.images import MultimodalInputs, Span
 
 if TYPE_CHECKING:
     from firstlight.formats.rows import Floats
 
 
 class Features:
-    """Runs the tower on a view when a chunk first needs it, and keeps the latest results."""
+    """Runs the vision encoder when a chunk first needs a view, and keeps the latest results."""
 
     def __init__(self, encode: Callable[[View], Floats], tokens: int) -> None:
         self._encode, self._room = encode, tokens
@@ -26,7 +26,7 @@ class Features:
         self._room += sum(map(len, self._kept.values()))
         self._kept.clear()
 
-    def fill(self, chunk: Chunk, own: Illustrations) -> None:
+    def fill(self, chunk: Chunk, own: MultimodalInputs) -> None:
         if own.positions:
             last = len(own.positions[0]) - 1
             later = range(max(chunk.start, last) - last, chunk.end - last)

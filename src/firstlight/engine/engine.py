@@ -14,15 +14,15 @@ from firstlight.cache import CacheManager, Sequence
 from firstlight.engine.adapter_slots import Slots
 from firstlight.engine.choice import Choice
 from firstlight.engine.encoder_cache import Features
-from firstlight.engine.ledger import Ledger
 from firstlight.engine.outputs import Update
 from firstlight.engine.pace import Pace
+from firstlight.engine.sleep_state import SleepState
 from firstlight.engine.speculator import Speculator
 from firstlight.engine.stats import Stats
 from firstlight.errors import FirstlightError, Problem, bad_field, show
 from firstlight.executor import Runner, launch
-from firstlight.formats.targets import Target
-from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Drawn
+from firstlight.formats.targets import Destination
+from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampled
 from firstlight.request.request import Request
 from firstlight.scheduler import Quota, Scheduler, Work
 from firstlight.startup import Startup
@@ -35,7 +35,7 @@ class _Step(NamedTuple):
     drafted: int | None  # rows; None if the step could have none
     quota: Quota | None
     began: float
-    wait: Callable[[], list[Drawn]]
+    wait: Callable[[], list[Sampled]]
 
 
 class Engine:
@@ -68,7 +68,7 @@ class Engine:
         self._unfinished: dict[Request, dict[Choice, None]] = {}
         self._under_way: deque[_Step] = deque()
         self._longest: dict[Request, int] = {}
-        self.ledger = Ledger(plan, runner)
+        self.sleep_state = SleepState(plan, runner)
         self._speculator = Speculator(plan, self.scheduler, self.stats)
         self._newcomers: list[tuple[Request, int]] = []
         self.pace: Pace | None = None  # without one, steps are as long as the plan allows
@@ -95,7 +95,7 @@ class Engine:
         shared: dict[str, Any] = {"salt": request.salt, "client": client, "hashes": []}
         if request.adapter:
             shared["adapter"] = request.adapter.identity
-        if images := request.illustrations:
+        if images := request.multimodal:
             shared |= {"marks": images.marks, "images": images.firsts}
         for index in range(request.params.n):
             sequence = Sequence(request.prompt_token_ids, **shared)
@@ -115,7 +115,7 @@ class Engine:
             if newcomers := self._newcomers:
                 self._newcomers = []
                 self.runner.agree(lambda: b"".join(r.fingerprint(seed) for r, seed in newcomers))
-            self.ledger.complete()
+            self.sleep_state.complete()
         except FirstlightError as error:
             every = [next(iter(choices)) for choices in self._unfinished.values()]
             return [self._fail(choice, error.problems[0]) for choice in every]
@@ -128,8 +128,8 @@ class Engine:
                     break
                 drafted = self._speculator.draft(started)
                 for choice, chunk in started:
-                    if choice.request.illustrations:
-                        self.features.fill(chunk, choice.request.illustrations)
+                    if choice.request.multimodal:
+                        self.features.fill(chunk, choice.request.multimodal)
                 began, wait = time.monotonic(), self.runner.start([c for _, c in started])
                 self._under_way.append(_Step(started, drafted, quota, began, wait))
             if not self._under_way:
@@ -146,26 +146,26 @@ class Engine:
         if pace and quota:
             pace.observe(quota.used, now - began)
         for choice, chunk in started:
-            own = list(zip(chunk.draws, answers, strict=False))
+            own = list(zip(chunk.samples, answers, strict=False))
             if drafted and len(own) > 1:
                 own = self._speculator.verify(choice, chunk, own)
-            for draw, drawn in own:
-                if choice.sequence not in self._choices or choice.has_drawn(
-                    chunk.start + draw.offset
+            for sample, sampled in own:
+                if choice.sequence not in self._choices or choice.has_sampled(
+                    chunk.start + sample.offset
                 ):
                     continue
-                if drawn.token == NO_TOKEN:
+                if sampled.token == NO_TOKEN:
                     self._suspects_weights = True
                     updates.append(self._fail(choice, choice.failure or self._not_finite(choice)))
                 elif choice.failure:
                     updates.append(self._fail(choice, choice.failure))
-                elif update := choice.record(draw, drawn):
+                elif update := choice.record(sample, sampled):
                     updates.append(update)
                     self.stats.token(choice.times, now, choice.prompt_length)
                     if update.finish_reason:
                         self._retire(choice, update.finish_reason)
         if self._suspects_weights and not (self.busy and self._under_way):
-            with contextlib.suppress(FirstlightError):  # the ledger keeps it, for all that follows
+            with contextlib.suppress(FirstlightError):  # `sleep_state` keeps it for what follows
                 self._try_weights()
         return updates
 
@@ -181,42 +181,44 @@ class Engine:
         self.reset_prefix_cache()
         if level == 2:
             self._slots.forget_all()
-        self.ledger.sleep(level)
+        self.sleep_state.sleep(level)
 
     def wake_up(self, tags: Collection[str] | None) -> None:
         memory, states = self.startup.plan.memory, self.cache.states
         used = (len(states.pool.holders) * memory.state_bytes) if states else 0
-        self.ledger.wake(tags, len(self.cache.pool.holders) + used // max(1, memory.block_bytes))
+        self.sleep_state.wake(
+            tags, len(self.cache.pool.holders) + used // max(1, memory.block_bytes)
+        )
         self.check_weights()
 
     def load_weights(self, pairs: Iterable[tuple[str, Any]]) -> set[str]:
         """A collection is checked whole before anything changes, and an iterator pair by pair."""
 
-        def check(pair: Any) -> tuple[str, Any, list[Target]]:
+        def check(pair: Any) -> tuple[str, Any, list[Destination]]:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise bad_field("weights", found=show(pair), expected="(name, tensor) pairs")
             name, tensor = pair
             dtype, shape = getattr(tensor, "dtype", type(tensor)), getattr(tensor, "shape", None)
-            return name, tensor, self.ledger.check(name, dtype, shape)
+            return name, tensor, self.sleep_state.check(name, dtype, shape)
 
         pairs, loaded = pairs.items() if isinstance(pairs, Mapping) else pairs, set()
         for name, tensor, targets in (
             list(map(check, pairs)) if isinstance(pairs, Sized) else map(check, pairs)
         ):
             self.reset_prefix_cache()
-            self.ledger.update(targets, tensor)
+            self.sleep_state.update(targets, tensor)
             loaded.add(name)
         return loaded
 
     def reload_weights(self, path: object = None) -> None:
-        folder = self.ledger.checked_folder(path)
+        folder = self.sleep_state.checked_folder(path)
         self.reset_prefix_cache()
-        self.ledger.reload(folder)
+        self.sleep_state.reload(folder)
         self.check_weights()
 
     def check_weights(self) -> None:
         """Raises if weights that have changed cannot answer. That shows only once all are awake."""
-        if self.ledger.is_untried:
+        if self.sleep_state.is_untried:
             self.reset_prefix_cache()
             self._try_weights()
 
@@ -227,8 +229,8 @@ class Engine:
         token = min(tokens[-1] if tokens else 0, self.startup.plan.graph.vocab_size - 1)
         with self.cache.scratch() as tables:
             if tables:
-                [drawn] = self.runner.start([Chunk([token], 0, tables, [Draw(0)])])()
-                self.ledger.record_trial(drawn.token != NO_TOKEN)
+                [sampled] = self.runner.start([Chunk([token], 0, tables, [Sample(0)])])()
+                self.sleep_state.record_trial(sampled.token != NO_TOKEN)
 
     def _drain(self) -> None:
         while self._under_way:
@@ -244,7 +246,7 @@ class Engine:
                 slots[identity] = self._slots.place(adapter, adapters)
             except FirstlightError as error:
                 slots[identity] = error.problems[0]
-        started, draws = [], 0
+        started, samples = [], 0
         for choice, own in zip(choices, work, strict=True):
             sequence, start, end = own[:3]
             if isinstance(slot := slots[sequence.adapter], Problem):
@@ -256,8 +258,8 @@ class Engine:
                 self.stats.prefix_cache_hits += start
             self.stats.computed_tokens += max(0, min(end, choice.prompt_length) - start)
             started.append((choice, chunk := choice.chunk(own, slot)))
-            draws += len(chunk.draws)
-            choice.last_draw = draws - 1
+            samples += len(chunk.samples)
+            choice.last_sample = samples - 1
         return started
 
     def _retire(self, choice: Choice, reason: str) -> None:

@@ -1,11 +1,11 @@
-"""Adds guessed rows to a step, and afterwards keeps those that were right."""
+"""Adds drafted rows to a step, and afterwards keeps those that were right."""
 
 from __future__ import annotations
 
 from firstlight.engine.choice import Choice
 from firstlight.engine.drafts import Prices
 from firstlight.engine.stats import Stats
-from firstlight.graph.batch import NO_TOKEN, Chunk, Draw, Drawn
+from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampled
 from firstlight.planner import Plan
 from firstlight.scheduler import Scheduler
 
@@ -16,18 +16,18 @@ class Speculator:
         self._scheduler, self._stats, self._prices = scheduler, stats, Prices()
         # A launcher's ranks each schedule for themselves, and must all do so alike. In a pipeline,
         # a step's time is not its own.
-        is_launched = plan.settings.distributed_executor_backend == "external_launcher"
-        self._is_timed = (plan.ranks.count if is_launched else plan.ranks.pipeline) == 1
+        is_external = plan.settings.distributed_executor_backend == "external_launcher"
+        self._is_timed = (plan.ranks.count if is_external else plan.ranks.pipeline) == 1
 
     def observe(self, sequences: int, drafted: int | None, seconds: float) -> None:
         if drafted is not None and self._is_timed:
             self._prices.observe(sequences, drafted, seconds)
 
     def draft(self, started: list[tuple[Choice, Chunk]]) -> int | None:
-        """Adds guessed rows to a step that only decodes, and gives their number."""
+        """Adds drafted rows to a step that only decodes, and gives their number."""
         if not self._lookup or len(started) > self._lookup.sequences:
             return None
-        if not all(len(c.token_ids) == len(c.draws) == 1 and own.written for own, c in started):
+        if not all(len(c.token_ids) == len(c.samples) == 1 and own.written for own, c in started):
             return None
         price, rows = self._prices.of(len(started)), 0
         spare, cache = self._step_tokens - len(started), self._scheduler.cache
@@ -41,12 +41,12 @@ class Speculator:
         return rows
 
     def verify(
-        self, choice: Choice, chunk: Chunk, answers: list[tuple[Draw, Drawn]]
-    ) -> list[tuple[Draw, Drawn]]:
-        """The answers of the rows that were guessed rightly, and of the one before them."""
-        if choice.has_drawn(chunk.start):
+        self, choice: Choice, chunk: Chunk, answers: list[tuple[Sample, Sampled]]
+    ) -> list[tuple[Sample, Sampled]]:
+        """The answers of the rows that were drafted rightly, and of the one before them."""
+        if choice.has_sampled(chunk.start):
             return []
-        if any(drawn.token == NO_TOKEN for _, drawn in answers):
+        if any(sampled.token == NO_TOKEN for _, sampled in answers):
             # A wrong draft may have caused it, so the step is done again without any.
             choice.stop_drafting()
             answers = []

@@ -14,7 +14,7 @@ from firstlight.hardware import nodes_of
 if TYPE_CHECKING:
     from firstlight.formats.lora import Adapter
     from firstlight.formats.rows import Floats
-    from firstlight.graph.batch import Chunk, Drawn, View
+    from firstlight.graph.batch import Chunk, Sampled, View
     from firstlight.planner import Plan
 
 
@@ -25,13 +25,13 @@ class Runner(Protocol):
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether one more step may start, with chunks that follow the last one's draws."""
+        """Whether one more step may start, with chunks that follow the last one's samples."""
 
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
         """Gives a function that waits for the step's answers."""
 
     def encode(self, view: View) -> Floats:
-        """Runs the tower, after the steps that are under way."""
+        """Runs the vision encoder, after the steps that are under way."""
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None: ...
 
@@ -63,22 +63,22 @@ def launch(plan: Plan, folder: Path) -> Runner:
     """Allocates and loads every rank. `folder` is where the planner found the model."""
     settings = plan.settings
     if settings.distributed_executor_backend == "external_launcher":
-        from firstlight.executor.launched import Launched
+        from firstlight.executor.external_launcher import ExternalLauncher
 
-        return Launched(plan, folder)
+        return ExternalLauncher(plan, folder)
     on_cluster = bool(nodes_of(plan.target))
     if settings.ranks == 1 and not on_cluster and settings.distributed_executor_backend != "mp":
         from firstlight.worker import Worker
 
         return Worker(plan)
     from firstlight.executor.host import Host
-    from firstlight.executor.team import Team
+    from firstlight.executor.worker_group import WorkerGroup
 
     if not on_cluster:
-        return Team(plan, str(folder.absolute()), None, lambda listener: {0: Host(listener)})
+        return WorkerGroup(plan, str(folder.absolute()), None, lambda listener: {0: Host(listener)})
     from firstlight.executor.ray_cluster import open_hosts
 
     # A Hub model's folder is named after its commit, which each node then fetches for itself.
     on_hub = not os.path.isdir(os.path.expanduser(settings.model))
     model, revision = (settings.model, folder.name) if on_hub else (str(folder.absolute()), None)
-    return Team(plan, model, revision, partial(open_hosts, plan))
+    return WorkerGroup(plan, model, revision, partial(open_hosts, plan))

@@ -1,4 +1,4 @@
-"""Where the ranks will live: on the CPU or on cards, here or on a Ray cluster."""
+"""Where the ranks will live: on the CPU or on GPUs, here or on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -32,27 +32,27 @@ def running_cluster() -> str | None:
 
 
 def find_target(settings: Settings, problems: Problems, notes: list[str]) -> Target:
-    """Where the cards or the cluster cannot be used, the other checks are made against the CPU."""
-    cpu, cards = probe_cpu(), list[Present]()
+    """Where the GPUs or the cluster cannot be used, the other checks are made against the CPU."""
+    cpu, gpus = probe_cpu(), list[Present]()
     with problems.gather():
-        cards = _usable_cards(settings, cpu, notes)
-        wants_cards = settings.backend == "cuda" or bool(cards)
-        devices = len(cards) if wants_cards else cpu.cores
-        if cluster := _find_cluster(settings, devices, wants_cards):
+        gpus = _usable_gpus(settings, cpu, notes)
+        wants_gpus = settings.backend == "cuda" or bool(gpus)
+        devices = len(gpus) if wants_gpus else cpu.cores
+        if cluster := _find_cluster(settings, devices, wants_gpus):
             return cluster
-        if wants_cards and not cards:
+        if wants_gpus and not gpus:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             raise refusal(
                 "no-gpu",
                 "The cuda backend has no GPU here",
-                found="no NVIDIA driver or card"
+                found="no NVIDIA driver or GPU"
                 if visible is None
                 else f"none in CUDA_VISIBLE_DEVICES={show(visible)}",
-                expected="a card that nvidia-smi lists",
+                expected="a GPU that nvidia-smi lists",
                 fix="In a container, add `--gpus all`. Or use --backend cpu.",
                 changes={"backend": "cpu"},
             )
-    return Gpus.of(cards) if cards else cpu
+    return Gpus.of(gpus) if gpus else cpu
 
 
 def find_job_target(settings: Settings, problems: Problems, notes: list[str]) -> Target:
@@ -67,22 +67,22 @@ def find_job_target(settings: Settings, problems: Problems, notes: list[str]) ->
         job, cpu = Job.here(settings.ranks), probe_cpu()
         shares = (max(1, n // job.neighbours) for n in (cpu.cores, cpu.total_bytes, cpu.free_bytes))
         cpu = Cpu(cpu.isas, *shares)
-        cards = target.present if isinstance(target, Gpus) else ()
-        card = cards[job.local_rank % len(cards)] if cards else None
+        gpus = target.present if isinstance(target, Gpus) else ()
+        gpu = gpus[job.local_rank % len(gpus)] if gpus else None
         if job.size == 1:
-            return Gpus.of([card]) if card else cpu
-        node = Node(socket.gethostname(), *find_link(os.environ["MASTER_ADDR"]), cpu, seats=1)
-        own = msgspec.json.encode((node, card and replace(card, node=job.rank)))
+            return Gpus.of([gpu]) if gpu else cpu
+        node = Node(socket.gethostname(), *find_link(os.environ["MASTER_ADDR"]), cpu, slots=1)
+        own = msgspec.json.encode((node, gpu and replace(gpu, node=job.rank)))
         told = [
             msgspec.json.decode(t, type=tuple[Node, Present | None])
             for t in job.exchange("machine", own)
         ]
-        nodes, found = tuple(node for node, _ in told), [card for _, card in told if card]
+        nodes, found = tuple(node for node, _ in told), [gpu for _, gpu in told if gpu]
         return Gpus.of(found, nodes) if len(found) == job.size else Cluster(nodes)
     return target
 
 
-def _usable_cards(settings: Settings, cpu: Cpu, notes: list[str]) -> list[Present]:
+def _usable_gpus(settings: Settings, cpu: Cpu, notes: list[str]) -> list[Present]:
     is_asked = settings.backend == "cuda"
     if not (
         is_asked
@@ -90,19 +90,19 @@ def _usable_cards(settings: Settings, cpu: Cpu, notes: list[str]) -> list[Presen
     ):
         return []
     if is_asked and nvml.is_interpreting():
-        cards = nvml.stand_ins(settings.ranks, cpu.total_bytes, cpu.free_bytes)
+        gpus = nvml.stand_ins(settings.ranks, cpu.total_bytes, cpu.free_bytes)
     else:
-        cards = nvml.probe_cards(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    build = nvml.installed_build() if cards else None
-    for problem in filter(None, (check_build(build, card) for card in cards[: settings.ranks])):
+        gpus = nvml.probe_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    build = nvml.installed_build() if gpus else None
+    for problem in filter(None, (check_build(build, gpu) for gpu in gpus[: settings.ranks])):
         if is_asked or problem.code != "missing-extra":
             raise FirstlightError(problem)
         notes.append(f"{problem.what}, so the CPU is used. {problem.fix}")
         return []
-    return cards
+    return gpus
 
 
-def _find_cluster(settings: Settings, local_devices: int, wants_cards: bool) -> Target | None:
+def _find_cluster(settings: Settings, local_devices: int, wants_gpus: bool) -> Target | None:
     """None if the ranks stay on this machine."""
     named, has_ray = settings.distributed_executor_backend, bool(importlib.util.find_spec("ray"))
     if named != "ray" and (named or settings.ranks <= local_devices or not has_ray):
@@ -128,4 +128,4 @@ def _find_cluster(settings: Settings, local_devices: int, wants_cards: bool) -> 
     from firstlight.executor import ray_cluster
 
     ray_cluster.join(address)
-    return ray_cluster.survey_cluster(settings, wants_cards)
+    return ray_cluster.survey_cluster(settings, wants_gpus)

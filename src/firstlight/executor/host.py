@@ -121,7 +121,7 @@ def _local_links(
 ) -> dict[int, dict[str, int]]:
     """For each rank, the fields of its `Descriptors`."""
     links: dict[int, dict[str, int]] = {rank: {} for rank in ranks}
-    for rank in ranks if exchange_bytes else ():  # cards have links of their own
+    for rank in ranks if exchange_bytes else ():  # GPUs have links of their own
         stage = range(rank, rank + stage_size)
         if stage_size > 1 and rank % stage_size == 0 and all(other in links for other in stage):
             shared = os.memfd_create("firstlight-exchange")

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from firstlight.checkpoint import HubAccess
-from firstlight.graph.batch import Chunk, Draw, Drawn, Sampling, View
+from firstlight.graph.batch import Chunk, Sample, Sampled, Sampling, View
 from firstlight.planner.assignment import Assignment
 
 
@@ -53,7 +53,7 @@ class LoadAdapter(_Message):
     folder: bytes
 
 
-class Update(_Message):
+class WeightUpdate(_Message):
     name: str
     dtype: str
     carrier: str  # NumPy's type for its bits
@@ -79,7 +79,7 @@ class Wake(_Message):
 class Done(_Message):
     """Every order gets one of this or `Refused`, in turn."""
 
-    drawn: list[Drawn] = []
+    sampled: list[Sampled] = []
     ports: list[int] = []
     allocated_bytes: int = 0
     features: bytes = b""
@@ -107,7 +107,7 @@ class Exited(_Message):
     status: int
 
 
-Order = Begin | Connect | Load | Step | Encode | LoadAdapter | Update | Reload | Sleep | Wake
+Order = Begin | Connect | Load | Step | Encode | LoadAdapter | WeightUpdate | Reload | Sleep | Wake
 Event = Done | Refused | Beat | Crashed | Exited
 
 
@@ -122,12 +122,12 @@ decode_event = msgspec.msgpack.Decoder(Event).decode
 
 def chunks_of(step: Step) -> list[Chunk]:
     def chunk(fields: dict[str, Any]) -> Chunk:
-        draws = [Draw(**d | {"sampling": Sampling(**d["sampling"])}) for d in fields["draws"]]
+        samples = [Sample(**d | {"sampling": Sampling(**d["sampling"])}) for d in fields["samples"]]
         embeddings = [
             (offset, np.frombuffer(bytearray(data), np.float32).reshape(rows, -1))
             for offset, (rows, data) in fields["embeddings"]
         ]
-        fields.update(draws=draws, embeddings=embeddings)
+        fields.update(samples=samples, embeddings=embeddings)
         return Chunk(**fields)
 
     return list(map(chunk, step.chunks))

@@ -51,24 +51,22 @@ def checkpoint_view(
     return str(source.folder.absolute()), None, digest.hexdigest()
 
 
-def _cards(count: int) -> list[Present]:
-    """Ray hides the cards from a task that has reserved none. The free ones are the emptiest."""
+def _gpus(count: int) -> list[Present]:
+    """Ray hides the GPUs from a task that has reserved none. The free ones are the emptiest."""
     if count and nvml.is_interpreting():
         cpu = probe_cpu()
-        cards = nvml.stand_ins(count, cpu.total_bytes, cpu.free_bytes)
+        gpus = nvml.stand_ins(count, cpu.total_bytes, cpu.free_bytes)
     else:
-        cards = sorted(nvml.probe_cards(None) if count else [], key=lambda own: -own.free_bytes)
-    if len(cards) < count:
-        what, fix = "Ray counts cards that are not there", "Correct --num-gpus of `ray start`."
-        raise refusal("no-gpu", what, found=str(len(cards)), expected=str(count), fix=fix)
-    for problem in filter(None, (check_build(nvml.installed_build(), own) for own in cards)):
+        gpus = sorted(nvml.probe_gpus(None) if count else [], key=lambda own: -own.free_bytes)
+    if len(gpus) < count:
+        what, fix = "Ray counts GPUs that are not there", "Correct --num-gpus of `ray start`."
+        raise refusal("no-gpu", what, found=str(len(gpus)), expected=str(count), fix=fix)
+    for problem in filter(None, (check_build(nvml.installed_build(), own) for own in gpus)):
         raise FirstlightError(problem)
-    return cards[:count]
+    return gpus[:count]
 
 
-def describe_node(
-    head: str, model: str, revision: str | None, access: HubAccess, cards: int
-) -> str:
+def describe_node(head: str, model: str, revision: str | None, access: HubAccess, gpus: int) -> str:
     """Runs on the node. It answers in JSON, which any version can read."""
     problems = Problems()
     report: dict[str, Any] = {
@@ -77,7 +75,7 @@ def describe_node(
     }
     with problems.gather():
         report["cpu"], report["link"] = asdict(probe_cpu()), find_link(head)
-        report["cards"] = list(map(asdict, _cards(cards)))
+        report["gpus"] = list(map(asdict, _gpus(gpus)))
     with problems.gather():
         report["digest"] = checkpoint_view(model, revision, access)[2] if model else None
     report["problems"] = [[p.code, p.what, p.found, p.expected, p.fix] for p in problems]
@@ -85,7 +83,7 @@ def describe_node(
 
 
 def read_report(
-    name: str, text: str, digest: str | None, seats: int, needs_torch: bool
+    name: str, text: str, digest: str | None, slots: int, needs_torch: bool
 ) -> tuple[Node, list[Present]]:
     """Raises what is wrong with the node."""
     report = json.loads(text)
@@ -109,7 +107,7 @@ def read_report(
     Problems(problems).raise_any()
     cpu = report["cpu"]
     interface, address = report["link"]
-    machine = Cpu(**cpu | {"isas": tuple(cpu["isas"]), "cores": min(cpu["cores"], seats)})
-    return Node(name, interface, address, machine, seats), msgspec.convert(
-        report["cards"], list[Present]
+    machine = Cpu(**cpu | {"isas": tuple(cpu["isas"]), "cores": min(cpu["cores"], slots)})
+    return Node(name, interface, address, machine, slots), msgspec.convert(
+        report["gpus"], list[Present]
     )

@@ -16,7 +16,7 @@ from typing import NoReturn
 import numpy as np
 
 from firstlight.checkpoint import locate
-from firstlight.comm.links import CardLinks, CpuLinks, Descriptors, Links
+from firstlight.comm.links import CpuLinks, Descriptors, GpuLinks, Links
 from firstlight.errors import FirstlightError
 from firstlight.executor import messages
 from firstlight.formats.lora import read_adapter
@@ -104,7 +104,7 @@ class _Rank:
             case messages.LoadAdapter():
                 adapter = read_adapter(Path(os.fsdecode(order.folder)), self._plan.whole_graph)
                 worker.load_adapter(order.slot, adapter)
-            case messages.Update():
+            case messages.WeightUpdate():
                 values = np.frombuffer(order.data, order.carrier).reshape(order.shape)
                 worker.update([(order.name, DenseRows(values, order.dtype))])
             case messages.Reload():
@@ -153,7 +153,7 @@ class _Rank:
             os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
             group = Group(ranks, rank, begin.assignment.device, begin.place[0], store)
         if begin.assignment.cuda:
-            self._links = CardLinks(ranks, rank, group)
+            self._links = GpuLinks(ranks, rank, group)
         else:
             self._links = CpuLinks(ranks, rank, begin.exchange_bytes, self._local, group)
         self._links.try_out()

@@ -53,9 +53,9 @@ def join(address: str) -> None:
         ) from None
 
 
-def survey_cluster(settings: Settings, on_cards: bool) -> Cluster | Gpus:
-    """The nodes that have a CPU or a card free, the head first."""
-    resource = "GPU" if on_cards else "CPU"
+def survey_cluster(settings: Settings, on_gpus: bool) -> Cluster | Gpus:
+    """The nodes that have a CPU or a GPU free, the head first."""
+    resource = "GPU" if on_gpus else "CPU"
     model, revision, digest, access = "", None, None, HubAccess.of(settings)
     with contextlib.suppress(FirstlightError):  # the planner reports it
         model, revision, digest = checkpoint_view(settings.model, settings.revision, access)
@@ -64,12 +64,12 @@ def survey_cluster(settings: Settings, on_cards: bool) -> Cluster | Gpus:
         key=lambda n: ("node:__internal_head__" not in n["Resources"], n["NodeManagerAddress"])
     )
     head = alive[0]["NodeManagerAddress"]
-    seats = {node["NodeID"]: int(free.get(node["NodeID"], {}).get(resource, 0)) for node in alive}
-    usable = [node for node in alive if seats[node["NodeID"]]]
-    if sum(seats.values()) < settings.ranks:
-        found = ", ".join(f"{seats[n['NodeID']]} free on {n['NodeManagerAddress']}" for n in alive)
+    slots = {node["NodeID"]: int(free.get(node["NodeID"], {}).get(resource, 0)) for node in alive}
+    usable = [node for node in alive if slots[node["NodeID"]]]
+    if sum(slots.values()) < settings.ranks:
+        found = ", ".join(f"{slots[n['NodeID']]} free on {n['NodeManagerAddress']}" for n in alive)
         raise refusal(
-            "too-few-gpus" if on_cards else "too-few-cpus",
+            "too-few-gpus" if on_gpus else "too-few-cpus",
             f"The cluster has too few {resource}s for the split",
             found=found,
             expected=f"{settings.ranks}, one for each rank",
@@ -81,20 +81,20 @@ def survey_cluster(settings: Settings, on_cards: bool) -> Cluster | Gpus:
             num_cpus=0,
             max_retries=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-        ).remote(head, model, revision, access, seats[node["NodeID"]] * on_cards)
+        ).remote(head, model, revision, access, slots[node["NodeID"]] * on_gpus)
         for node in usable
     ]
     ray.wait(asked, num_returns=len(asked), timeout=_SURVEY_SECONDS)
-    problems, nodes, cards = Problems(), list[Node](), list[Present]()
+    problems, nodes, gpus = Problems(), list[Node](), list[Present]()
     for node, answer in zip(usable, asked, strict=True):
         name = node["NodeManagerAddress"]
         with problems.gather():
             report = _get(answer, name, 1)
-            read, own = read_report(name, report, digest, seats[node["NodeID"]], len(usable) > 1)
-            cards += [replace(card, node=len(nodes)) for card in own]
+            read, own = read_report(name, report, digest, slots[node["NodeID"]], len(usable) > 1)
+            gpus += [replace(gpu, node=len(nodes)) for gpu in own]
             nodes.append(read)
     problems.raise_any()
-    return Gpus.of(cards, nodes) if on_cards else Cluster(tuple(nodes))
+    return Gpus.of(gpus, nodes) if on_gpus else Cluster(tuple(nodes))
 
 
 def _get(answer: Any, name: str, seconds: float) -> Any:
@@ -199,7 +199,7 @@ class RemoteHost:
 def open_hosts(plan: Plan, listener: Listener) -> dict[int, RemoteHost]:
     nodes, bundles = nodes_of(plan.target), {}
     for index, ranks in plan.fit.placement.by_host().items():
-        cpus = min(nodes[index].seats, sum(plan.fit.footprints[rank].threads for rank in ranks))
+        cpus = min(nodes[index].slots, sum(plan.fit.footprints[rank].threads for rank in ranks))
         taken = {"GPU": len(ranks)} if isinstance(plan.target, Gpus) else {"CPU": cpus}
         bundles[index] = {**taken, f"node:{nodes[index].name}": 0.001}
     group = placement_group(list(bundles.values()))

@@ -100,7 +100,7 @@ class Recipe:
 
     def _source(self, part: Part) -> Source:
         assert self.contents.source
-        source = self.contents.source(replace(part, shape=part.whole_shape, cut=None))
+        source = self.contents.source(replace(part, shape=part.whole_shape, region=None))
         assert source
         self._read.update(tensor.name for tensor in source.tensors.values())
         return source
@@ -115,7 +115,7 @@ class Recipe:
             yield piece
             return
         for weight in weights:
-            for part in (part for part in weight.parts if not (part.cut and part.cut.first)):
+            for part in (part for part in weight.parts if not (part.region and part.region.first)):
                 yield self._piece(weight, part).renamed(partial("{}.{}".format, part.modules[0]))
 
     def _fused(self, weights: list[Weight]) -> Piece | None:

@@ -17,7 +17,7 @@ TORCH_RESERVE = {"PyTorch": 512 * 2**20}
 
 
 @dataclass(frozen=True)
-class Stock:
+class WeightSet:
     """`count` weights of one shape and kind, of which a decoded token reads `read`."""
 
     weight: Weight
@@ -28,16 +28,16 @@ class Stock:
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
-    """All that one rank has of a model, cut to its share."""
+class RankShard:
+    """One rank's shard of the model, as far as sizes go."""
 
-    weights: tuple[Stock, ...]
+    weights: tuple[WeightSet, ...]
     caches: Sequence[tuple[Cache, int]]  # with how many layers have such a one
     buffers: tuple[Buffer, ...]
     experts: int  # the most that a router chooses among
     ungated_width: int  # the most that a token has of gates and what they gate
     vocab_size: int  # 0 on a rank that makes no logits
-    tower: Holding | None = None  # whose weights are also among the above
+    vision: RankShard | None = None  # whose weights are also among the above
     states: Sequence[tuple[RecurrentState, int]] = ()  # counted as the caches are
 
 
@@ -69,7 +69,7 @@ class Footprint(Protocol):
 
     def block_bytes(self, cache: Cache) -> int: ...
 
-    def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
+    def activations(self, shard: RankShard, tokens: int, length: int) -> dict[str, int]:
         """The bytes of each working buffer, for steps of `tokens` and contexts of `length`."""
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:
@@ -79,15 +79,17 @@ class Footprint(Protocol):
 F = TypeVar("F", bound=Footprint)
 
 
-def for_tower(footprint: F, dtype: str) -> F:
-    """A tower's keys last for only one layer, so nothing is gained by rounding them to FP8."""
+def for_vision(footprint: F, dtype: str) -> F:
+    """A vision encoder's keys last for only one layer, so FP8 would gain nothing."""
     own: Any = footprint
     return replace(own, cache_dtype=dtype)  # type: ignore[no-any-return]
 
 
-def tower_bytes(footprint: Footprint, tower: Holding, dtype: str, patches: int) -> dict[str, int]:
+def vision_bytes(
+    footprint: Footprint, vision: RankShard, dtype: str, patches: int
+) -> dict[str, int]:
     """Its working buffers, and the keys and values that its layers take turns with."""
-    own = for_tower(footprint, dtype)
-    block = max((own.block_bytes(cache) for cache, _ in tower.caches), default=0)
+    own = for_vision(footprint, dtype)
+    block = max((own.block_bytes(cache) for cache, _ in vision.caches), default=0)
     keys = round_up(blocks_for(patches) * block, 256)
-    return own.activations(tower, patches, patches) | {"keys": keys}
+    return own.activations(vision, patches, patches) | {"keys": keys}

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from firstlight.footprints.base import LOGIT_ROWS, Holding, process_reserves, round_up
+from firstlight.footprints.base import LOGIT_ROWS, RankShard, process_reserves, round_up
 from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState
 from firstlight.graph.kinds import DTYPE_BYTES, FP8, GROUP_UNIT, INT4, INT8, BlockQuant, Dense, Kind
@@ -117,12 +117,14 @@ class CpuFootprint:
     def block_bytes(self, cache: Cache) -> int:
         return cache.block_elements(value_align=_WIDEST_VECTOR) * DTYPE_BYTES[self.cache_dtype]
 
-    def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: b.rows(tokens) * row_bytes(b.width) for b in holding.buffers}
-        if holding.vocab_size:
-            sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(holding.vocab_size)
-        if all(cache.causal for cache, _ in holding.caches):  # a tower uses its model's threads
-            users = filter(None, (holding, holding.tower))
+    def activations(self, shard: RankShard, tokens: int, length: int) -> dict[str, int]:
+        sizes = {b.name: b.rows(tokens) * row_bytes(b.width) for b in shard.buffers}
+        if shard.vocab_size:
+            sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(shard.vocab_size)
+        if all(
+            cache.causal for cache, _ in shard.caches
+        ):  # a vision encoder uses its model's threads
+            users = filter(None, (shard, shard.vision))
             sizes["scratch"] = self.threads * max(map(_scratch_bytes, users))
         return sizes
 
@@ -130,21 +132,21 @@ class CpuFootprint:
         return process_reserves(reading_bytes)
 
 
-def _scratch_bytes(holding: Holding) -> int:
+def _scratch_bytes(shard: RankShard) -> int:
     """One thread's scratch: the most that any one kernel takes."""
     staged, span_terms = 4 * _BLOCK_DEPTH + LINE_BYTES, 12 * (4 * _BLOCK_DEPTH // GROUP_UNIT)
     matmul = _BLOCK_ROWS * (4 * _GROUPED_BLOCK_COLUMNS + LINE_BYTES + staged + span_terms)
     matmul += _UNPACKED_BYTES
-    head = round_up(max((cache.head_dim for cache, _ in holding.caches), default=0), _WIDEST_VECTOR)
+    head = round_up(max((cache.head_dim for cache, _ in shard.caches), default=0), _WIDEST_VECTOR)
     attention = _ATTENTION_ROWS * (3 * 4 * head + (4 + 2) * _SEGMENT_KEYS)
-    if any(isinstance(cache, LatentCache) for cache, _ in holding.caches):
+    if any(isinstance(cache, LatentCache) for cache, _ in shard.caches):
         attention += 4 * BLOCK_TOKENS * (head + _ATTENTION_ROWS)
-    router = 4 * round_up(4 * holding.experts, LINE_BYTES)
-    sampler = 2 * round_up(4 * holding.vocab_size, LINE_BYTES)
+    router = 4 * round_up(4 * shard.experts, LINE_BYTES)
+    sampler = 2 * round_up(4 * shard.vocab_size, LINE_BYTES)
     looked_up = max(
-        row_bytes(buffer.width) for buffer in holding.buffers if buffer.name == "residual"
+        row_bytes(buffer.width) for buffer in shard.buffers if buffer.name == "residual"
     )
-    recurrent = (_delta_net_bytes(state) for state, _ in holding.states)
+    recurrent = (_delta_net_bytes(state) for state, _ in shard.states)
     return max(matmul, attention, router, sampler, looked_up, *recurrent)
 
 

@@ -12,7 +12,7 @@ def features(**options_by_op: str) -> frozenset[str]:
 # Something new goes first into the `features` of the footprints whose backends have it.
 COMMON_FEATURES = features(
     Embed="scale first",
-    Angles="",
+    RotaryTable="",
     Norm="bias offset add",
     Linear="add scale activation=gelu activation=gelu_tanh gated=silu gated=gelu gated=gelu_tanh",
     Interpolate="",
@@ -23,7 +23,7 @@ COMMON_FEATURES = features(
     DeltaNet="",
     Route="sigmoid normalize scale groups kept_groups group_best",
     Experts="",
-    Sum="",
-    KeepDrawn="",
+    AllReduce="",
+    KeepSampled="",
     Logits="scale ends",
 )

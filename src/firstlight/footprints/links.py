@@ -11,6 +11,6 @@ _SLOT_BYTES = 2**18
 
 
 def exchange_bytes(graph: Graph, ranks: int) -> int:
-    in_tower = graph.tower.graph.hidden_size if graph.tower else 0
-    widest_row = max(graph.hidden_size, in_tower, round_up(-(-graph.vocab_size // ranks), 8))
+    in_vision = graph.vision.graph.hidden_size if graph.vision else 0
+    widest_row = max(graph.hidden_size, in_vision, round_up(-(-graph.vocab_size // ranks), 8))
     return ranks * (ARRIVAL_BYTES + 2 * max(_SLOT_BYTES, round_up(4 * widest_row, 64)))

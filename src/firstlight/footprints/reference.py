@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from firstlight.footprints.base import TORCH_RESERVE, Holding, process_reserves
+from firstlight.footprints.base import TORCH_RESERVE, RankShard, process_reserves
 from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import Cache
 from firstlight.graph.kinds import DTYPE_BYTES, Dense, Kind, group_count
@@ -35,12 +35,12 @@ class ReferenceFootprint:
     def block_bytes(self, cache: Cache) -> int:
         return cache.block_elements() * DTYPE_BYTES[self.cache_dtype]
 
-    def activations(self, holding: Holding, tokens: int, length: int) -> dict[str, int]:
-        sizes = {b.name: 4 * b.rows(tokens) * b.width for b in holding.buffers}
-        largest = max((math.prod(stock.weight.shape) for stock in holding.weights), default=0)
+    def activations(self, shard: RankShard, tokens: int, length: int) -> dict[str, int]:
+        sizes = {b.name: 4 * b.rows(tokens) * b.width for b in shard.buffers}
+        largest = max((math.prod(alike.weight.shape) for alike in shard.weights), default=0)
         # An op holds a few float32 copies of its weight, output or state, or of a context's keys.
-        keys = length * max(buffer.width for buffer in holding.buffers)
-        state = max((own.size // 4 for own, _ in holding.states), default=0)
+        keys = length * max(buffer.width for buffer in shard.buffers)
+        state = max((own.size // 4 for own, _ in shard.states), default=0)
         sizes["temporaries"] = 3 * 4 * max(largest, keys, state) + 4 * max(sizes.values())
         return sizes
 

@@ -1,6 +1,6 @@
 """The GPU kernels' tiles, and the shared memory that each needs. Nothing is tuned at start.
 
-Each list is in order of preference, and a card gets the first that it has room for. The needs are
+Each list is in order of preference, and a GPU gets the first that it has room for. The needs are
 upper bounds, which a test holds against the compiler for every architecture.
 """
 

@@ -57,9 +57,9 @@ class Delta(NamedTuple):
         from firstlight.formats.rows import DenseRows, widen
 
         part, shrink, expand = weight.parts[self.part], self.shrink.array(), self.expand.array()
-        if cut := part.cut:
-            own = slice(cut.first, cut.first + part.shape[cut.axis])
-            shrink, expand = (shrink[:, own], expand) if cut.axis else (shrink, expand[own])
+        if region := part.region:
+            own = slice(region.first, region.first + part.shape[region.axis])
+            shrink, expand = (shrink[:, own], expand) if region.axis else (shrink, expand[own])
         padded = np.zeros((len(expand), len(weight.parts) * rank), np.float32)
         padded[:, self.part * rank :][:, : len(shrink)] = (
             widen(expand, self.expand.dtype) * self.scale
@@ -166,7 +166,7 @@ def read_adapter(folder: Path, graph: ops.Graph) -> Adapter:
             f"The adapter in {folder} has tensors that cannot be applied for one request",
             found=listing(map(show, unplaced), 2) or "no tensors",
             expected="LoRA on this model's attention and MLP projections, not on routed experts, "
-            "embeddings, the head, kv_b_proj or a tower, and no whole modules",
+            "embeddings, the head, kv_b_proj or a vision encoder, and no whole modules",
             fix=f"Check that this is its base model. If so, {_EXPORT}",
         )
     problems.raise_any()

@@ -30,17 +30,17 @@ class Matcher:
 
     def source(self, part: Part) -> Source | None:
         """None if something is wrong, which `mismatches` then tells."""
-        if (cut := part.cut) is None:
+        if (region := part.region) is None:
             return self._whole_source(part)
-        whole = self._whole_source(replace(part, shape=cut.whole, cut=None))
-        if whole is None or cut.axis == 0:
-            return whole and whole.of_rows(cut.first, part.shape[0])
-        which = self._layouts(part.leaf, cut.whole).index(whole.layout)
+        whole = self._whole_source(replace(part, shape=region.whole, region=None))
+        if whole is None or region.axis == 0:
+            return whole and whole.of_rows(region.first, part.shape[0])
+        which = self._layouts(part.leaf, region.whole).index(whole.layout)
 
         def layout_for(inputs: int) -> Layout:
             return self._layouts(part.leaf, (part.shape[0], inputs))[which]
 
-        return whole.of_inputs(cut.first, part.shape[1], layout_for)
+        return whole.of_inputs(region.first, part.shape[1], layout_for)
 
     def _whole_source(self, part: Part) -> Source | None:
         depth = math.prod(part.shape[1:])

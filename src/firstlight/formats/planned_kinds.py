@@ -23,7 +23,7 @@ def planned_kind(weight: Weight, stored: Sequence[Kind], dtype: str, at_load: st
         return Dense("float32")
     if weight.absorbed or weight.use is Use.POSITIONS:
         return Dense(dtype)  # it is summed along the axis that groups do not follow
-    if at_load and weight.use is not Use.TOWER:
+    if at_load and weight.use is not Use.VISION:
         layers, vocabulary = AT_LOAD[at_load]
         return (layers if weight.use is Use.LAYER else vocabulary) or Dense(dtype)
     shared = _shared_kind(stored)

@@ -10,7 +10,7 @@ from firstlight.graph.ops import Graph
 from firstlight.graph.weights import Part
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """The `Part.name` that a tensor supplies, and where within it if it is one of fused experts."""
 
     name: str
@@ -53,12 +53,12 @@ class Targets:
         )
         return wrong
 
-    def find(self, name: object, shape: tuple[int, ...]) -> list[Target]:
+    def find(self, name: object, shape: tuple[int, ...]) -> list[Destination]:
         fix = "Send the tensors of the model that the engine started with."
         if (part := self._plain.get(str(name))) is not None:
             if shape != part.whole_shape:
                 raise bad_update(name, str(list(shape)), str(list(part.whole_shape)), fix)
-            return [Target(part.name)]
+            return [Destination(part.name)]
         if (parts := self._fused.get(str(name).removesuffix(".weight"))) is None:
             if any(pattern.fullmatch(str(name)) for pattern in self._unused):
                 return []
@@ -78,7 +78,7 @@ class Targets:
         elif self._is_transposed is None:
             self._guessed.update(part.name for part in parts)
         return [
-            Target(
+            Destination(
                 part.name,
                 at.expert,
                 slice(at.first_row, at.first_row + rows),

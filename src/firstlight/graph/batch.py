@@ -41,10 +41,10 @@ GREEDY = Sampling()
 
 
 @dataclass(slots=True)
-class Draw:
+class Sample:
     """Chooses the token after the chunk's row `offset`, or scores the `given` one.
 
-    The random number comes with the draw, so no backend has random state. The tokens so far are
+    The random number comes with the sample, so no backend has random state. The tokens so far are
     needed only for penalties. A `mask` has a bit set for each allowed token, lowest first.
     """
 
@@ -76,11 +76,11 @@ class Chunk:
     token_ids: Sequence[int]
     start: int
     tables: Sequence[Sequence[int]]
-    draws: Sequence[Draw] = ()
+    samples: Sequence[Sample] = ()
     positions: Sequence[Sequence[int]] | None = None
     embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
     adapter: int | None = None
-    # Its one token is not known yet: it is the answer to this draw of the last step.
+    # Its one token is not known yet: it is the answer to this sample of the last step.
     follows: int | None = None
     state: int | None = None
     saves: Sequence[Sequence[int]] = ()
@@ -103,7 +103,7 @@ def given_rows(
 
 @dataclass(frozen=True)
 class View:
-    """What a tower sees at once. A channel's input is its byte times `scales` plus `shifts`."""
+    """What a vision encoder sees at once. An input is a byte times `scales` plus `shifts`."""
 
     rgb: bytes
     width: int
@@ -112,7 +112,7 @@ class View:
     shifts: tuple[float, ...]
 
 
-class Drawn(NamedTuple):
+class Sampled(NamedTuple):
     """`token` is NO_TOKEN where the logits were not finite."""
 
     token: int

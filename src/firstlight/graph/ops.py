@@ -38,7 +38,7 @@ class Embed(BaseOp):
 
 
 @dataclass(frozen=True)
-class Angles(BaseOp):
+class RotaryTable(BaseOp):
     """Each row gets `scale` times the cosines, then the sines, of its position times `frequencies`.
 
     Frequency i takes the position on axis `axes[i]`. Text has one position on all three axes.
@@ -174,13 +174,13 @@ class Attention(BaseOp):
     """Norms each query and key head if asked, rotates them, caches, and attends.
 
     `qkv` holds the query heads, the key heads and the value heads, and is overwritten. Rope turns
-    the first `angles.width` dimensions of a head, by halves. The norms multiply by `norm_offset`
+    the first `rotary.width` dimensions of a head, by halves. The norms multiply by `norm_offset`
     plus their weights. If it is `gated`, each query head is followed by as many gates, and the
     head's output is multiplied by their sigmoids.
     """
 
     qkv: Buffer
-    angles: Buffer | None
+    rotary: Buffer | None
     heads: int
     cache: KVCache
     scale: float
@@ -252,7 +252,7 @@ class LatentAttention(BaseOp):
 
     queries: Buffer
     latent: Buffer
-    angles: Buffer
+    rotary: Buffer
     cache: LatentCache
     maps: Weight
     norm: Weight
@@ -345,7 +345,7 @@ class Experts(BaseOp):
 
 
 @dataclass(frozen=True)
-class Sum(BaseOp):
+class AllReduce(BaseOp):
     """An all-reduce. Puts in `out`, or with `add` adds to it, the sum of the partial `x` over a
     stage's ranks. Zeroes `x`."""
 
@@ -364,8 +364,8 @@ class Sum(BaseOp):
 
 
 @dataclass(frozen=True)
-class KeepDrawn(BaseOp):
-    """Drops the rows that no token is drawn from. Later ops see only those that remain."""
+class KeepSampled(BaseOp):
+    """Drops the rows that no token is sampled from. Later ops see only those that remain."""
 
     buffers: tuple[Buffer, ...]
 
@@ -382,15 +382,15 @@ class KeepDrawn(BaseOp):
     def widths(self) -> Widths:
         return []
 
-    def with_buffers(self, change: Callable[[Buffer], Buffer]) -> KeepDrawn:
-        return KeepDrawn(tuple(own for own in map(change, self.buffers) if own.width))
+    def with_buffers(self, change: Callable[[Buffer], Buffer]) -> KeepSampled:
+        return KeepSampled(tuple(own for own in map(change, self.buffers) if own.width))
 
 
 @dataclass(frozen=True)
 class Logits(BaseOp):
-    """Projects each remaining row onto the vocabulary, and makes its draw.
+    """Projects each remaining row onto the vocabulary, and makes its sample.
 
-    Under a split, each rank has the vocabulary up to its one of `ends`, and the first rank draws.
+    Under a split, each rank has the vocabulary up to its one of `ends`, and the first rank samples.
     """
 
     x: Buffer
@@ -410,7 +410,7 @@ class Logits(BaseOp):
 
 Op = (
     Embed
-    | Angles
+    | RotaryTable
     | Norm
     | Linear
     | Interpolate
@@ -421,8 +421,8 @@ Op = (
     | DeltaNet
     | Route
     | Experts
-    | Sum
-    | KeepDrawn
+    | AllReduce
+    | KeepSampled
     | Logits
 )
 
@@ -456,7 +456,7 @@ class Graph:
     vocab_size: int
     residual: Buffer  # all that passes from one layer to the next
     max_positions: int
-    tower: Tower | None = None
+    vision: VisionEncoder | None = None
     # Patterns for stored tensors that the model has no use for, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
@@ -470,7 +470,7 @@ class Graph:
     @property
     def given_width(self) -> int:
         """Of the embeddings that a chunk may bring."""
-        return sum(own.width for own in self.tower.features) if self.tower else self.hidden_size
+        return sum(own.width for own in self.vision.features) if self.vision else self.hidden_size
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:
@@ -478,7 +478,7 @@ class Graph:
 
     @cached_property
     def declared(self) -> tuple[Declared, ...]:
-        return declared_in(self.ops) + (self.tower.graph.declared if self.tower else ())
+        return declared_in(self.ops) + (self.vision.graph.declared if self.vision else ())
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -500,12 +500,12 @@ class Graph:
     def features(self) -> frozenset[str]:
         """The ops and options that a backend must implement to run it."""
         own = frozenset(feature for op in self.ops for feature in op.features())
-        return own | self.tower.graph.features if self.tower else own
+        return own | self.vision.graph.features if self.vision else own
 
 
 @dataclass(frozen=True)
-class Tower:
-    """Turns one view of a picture into embeddings. Its graph's tokens are the view's patches.
+class VisionEncoder:
+    """Turns one view of an image into embeddings. Its graph's tokens are the view's patches.
 
     They come in squares of `merge` by `merge`, each of which becomes one token of the prompt. The
     graph finds `pixels` and `taps` filled in, and leaves `features`, to be laid side by side.

@@ -18,16 +18,16 @@ class Use(Enum):
     HEAD = auto()
     TABLE = auto()  # rows are looked up in it, and it may also be the head
     ROUTER = auto()  # a few outputs that steer the rest: which expert, or how fast a state fades
-    TOWER = auto()  # part of a vision tower
+    VISION = auto()  # part of a vision encoder
     FILTER = auto()  # a depthwise convolution's taps: in float32, as stored, [channel, tap]
-    POSITIONS = auto()  # a tower's table, whose rows are blended
+    POSITIONS = auto()  # a vision encoder's table, whose rows are blended
 
 
 @dataclass(frozen=True)
 class Split:
-    """A tensor may be cut along `axis` between units of `unit` rows or columns.
+    """A tensor may be sharded along `axis` between units of `unit` rows or columns.
 
-    A layer's tensors with the same `group` count the same units, and so must be cut alike. Where
+    A layer's tensors with the same `group` count the same units, and so must shard alike. Where
     `shared_by` of the group's units use one of this tensor's, each rank that has any holds a copy.
     """
 
@@ -59,7 +59,7 @@ class FusedPart:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Region:
     """A part is only a slice of the tensor, which has the shape `whole`."""
 
     axis: int
@@ -76,7 +76,7 @@ class Part:
     shape: tuple[int, ...]
     split: Split | None = None
     fused: FusedPart | None = None
-    cut: Cut | None = None
+    region: Region | None = None
 
     @property
     def name(self) -> str:
@@ -85,7 +85,7 @@ class Part:
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        return self.cut.whole if self.cut else self.shape
+        return self.region.whole if self.region else self.shape
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class ExpertWeights:
 def _renumbered(part: Part, old: int, expert: int) -> Part:
     modules = tuple(str(expert).join(around_number(module, old)) for module in part.modules)
     fused = part.fused and replace(part.fused, expert=expert)
-    return Part(modules, part.leaf, part.shape, part.split, fused, part.cut)
+    return Part(modules, part.leaf, part.shape, part.split, fused, part.region)
 
 
 Declared = Weight | ExpertWeights

@@ -1,4 +1,4 @@
-"""Which of PyTorch's builds have code for which cards."""
+"""Which of PyTorch's builds have code for which GPUs."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ def _install(cuda: str, torch: str = "torch") -> str:
 
 
 def check_build(build: Build | None, present: Present) -> Problem | None:
-    card, capability = present.card, present.card.capability
+    gpu, capability = present.gpu, present.gpu.capability
     lacks_triton = build and not build.has_triton and capability >= (8, 0)
-    if build is None or lacks_triton or not (build.cuda or card.is_stand_in):
+    if build is None or lacks_triton or not (build.cuda or gpu.is_stand_in):
         found = (
             "no torch"
             if build is None
@@ -30,13 +30,13 @@ def check_build(build: Build | None, present: Present) -> Problem | None:
         )
         return Problem(
             "missing-extra",
-            f"The {card.name} needs the cuda extra",
+            f"The {gpu.name} needs the cuda extra",
             found,
             "torch with CUDA, and triton",
             fix,
             _ON_THE_CPU,
         )
-    if build.cuda is None or card.is_stand_in:
+    if build.cuda is None or gpu.is_stand_in:
         return None
     # Volta is in the builds for CUDA 12.6 up to torch 2.14, and in those for 12.8 up to 2.10.
     has_volta = build.cuda < (12, 8) or (build.cuda == (12, 8) and build.torch <= (2, 10))
@@ -59,5 +59,5 @@ def check_build(build: Build | None, present: Present) -> Problem | None:
             "Run `pip install --upgrade torch`.",
         )
     found = "torch {}.{} for CUDA {}.{}, and sm_{}{}".format(*build.torch, *build.cuda, *capability)
-    what = f"This PyTorch cannot drive the {card.name}"
+    what = f"This PyTorch cannot drive the {gpu.name}"
     return Problem("wrong-build", what, found, expected, fix, _ON_THE_CPU) if expected else None

@@ -16,13 +16,13 @@ _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 @dataclass(frozen=True)
 class Node:
-    """`seats` are the CPUs, or the cards, that the cluster has free there. A rank needs one."""
+    """`slots` are the CPUs, or the GPUs, that the cluster has free there. A rank needs one."""
 
     name: str
     interface: str
     address: str
     cpu: Cpu
-    seats: int
+    slots: int
 
     def __str__(self) -> str:
         via = self.interface if self.address == self.name else f"{self.interface}, {self.address}"

@@ -1,4 +1,4 @@
-"""NVIDIA cards: those that are there, and a catalogue to plan for others."""
+"""NVIDIA GPUs: those that are there, and a catalogue to plan for others."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ _GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     model: str
     nominal_gb: int
     capability: tuple[int, int]
-    # The least that PyTorch has reported for the card on Linux. It varies with the driver.
+    # The least that PyTorch has reported for the GPU on Linux. It varies with the driver.
     total_gib: float
     gb_per_second: int  # nominal
     nvlink: bool = False
@@ -38,49 +38,49 @@ class Card:
 
 
 # Where a name fits several, the first is taken: the least memory, and then the commoner form.
-CARDS = (
-    Card("V100", 16, (7, 0), 15.75, 900, nvlink=True),
-    Card("V100", 32, (7, 0), 31.74, 900, nvlink=True),
-    Card("T4", 16, (7, 5), 14.58, 320),
-    Card("A10", 24, (8, 6), 21.99, 600),
-    Card("A40", 48, (8, 6), 44.35, 696),
-    Card("A100", 40, (8, 0), 39.38, 1555, nvlink=True),
-    Card("A100", 80, (8, 0), 79.10, 2039, nvlink=True, form="SXM"),
-    Card("A100", 80, (8, 0), 79.10, 1935, form="PCIe"),
-    Card("RTX 3090", 24, (8, 6), 23.56, 936),
-    Card("RTX 4060 Ti", 8, (8, 9), 7.62, 288),
-    Card("RTX 4060 Ti", 16, (8, 9), 15.57, 288),
-    Card("RTX 4090", 24, (8, 9), 23.52, 1008),
-    Card("L4", 24, (8, 9), 22.03, 300),
-    Card("L40S", 48, (8, 9), 44.39, 864),
-    Card("H100", 80, (9, 0), 79.11, 3350, nvlink=True, form="SXM"),
-    Card("H100", 80, (9, 0), 79.11, 2000, form="PCIe"),
-    Card("H20", 96, (9, 0), 95.00, 4000, nvlink=True),
-    Card("H200", 141, (9, 0), 139.70, 4800, nvlink=True),
-    Card("RTX 5090", 32, (12, 0), 31.36, 1792),
-    Card("B200", 180, (10, 0), 178.35, 8000, nvlink=True),
+CATALOGUE = (
+    Gpu("V100", 16, (7, 0), 15.75, 900, nvlink=True),
+    Gpu("V100", 32, (7, 0), 31.74, 900, nvlink=True),
+    Gpu("T4", 16, (7, 5), 14.58, 320),
+    Gpu("A10", 24, (8, 6), 21.99, 600),
+    Gpu("A40", 48, (8, 6), 44.35, 696),
+    Gpu("A100", 40, (8, 0), 39.38, 1555, nvlink=True),
+    Gpu("A100", 80, (8, 0), 79.10, 2039, nvlink=True, form="SXM"),
+    Gpu("A100", 80, (8, 0), 79.10, 1935, form="PCIe"),
+    Gpu("RTX 3090", 24, (8, 6), 23.56, 936),
+    Gpu("RTX 4060 Ti", 8, (8, 9), 7.62, 288),
+    Gpu("RTX 4060 Ti", 16, (8, 9), 15.57, 288),
+    Gpu("RTX 4090", 24, (8, 9), 23.52, 1008),
+    Gpu("L4", 24, (8, 9), 22.03, 300),
+    Gpu("L40S", 48, (8, 9), 44.39, 864),
+    Gpu("H100", 80, (9, 0), 79.11, 3350, nvlink=True, form="SXM"),
+    Gpu("H100", 80, (9, 0), 79.11, 2000, form="PCIe"),
+    Gpu("H20", 96, (9, 0), 95.00, 4000, nvlink=True),
+    Gpu("H200", 141, (9, 0), 139.70, 4800, nvlink=True),
+    Gpu("RTX 5090", 32, (12, 0), 31.36, 1792),
+    Gpu("B200", 180, (10, 0), 178.35, 8000, nvlink=True),
 )
 _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|hbm\d?e?|(?<=sxm)[2-6](?!\d)")
 _FORM = re.compile("sxm|pci-?e")
 
 
-def matching_cards(name: str) -> list[Card]:
+def matching_gpus(name: str) -> list[Gpu]:
     """Takes names as people and nvidia-smi write them: "3090", "NVIDIA A100-SXM4-80GB"."""
     text = _NOISE.sub(" ", name.lower())
     form = "".join(_FORM.findall(text)).replace("-", "")
     words = re.findall(r"[a-z0-9]+", _FORM.sub(" ", text))
 
-    def fits(card: Card) -> bool:
-        model = card.model.lower().removeprefix("rtx ").replace(" ", "")
-        match = re.fullmatch(rf"{model}({card.nominal_gb}(g|gb|gib)?)?", "".join(words))
-        return bool(match) and (not form or card.form.lower() in ("", form))
+    def fits(gpu: Gpu) -> bool:
+        model = gpu.model.lower().removeprefix("rtx ").replace(" ", "")
+        match = re.fullmatch(rf"{model}({gpu.nominal_gb}(g|gb|gib)?)?", "".join(words))
+        return bool(match) and (not form or gpu.form.lower() in ("", form))
 
-    return list(filter(fits, CARDS))
+    return list(filter(fits, CATALOGUE))
 
 
 @dataclass(frozen=True)
 class Present:
-    card: Card
+    gpu: Gpu
     total_bytes: int
     free_bytes: int
     driver: int = 0  # the newest major version of CUDA that it runs
@@ -91,23 +91,23 @@ class Present:
 class Gpus:
     """`count` is None where the user did not say: there are as many as a command uses."""
 
-    card: Card
+    gpu: Gpu
     count: int | None = None
     used_bytes: int = 0
-    # Empty for cards of the catalogue; and the nodes, if they are on a cluster.
+    # Empty for GPUs of the catalogue; and the nodes, if they are on a cluster.
     present: tuple[Present, ...] = ()
     nodes: tuple[Node, ...] = ()
 
     @classmethod
     def of(cls, present: Sequence[Present], nodes: Sequence[Node] = ()) -> Gpus:
-        """The oldest card decides the kernels for all."""
-        oldest = min(present, key=lambda own: own.card.capability)
+        """The oldest GPU decides the kernels for all."""
+        oldest = min(present, key=lambda own: own.gpu.capability)
         used = oldest.total_bytes - oldest.free_bytes
-        return cls(oldest.card, len(present), used, tuple(present), tuple(nodes))
+        return cls(oldest.gpu, len(present), used, tuple(present), tuple(nodes))
 
     @property
     def total_bytes(self) -> int:
-        return int(self.card.total_gib * _GIB)
+        return int(self.gpu.total_gib * _GIB)
 
     @property
     def free_bytes(self) -> int:

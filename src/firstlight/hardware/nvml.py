@@ -1,6 +1,6 @@
-"""This machine's NVIDIA cards, and whether the installed PyTorch can drive them.
+"""This machine's NVIDIA GPUs, and whether the installed PyTorch can drive them.
 
-Neither PyTorch nor a CUDA context is started, so asking takes no memory from a card.
+Neither PyTorch nor a CUDA context is started, so asking takes no memory from a GPU.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from firstlight.errors import refusal, show
-from firstlight.hardware.gpu import Card, Present, matching_cards
+from firstlight.hardware.gpu import Gpu, Present, matching_gpus
 
 # The second is WSL's.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
@@ -24,7 +24,7 @@ def is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def probe_cards(visible: str | None) -> list[Present]:
+def probe_gpus(visible: str | None) -> list[Present]:
     """`visible` is as in CUDA_VISIBLE_DEVICES. Numbers are taken to be in nvidia-smi's order."""
     if not any(map(os.path.exists, _DRIVER_FILES)):
         return []
@@ -52,15 +52,15 @@ def probe_cards(visible: str | None) -> list[Present]:
 
 
 def _chosen(ids: list[str], visible: str | None) -> list[str]:
-    """As CUDA does, it stops at the first entry that names no card."""
+    """As CUDA does, it stops at the first entry that names no GPU."""
     chosen: list[str] = []
     for word in ids if visible is None else map(str.strip, visible.split(",")):
         if word.startswith("MIG-"):
             what, fix = (
                 "MIG instances are not supported",
-                "Name a whole card, or use --backend cpu.",
+                "Name a whole GPU, or use --backend cpu.",
             )
-            raise refusal("no-gpu", what, found=show(word), expected="a whole card", fix=fix)
+            raise refusal("no-gpu", what, found=show(word), expected="a whole GPU", fix=fix)
         named = [
             own
             for n, own in enumerate(ids)
@@ -75,19 +75,19 @@ def _chosen(ids: list[str], visible: str | None) -> list[str]:
 def _describe(nvml: Any, handle: Any) -> Present:
     name, memory = str(nvml.nvmlDeviceGetName(handle)), nvml.nvmlDeviceGetMemoryInfo(handle)
     major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-    bandwidth, nvlink = next((card.gb_per_second for card in matching_cards(name)), 0), False
+    bandwidth, nvlink = next((gpu.gb_per_second for gpu in matching_gpus(name)), 0), False
     with contextlib.suppress(nvml.NVMLError):
         nvlink = bool(nvml.nvmlDeviceGetNvLinkState(handle, 0))
-    card = Card(name, 0, (major, minor), memory.total / 2**30, bandwidth, nvlink)
+    gpu = Gpu(name, 0, (major, minor), memory.total / 2**30, bandwidth, nvlink)
     driver = nvml.nvmlSystemGetCudaDriverVersion() // 1000
-    return Present(card, memory.total, memory.free, driver)
+    return Present(gpu, memory.total, memory.free, driver)
 
 
 def stand_ins(count: int, total_bytes: int, free_bytes: int) -> list[Present]:
     """Shares of the RAM, for Triton's interpreter to run the kernels in."""
-    card = Card("Triton's interpreter", 0, (8, 0), 0, 0, is_stand_in=True)
+    gpu = Gpu("Triton's interpreter", 0, (8, 0), 0, 0, is_stand_in=True)
     share = Present(
-        replace(card, total_gib=total_bytes / count / 2**30),
+        replace(gpu, total_gib=total_bytes / count / 2**30),
         total_bytes // count,
         free_bytes // count,
     )

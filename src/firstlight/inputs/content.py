@@ -1,4 +1,4 @@
-"""The parts of a chat message: text, and pictures."""
+"""The parts of a chat message: text, and images."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from firstlight.errors import bad_field, show
 
-# For each type of part, the key that holds its picture.
-_PICTURE_KEYS = {"image_url": "image_url", "input_image": "image_url"}
-_PICTURE_KEYS |= {"image_pil": "image_pil", "image": "image"}
+# For each type of part, the key that holds its image.
+_IMAGE_KEYS = {"image_url": "image_url", "input_image": "image_url"}
+_IMAGE_KEYS |= {"image_pil": "image_pil", "image": "image"}
 # For each type of part that a template is given as text, the key that holds the text.
 _TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text"), "text")
 _TEXT_KEYS |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     source: Any  # a URL, a file's bytes, an array or an image
     is_coarse: bool = False
 
@@ -24,7 +24,7 @@ def _kind(part: Any) -> str | None:
     """A part with no type is known by its key."""
     if not isinstance(part, Mapping):
         return None
-    kind = part.get("type") or next((key for key in (*_PICTURE_KEYS, "text") if key in part), None)
+    kind = part.get("type") or next((key for key in (*_IMAGE_KEYS, "text") if key in part), None)
     return kind if isinstance(kind, str) else None
 
 
@@ -39,7 +39,7 @@ def content_parts(content: Any, where: str = "content") -> list[dict[str, str]]:
         kind = _kind(part)
         if isinstance(text := part.get(_TEXT_KEYS[kind]) if kind in _TEXT_KEYS else part, str):
             parts.append({"type": "text", "text": text})
-        elif kind in _PICTURE_KEYS:
+        elif kind in _IMAGE_KEYS:
             parts.append({"type": "image"})
         elif kind not in _TEXT_KEYS or text is not None or _TEXT_KEYS[kind] not in part:
             found = (
@@ -63,18 +63,18 @@ def content_text(content: Any, where: str = "content") -> str:
     return "\n".join(part["text"] for part in content_parts(content, where) if "text" in part)
 
 
-def pictures_in(messages: Sequence[Any]) -> list[Picture]:
+def images_in(messages: Sequence[Any]) -> list[ImageInput]:
     """It passes over whatever is malformed, which rendering refuses."""
     found = []
     for message in messages if isinstance(messages, list | tuple) else ():
         content = message.get("content") if isinstance(message, Mapping) else None
         parts: list[Any] = content if isinstance(content, list) else []
         for part in parts:
-            if (kind := _kind(part)) not in _PICTURE_KEYS:
+            if (kind := _kind(part)) not in _IMAGE_KEYS:
                 continue
-            source, detail = part.get(_PICTURE_KEYS[kind]), part.get("detail")
+            source, detail = part.get(_IMAGE_KEYS[kind]), part.get("detail")
             if isinstance(source, Mapping):
                 detail = source.get("detail")
                 source = source.get("url")
-            found.append(Picture(source, is_coarse=detail == "low"))
+            found.append(ImageInput(source, is_coarse=detail == "low"))
     return found

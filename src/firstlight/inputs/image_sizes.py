@@ -1,4 +1,4 @@
-"""The sizes that a picture is scaled to, as its model's processor has them. Plain arithmetic."""
+"""The sizes that an image is scaled to, as its model's processor has them. Plain arithmetic."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from firstlight.checkpoint import Config, read_json
 from firstlight.errors import refusal, show
-from firstlight.graph.ops import Tower
+from firstlight.graph.ops import VisionEncoder
 
 Size = tuple[int, int]  # width and height
 
@@ -22,7 +22,7 @@ _FOR_VIDEO = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames
 
 
 @dataclass(frozen=True)
-class Framing:
+class Preprocessing:
     """One view of any shape, between `least` and `most` pixels."""
 
     cell: int  # the side of what one token stands for
@@ -37,10 +37,10 @@ class Framing:
         return max(1, self.most // self.cell**2)
 
     @property
-    def picture_tokens(self) -> int:
+    def image_tokens(self) -> int:
         return self.view_tokens
 
-    def within(self, pixels: int) -> Framing:
+    def within(self, pixels: int) -> Preprocessing:
         return replace(self, least=min(self.least, pixels), most=pixels)
 
     def sizes(self, size: Size) -> list[Size]:
@@ -52,7 +52,7 @@ class Framing:
         elif math.prod(cells) * self.cell**2 < self.least:
             grow = math.sqrt(self.least / math.prod(size))
             cells = [math.ceil(side * grow / self.cell) for side in size]
-        # A thread of a picture is still one cell wide, so its length must give.
+        # A thread of an image is still one cell wide, so its length must give.
         short = min(*cells, math.isqrt(self.view_tokens))
         long = min(max(cells), self.view_tokens // short)
         across, down = (long, short) if cells[0] > cells[1] else (short, long)
@@ -60,8 +60,8 @@ class Framing:
 
 
 @dataclass(frozen=True)
-class Tiling(Framing):
-    """Square tiles of the picture, once its longer edge is the root of `most`; then the whole."""
+class Tiling(Preprocessing):
+    """Square tiles of the image, once its longer edge is the root of `most`; then the whole."""
 
     tile: int
     splits: bool
@@ -71,7 +71,7 @@ class Tiling(Framing):
         return (self.tile // self.cell) ** 2
 
     @property
-    def picture_tokens(self) -> int:
+    def image_tokens(self) -> int:
         along = -(-math.isqrt(self.most) // self.tile) if self.splits else 1
         return (along**2 + (along > 1)) * self.view_tokens
 
@@ -108,9 +108,11 @@ def _channels(config: Config, key: str, least: float) -> list[float]:
     return value if isinstance(value, list) else [value] * 3
 
 
-def read_framing(tower: Tower, config: Config, given: Mapping[str, Any] | None) -> Framing:
+def read_preprocessing(
+    vision: VisionEncoder, config: Config, given: Mapping[str, Any] | None
+) -> Preprocessing:
     """The defaults are those of the families' publishers."""
-    for key, own in (("patch_size", tower.patch), ("merge_size", tower.merge)):
+    for key, own in (("patch_size", vision.patch), ("merge_size", vision.merge)):
         if config.count(key, own) != own:
             raise config.refuse(key, f"{own}, as in config.json")
     factor = config.number("rescale_factor", 1 / 255) if config.switch("do_rescale", True) else 1
@@ -121,41 +123,45 @@ def read_framing(tower: Tower, config: Config, given: Mapping[str, Any] | None) 
             _channels(config, "image_std", 1e-6),
         )
     common = (
-        tower.patch * tower.merge,
-        config.count("resample", _LANCZOS if tower.is_tiled else _BICUBIC, low=0, high=5),
+        vision.patch * vision.merge,
+        config.count("resample", _LANCZOS if vision.is_tiled else _BICUBIC, low=0, high=5),
         tuple(factor / deviation for deviation in deviations),
         tuple(-mean / deviation for mean, deviation in zip(means, deviations, strict=True)),
     )
-    framing = Framing(*common, least=2**16, most=2**24)
-    if tower.is_tiled:
-        tile = tower.side * tower.patch
+    preprocessing = Preprocessing(*common, least=2**16, most=2**24)
+    if vision.is_tiled:
+        tile = vision.side * vision.patch
         if config.section("max_image_size").count("longest_edge", tile) != tile:
             raise config.refuse("max_image_size", f"a longest_edge of {tile}, as in config.json")
-        framing = Tiling(*common, 1, min(4 * tile, _LONGEST_TILED_EDGE) ** 2, tile, splits=True)
-    return adjusted(_sized(framing, config), given)
+        preprocessing = Tiling(
+            *common, 1, min(4 * tile, _LONGEST_TILED_EDGE) ** 2, tile, splits=True
+        )
+    return adjusted(_sized(preprocessing, config), given)
 
 
-def adjusted(framing: Framing, given: Mapping[str, Any] | None) -> Framing:
+def adjusted(preprocessing: Preprocessing, given: Mapping[str, Any] | None) -> Preprocessing:
     """By `mm_processor_kwargs`."""
-    own = ["do_image_splitting"] if isinstance(framing, Tiling) else ["min_pixels"]
+    own = ["do_image_splitting"] if isinstance(preprocessing, Tiling) else ["min_pixels"]
     known = ["max_pixels", *own, "size", "do_resize"]
     if unknown := [key for key in given or () if key not in (*known, *_FOR_VIDEO)]:
         what, fix = "mm_processor_kwargs has a key that this model lacks", "Leave it out."
         raise refusal(
             "bad-option", what, found=show(unknown[0]), expected=", ".join(known), fix=fix
         )
-    return _sized(framing, Config(given or {}, Path("mm_processor_kwargs")))
+    return _sized(preprocessing, Config(given or {}, Path("mm_processor_kwargs")))
 
 
-def _sized(framing: Framing, config: Config) -> Framing:
-    size, least, most = config.section("size"), framing.least, framing.most
-    if isinstance(framing, Tiling):
+def _sized(preprocessing: Preprocessing, config: Config) -> Preprocessing:
+    size, least, most = config.section("size"), preprocessing.least, preprocessing.most
+    if isinstance(preprocessing, Tiling):
         most = size.count("longest_edge", math.isqrt(most), high=_LONGEST_TILED_EDGE) ** 2
         most = min(config.count("max_pixels", most, high=_MOST_PIXELS), _LONGEST_TILED_EDGE**2)
         if not config.switch("do_resize", True):
             raise config.refuse("do_resize", "true, as this model takes whole tiles")
         return replace(
-            framing, most=most, splits=config.switch("do_image_splitting", framing.splits)
+            preprocessing,
+            most=most,
+            splits=config.switch("do_image_splitting", preprocessing.splits),
         )
     for holder, keys in (
         (size, ("shortest_edge", "longest_edge")),
@@ -163,6 +169,6 @@ def _sized(framing: Framing, config: Config) -> Framing:
     ):
         least = holder.count(keys[0], least, high=_MOST_PIXELS)
         most = holder.count(keys[1], most, high=_MOST_PIXELS)
-    # A picture that its sender has scaled already is left as it is, if the plan has room for it.
+    # An image that its sender has scaled already is left as it is, if the plan has room for it.
     least = least if config.switch("do_resize", True) else 1
-    return replace(framing, least=least).within(most)
+    return replace(preprocessing, least=least).within(most)

@@ -1,4 +1,4 @@
-"""The bytes behind a picture's URL, as far as the server's owner allows."""
+"""The bytes behind an image's URL, as far as the server's owner allows."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 # An address in these stands for the IPv4 address in its last 32 bits.
 _CARRIERS = [ipaddress.ip_network(net) for net in ("::/96", "::ffff:0:0/96", "64:ff9b::/96")]
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_AS_DATA = "Send the picture as a data: URL"
+_AS_DATA = "Send the image as a data: URL"
 
 
 def _refused(found: str, expected: str, fix: str = "") -> RequestError:

@@ -65,12 +65,12 @@ def build_graph(config: Config, stored: Iterable[str] = ()) -> Graph:
     return FAMILIES[model_type][1](config).graph(tables)
 
 
-def without_tower(graph: Graph) -> Graph:
-    if not graph.tower:
+def without_vision(graph: Graph) -> Graph:
+    if not graph.vision:
         return graph
     roots = {
-        ".".join(weight.parts[0].modules[0].split(".")[:2]) for weight in graph.tower.graph.weights
+        ".".join(weight.parts[0].modules[0].split(".")[:2]) for weight in graph.vision.graph.weights
     }
     unused = [(re.escape(root) + r"\..*", "only the language model is wanted") for root in roots]
     layers = tuple(tuple(op for op in own if not isinstance(op, Inject)) for own in graph.layers)
-    return replace(graph, layers=layers, tower=None, unused=(*graph.unused, *unused))
+    return replace(graph, layers=layers, vision=None, unused=(*graph.unused, *unused))

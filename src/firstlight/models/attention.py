@@ -59,7 +59,7 @@ class SelfAttention:
             linear(stream.normed, inputs, qkv, bias=self.qkv_bias),
             Attention(
                 qkv,
-                stream.angles(self.rope) if self.rope else None,
+                stream.rotary(self.rope) if self.rope else None,
                 self.heads,
                 KVCache(self.kv_heads, size, self.window),
                 scale=self.scale or size**-0.5,

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from firstlight.checkpoint import Config
 from firstlight.graph.groups import with_cache_groups
-from firstlight.graph.ops import Buffer, Embed, Graph, Inject, KeepDrawn, Logits, Op, Tower
+from firstlight.graph.ops import (
+    Buffer,
+    Embed,
+    Graph,
+    Inject,
+    KeepSampled,
+    Logits,
+    Op,
+    VisionEncoder,
+)
 from firstlight.graph.weights import VOCAB, Split, Use, Weight
 from firstlight.models.layer import Layer, Stream
 from firstlight.models.parts import Module, matrix
@@ -32,7 +41,7 @@ class Decoder:
     # The names of the module that holds the embeddings and the layers, and of the head.
     root: tuple[str, ...] = ("model",)
     head: tuple[str, ...] = ("lm_head",)
-    tower: Tower | None = None
+    vision: VisionEncoder | None = None
     # Patterns for stored tensors that are not loaded, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
 
@@ -52,7 +61,7 @@ class Decoder:
             vocab_size=head.shape[0],
             residual=residual,
             max_positions=min(positions),
-            tower=self.tower,
+            vision=self.vision,
             unused=_NEVER_USED + self.unused,
             notes=tuple(notes),
         )
@@ -78,13 +87,13 @@ class Decoder:
     def _layer(self, stream: Stream, index: int) -> tuple[Op, ...]:
         mixer, mlp = self.layers[index].halves(stream, Module(self.root) / f"layers.{index}")
         is_last, residual = index == len(self.layers) - 1, stream.residual
-        if self.tower and index + 1 < len(self.tower.features):
+        if self.vision and index + 1 < len(self.vision.features):
             inject = Inject(residual, (index + 1) * stream.hidden)
-            return (*mixer, *mlp, inject, *[KeepDrawn((residual,))] * is_last)
+            return (*mixer, *mlp, inject, *[KeepSampled((residual,))] * is_last)
         if is_last:
-            # Once the last keys are cached, a row matters only if a token is drawn from it.
+            # Once the last keys are cached, a row matters only if a token is sampled from it.
             output = next(n for n, op in enumerate(mixer) if op.is_partial)
-            mixer.insert(output, KeepDrawn((residual, *mixer[output].inputs)))
+            mixer.insert(output, KeepSampled((residual, *mixer[output].inputs)))
         return (*mixer, *mlp)
 
 

@@ -51,8 +51,8 @@ class LatentSelfAttention:
 
     def ops(self, stream: Stream, layer: Module) -> list[Op]:
         module, heads, hidden = layer / "self_attn", self.heads, stream.hidden
-        nope, value, angles = self.nope_dim, self.value_dim, stream.angles(self.rope)
-        cache, query_dim = LatentCache(self.rank, angles.width), nope + angles.width
+        nope, value, rotary = self.nope_dim, self.value_dim, stream.rotary(self.rope)
+        cache, query_dim = LatentCache(self.rank, rotary.width), nope + rotary.width
         queries, latent = Buffer("queries", heads * query_dim), Buffer("latent", cache.head_dim)
         by_head = Split(HEADS, 0, query_dim)
 
@@ -79,7 +79,7 @@ class LatentSelfAttention:
             LatentAttention(
                 queries,
                 latent,
-                angles,
+                rotary,
                 cache,
                 maps=Weight((expand,), absorbed=Absorbed(heads, nope, value)),
                 norm=vector(module / "kv_a_layernorm", cache.rank),

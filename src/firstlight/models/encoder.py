@@ -1,4 +1,4 @@
-"""The vision transformer that the towers share. A family names its modules and adds the merging."""
+"""The vision transformer. A family names its modules and adds the merging."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Encoder:
         self.activation = read_gelu(config, "hidden_act")
         self.residual = Buffer("residual", self.hidden, precise=True)
         self.normed = Buffer("normed", self.hidden)
-        self.angles = Buffer("angles", self.head_dim, precise=True)
+        self.rotary = Buffer("rotary", self.head_dim, precise=True)
 
     def folded(self, name: str, width: int | None = None, precise: bool = False) -> Buffer:
         folds = self.merge**2
@@ -48,7 +48,7 @@ class Encoder:
         return ops.Norm(x, vector(module, x.width), self.eps, out, vector(module, x.width, "bias"))
 
     def linear(self, module: str, x: Buffer, out: Buffer, bias: bool = True) -> ops.Linear:
-        return linear(x, [matrix(module, out.width, x.width)], out, bias=bias, use=Use.TOWER)
+        return linear(x, [matrix(module, out.width, x.width)], out, bias=bias, use=Use.VISION)
 
     def block(
         self, norms: Sequence[str], qkv: Sequence[str], output: str, mlp: Sequence[str]
@@ -60,7 +60,7 @@ class Encoder:
             inputs = stored_together(qkv[0], [(hidden, Split(HEADS, 0, dim))] * 3, hidden)
 
         def project(x: Buffer, parts: list[Part], out: Buffer) -> ops.Linear:
-            return linear(x, parts, out, bias=True, add=out == self.residual, use=Use.TOWER)
+            return linear(x, parts, out, bias=True, add=out == self.residual, use=Use.VISION)
 
         both, attended = Buffer("qkv", 3 * hidden), Buffer("attended", hidden)
         cache, wide = KVCache(self.heads, dim, causal=False), Buffer("activated", width)
@@ -68,7 +68,7 @@ class Encoder:
         return (
             self.norm(norms[0], self.residual, self.normed),
             project(self.normed, inputs, both),
-            ops.Attention(both, self.angles, self.heads, cache, dim**-0.5, None, None, 0, attended),
+            ops.Attention(both, self.rotary, self.heads, cache, dim**-0.5, None, None, 0, attended),
             project(
                 attended, [matrix(output, hidden, hidden, Split(HEADS, 1, dim))], self.residual
             ),
@@ -77,7 +77,7 @@ class Encoder:
             project(wide, [matrix(mlp[1], hidden, width, Split("mlp", 1, 1))], self.residual),
         )
 
-    def tower(
+    def vision(
         self,
         modules: tuple[str, str],
         frames: Sequence[int],
@@ -85,7 +85,7 @@ class Encoder:
         layers: Sequence[tuple[Op, ...]],
         features: Sequence[Buffer],
         placeholder: int,
-    ) -> ops.Tower:
+    ) -> ops.VisionEncoder:
         """`modules` embed the patches and their places. Without `theta`, rope turns nothing."""
         shape = (self.hidden, CHANNELS, *frames, self.patch, self.patch)
         kernel = Part(modules[:1], "weight", shape)
@@ -95,10 +95,12 @@ class Encoder:
         pairs = self.head_dim // 4
         frequencies = tuple(theta ** (-i / pairs) if theta else 0.0 for i in range(pairs))
         opening = (
-            linear(pixels, [kernel], self.residual, bias=True, use=Use.TOWER),
+            linear(pixels, [kernel], self.residual, bias=True, use=Use.VISION),
             ops.Interpolate(table, taps, self.residual),
-            ops.Angles(frequencies * 2, (1,) * pairs + (2,) * pairs, 1.0, self.angles),
+            ops.RotaryTable(frequencies * 2, (1,) * pairs + (2,) * pairs, 1.0, self.rotary),
         )
         graph = ops.Graph(opening, tuple(layers), (), 1, self.residual, max_positions=0)
         sizes = (self.patch, self.merge, self.side)
-        return ops.Tower(graph, pixels, taps, tuple(features), *sizes, placeholder, theta is None)
+        return ops.VisionEncoder(
+            graph, pixels, taps, tuple(features), *sizes, placeholder, theta is None
+        )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from firstlight.checkpoint import Config
-from firstlight.graph.ops import Angles, Buffer, Linear, Norm, Op
+from firstlight.graph.ops import Buffer, Linear, Norm, Op, RotaryTable
 from firstlight.graph.weights import Part
 from firstlight.models.parts import Module, linear, vector
 from firstlight.models.rope import FULL, MAX_POSITIONS, SLIDING, Rope
@@ -25,7 +25,7 @@ class Stream:
     eps: float
     norm_offset: float
     scale: float  # of each block's result
-    ropes: dict[Rope, Angles] = field(default_factory=dict)
+    ropes: dict[Rope, RotaryTable] = field(default_factory=dict)
 
     @property
     def hidden(self) -> int:
@@ -35,12 +35,12 @@ class Stream:
         weight = vector(module, self.hidden)
         return Norm(self.residual, weight, self.eps, self.normed, offset=self.norm_offset)
 
-    def angles(self, rope: Rope) -> Buffer:
+    def rotary(self, rope: Rope) -> Buffer:
         """Each of a model's ropes is computed once a step."""
         if rope not in self.ropes:
-            name = f"angles {len(self.ropes) + 1}" if self.ropes else "angles"
+            name = f"angles {len(self.ropes) + 1}" if self.ropes else "rotary"
             out = Buffer(name, 2 * len(rope.frequencies), precise=True)
-            self.ropes[rope] = Angles(rope.frequencies, rope.axes, rope.scale, out)
+            self.ropes[rope] = RotaryTable(rope.frequencies, rope.axes, rope.scale, out)
         return self.ropes[rope].out
 
     def result(self, x: Buffer, part: Part, bias: bool = False) -> Linear:

@@ -30,7 +30,7 @@ def require_silu(config: Config, key: str = "hidden_act") -> None:
 
 
 def by_width(width: int, axis: int) -> Split:
-    """All of a layer's MLPs and experts of one width are cut alike."""
+    """All of a layer's MLPs and experts of one width are sharded alike."""
     return Split(f"mlp of {width}", axis, 1)
 
 

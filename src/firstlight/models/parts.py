@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from firstlight.graph.ops import Buffer, Linear
-from firstlight.graph.weights import Cut, Part, Split, Use, Weight
+from firstlight.graph.weights import Part, Region, Split, Use, Weight
 
 
 class Module(tuple[str, ...]):
@@ -37,15 +37,21 @@ def stored_together(
     """A part for each run of one tensor's rows, so that a rank gets its share of every run."""
     *firsts, total = accumulate((rows for rows, _ in runs), initial=0)
     return [
-        Part(_names(module), "weight", (rows, *inputs), split, cut=Cut(0, first, (total, *inputs)))
+        Part(
+            _names(module),
+            "weight",
+            (rows, *inputs),
+            split,
+            region=Region(0, first, (total, *inputs)),
+        )
         for (rows, split), first in zip(runs, firsts, strict=True)
     ]
 
 
 def _bias(part: Part) -> Part:
     split = part.split if part.split and part.split.axis == 0 else None
-    cut = part.cut and replace(part.cut, whole=part.cut.whole[:1])
-    return Part(part.modules, "bias", part.shape[:1], split, cut=cut)
+    region = part.region and replace(part.region, whole=part.region.whole[:1])
+    return Part(part.modules, "bias", part.shape[:1], split, region=region)
 
 
 def linear(

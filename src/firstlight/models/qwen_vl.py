@@ -1,4 +1,4 @@
-"""Qwen3-VL, dense and MoE: Qwen3 with rope on three axes, and a tower that feeds several layers."""
+"""Qwen3-VL: Qwen3 with rope on three axes, and a vision encoder that feeds several layers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from firstlight.checkpoint import Config
-from firstlight.graph.ops import Buffer, Fold, Op, Tower
+from firstlight.graph.ops import Buffer, Fold, Op, VisionEncoder
 from firstlight.models.decoder import Decoder, language_config
 from firstlight.models.encoder import Encoder
 from firstlight.models.layer import MAX_LAYERS
@@ -35,7 +35,7 @@ def _merger(encoder: Encoder, module: str, norms_folded: bool, out: Buffer) -> t
     return (*before, up, encoder.linear(f"{module}.linear_fc2", hidden, out))
 
 
-def _tower(config: Config, width: int, placeholder: int) -> Tower:
+def _vision(config: Config, width: int, placeholder: int) -> VisionEncoder:
     depth, places = config.count("depth", high=MAX_LAYERS), config.count("num_position_embeddings")
     if math.isqrt(places) ** 2 != places:
         raise config.refuse("num_position_embeddings", "a square")
@@ -59,7 +59,7 @@ def _tower(config: Config, width: int, placeholder: int) -> Tower:
             module = f"{_ROOT}.deepstack_merger_list.{taps.index(index)}"
             layers.append(_merger(encoder, module, True, features[1 + taps.index(index)]))
     layers.append(_merger(encoder, f"{_ROOT}.merger", False, features[0]))
-    return encoder.tower(
+    return encoder.vision(
         (f"{_ROOT}.patch_embed.proj", f"{_ROOT}.pos_embed"),
         [config.count("temporal_patch_size", high=256)],
         config.section("rope_parameters").number("rope_theta", 10_000.0),
@@ -69,18 +69,18 @@ def _tower(config: Config, width: int, placeholder: int) -> Tower:
     )
 
 
-def _with_tower(config: Config, decoder: Decoder) -> Decoder:
+def _with_vision(config: Config, decoder: Decoder) -> Decoder:
     placeholder = config.count("image_token_id", 151_655, low=0)
-    tower = _tower(
+    vision = _vision(
         config.section("vision_config"), decoder.config.count("hidden_size"), placeholder
     )
-    return replace(decoder, root=("model.language_model",), tower=tower)
+    return replace(decoder, root=("model.language_model",), vision=vision)
 
 
 def qwen3_vl(config: Config) -> Decoder:
-    return _with_tower(config, qwen3(language_config(config), _ROPE))
+    return _with_vision(config, qwen3(language_config(config), _ROPE))
 
 
 def qwen3_vl_moe(config: Config) -> Decoder:
     text = language_config(config).with_values(norm_topk_prob=True)
-    return _with_tower(config, qwen3_moe(text, _ROPE, fused_as=FUSED, is_transposed=True))
+    return _with_vision(config, qwen3_moe(text, _ROPE, fused_as=FUSED, is_transposed=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from firstlight.checkpoint import Config
-from firstlight.graph.ops import Fold, Tower
+from firstlight.graph.ops import Fold, VisionEncoder
 from firstlight.models.decoder import Decoder
 from firstlight.models.encoder import Encoder
 from firstlight.models.layer import layer_count
@@ -16,7 +16,7 @@ _DEFAULTS = {"hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers"
 _DEFAULTS |= {"num_attention_heads": 16, "image_size": 224, "patch_size": 32}
 
 
-def _tower(whole: Config, width: int) -> Tower:
+def _vision(whole: Config, width: int) -> VisionEncoder:
     config, merge = whole.section("vision_config").over(_DEFAULTS), whole.count("scale_factor", 2)
     side = config.count("image_size", high=4096) // config.count("patch_size")
     if not side or side % merge:
@@ -35,7 +35,7 @@ def _tower(whole: Config, width: int) -> Tower:
     )
     modules = (f"{_ROOT}.embeddings.patch_embedding", f"{_ROOT}.embeddings.position_embedding")
     placeholder = whole.count("image_token_id", 128_257, low=0)
-    return encoder.tower(modules, [], None, [*layers, connector], [features], placeholder)
+    return encoder.vision(modules, [], None, [*layers, connector], [features], placeholder)
 
 
 def smolvlm(config: Config) -> Decoder:
@@ -43,5 +43,5 @@ def smolvlm(config: Config) -> Decoder:
     if text.text("model_type", "llama") != "llama":
         raise text.refuse("model_type", "llama")
     decoder = llama(text.with_values(tie_word_embeddings=config.switch("tie_word_embeddings")))
-    tower = _tower(config, text.count("hidden_size"))
-    return replace(decoder, root=("model.text_model",), tower=tower)
+    vision = _vision(config, text.count("hidden_size"))
+    return replace(decoder, root=("model.text_model",), vision=vision)

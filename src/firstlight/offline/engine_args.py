@@ -80,8 +80,8 @@ def start_engine(options: Mapping[str, Any]) -> EngineClient:
     settings, problems = Settings.salvage({**options, **defaults})
 
     def tell(verdict: Verdict) -> None:
-        is_launched = settings.distributed_executor_backend == "external_launcher"
-        if not is_launched or os.environ.get("RANK", "0") == "0":
+        is_external = settings.distributed_executor_backend == "external_launcher"
+        if not is_external or os.environ.get("RANK", "0") == "0":
             announce(verdict)
 
     return EngineClient.start(prepare(settings, earlier=problems, announce=tell))

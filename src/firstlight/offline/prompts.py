@@ -8,7 +8,7 @@ from typing import Any
 
 from firstlight.conversation.prompt import Prompt
 from firstlight.errors import bad_field, show
-from firstlight.inputs.content import Picture
+from firstlight.inputs.content import ImageInput
 from firstlight.offline.hf_tokenizer import HfTokenizer
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
@@ -43,5 +43,5 @@ def read_prompt(prompt: Any) -> Prompt:
         fix = "Remove the rest: video and audio are not supported."
         raise bad_field("multi_modal_data", found=found, expected="a dict with only image", fix=fix)
     images = media.get("image", [])
-    pictures = list(map(Picture, images if isinstance(images, list | tuple) else [images]))
-    return Prompt(value, pictures, fields.get("mm_processor_kwargs"), fields.get("cache_salt"))
+    images = list(map(ImageInput, images if isinstance(images, list | tuple) else [images]))
+    return Prompt(value, images, fields.get("mm_processor_kwargs"), fields.get("cache_salt"))

@@ -10,17 +10,17 @@ from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, Refere
 from firstlight.formats import Binding, bind
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.ops import Graph
-from firstlight.models import without_tower
-from firstlight.planner.dealing import Ranks
+from firstlight.models import without_vision
 from firstlight.planner.memory import Memory
+from firstlight.planner.partition import Ranks
 from firstlight.planner.plan import Plan
-from firstlight.planner.sharding import Dealer
+from firstlight.planner.sharding import Sharder
 from firstlight.planner.stored_model import StoredModel
 
 
 @dataclass(frozen=True)
 class RankPlan:
-    """The fields of a `Plan` that a worker reads, cut to its share."""
+    """The fields of a `Plan` that a worker reads, for one rank's shard."""
 
     graph: Graph
     binding: Binding
@@ -33,9 +33,9 @@ class RankPlan:
 
 
 def device_of(plan: Plan, rank: int) -> str:
-    """As PyTorch names it. A rank's card is the next of those that its machine can see."""
+    """As PyTorch names it. A rank's GPU is the next of those that its machine can see."""
     footprint = plan.footprint
-    if not isinstance(footprint, CudaFootprint) or footprint.card.is_stand_in:
+    if not isinstance(footprint, CudaFootprint) or footprint.gpu.is_stand_in:
         return "cpu"
     neighbours = next(own for own in plan.fit.placement.by_host().values() if rank in own)
     return f"cuda:{neighbours.index(rank)}"
@@ -52,7 +52,7 @@ class Assignment:
     dtype: str
     quantization: str | None
     is_dummy: bool
-    has_tower: bool
+    has_vision: bool
     memory: Memory
     adapter_slots: AdapterSlots | None
     # Its footprint is one of these.
@@ -71,7 +71,7 @@ class Assignment:
             plan.binding.dtype,
             settings.quantization,
             settings.load_format == "dummy",
-            plan.graph.tower is not None,
+            plan.graph.vision is not None,
             plan.fit.ranks[rank],
             plan.adapter_slots,
             own if isinstance(own, CpuFootprint) else None,
@@ -81,9 +81,9 @@ class Assignment:
 
     def rank_plan(self, checkpoint: Checkpoint) -> RankPlan:
         model = StoredModel.read(checkpoint, self.overrides, with_tensors=not self.is_dummy)
-        whole = model.graph if self.has_tower else without_tower(model.graph)
-        dealer = Dealer(whole, bind(model.contents(whole), self.dtype, self.quantization))
-        graph, binding = dealer.rank_graph(self.ranks, self.rank)
+        whole = model.graph if self.has_vision else without_vision(model.graph)
+        sharder = Sharder(whole, bind(model.contents(whole), self.dtype, self.quantization))
+        graph, binding = sharder.rank_graph(self.ranks, self.rank)
         footprint = self.cpu or self.cuda or self.reference
         assert footprint
         return RankPlan(

@@ -12,7 +12,7 @@ from firstlight.formats import Binding
 from firstlight.formats.layout import Format
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Cluster, Cpu, Gpus, Target
-from firstlight.hardware.gpu import Card
+from firstlight.hardware.gpu import Gpu
 from firstlight.settings import Settings
 from firstlight.settings.options import MAX_RANKS
 
@@ -28,10 +28,10 @@ def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
     elif isinstance(target, Gpus) and settings.ranks > (target.count or MAX_RANKS):
         yield Problem(
             "too-few-gpus",
-            "The split needs more cards than there are",
-            found=counted(target.count or 0, "card"),
+            "The split needs more GPUs than there are",
+            found=counted(target.count or 0, "GPU"),
             expected=f"{settings.ranks}, for {split}",
-            fix="Split it over the cards that there are.",
+            fix="Split it over the GPUs that there are.",
             changes=_ONE_RANK | {"tensor_parallel_size": target.count},
         )
     if clashes := [name for name, _ in settings.lora_modules if name in settings.model_names]:
@@ -56,14 +56,14 @@ def check_target(settings: Settings, target: Target) -> Iterator[Problem]:
 
 
 def _check_gpu(settings: Settings, gpus: Gpus) -> Iterator[Problem]:
-    card = gpus.card
-    if settings.dtype == "float32" or (settings.dtype == "bfloat16" and not card.has_bfloat16):
-        best = "bfloat16" if card.has_bfloat16 else "float16"
+    gpu = gpus.gpu
+    if settings.dtype == "float32" or (settings.dtype == "bfloat16" and not gpu.has_bfloat16):
+        best = "bfloat16" if gpu.has_bfloat16 else "float16"
         yield Problem(
             "unsupported-dtype",
-            f"The {card.model} cannot run a model in {settings.dtype}",
-            found="--dtype {} on compute capability {}.{}".format(settings.dtype, *card.capability),
-            expected="bfloat16 or float16" if card.has_bfloat16 else "float16",
+            f"The {gpu.model} cannot run a model in {settings.dtype}",
+            found="--dtype {} on compute capability {}.{}".format(settings.dtype, *gpu.capability),
+            expected="bfloat16 or float16" if gpu.has_bfloat16 else "float16",
             fix=f"Use --dtype {best}.",
             changes={"dtype": best},
         )
@@ -82,29 +82,29 @@ def _check_gpu(settings: Settings, gpus: Gpus) -> Iterator[Problem]:
         )
 
 
-def check_tiles(graph: Graph, binding: Binding, card: Card) -> Iterator[Problem]:
-    """Every kernel must have a tile that the card has the shared memory for."""
-    if card.capability < (8, 0):
+def check_tiles(graph: Graph, binding: Binding, gpu: Gpu) -> Iterator[Problem]:
+    """Every kernel must have a tile that the GPU has the shared memory for."""
+    if gpu.capability < (8, 0):
         return
-    limit, sizes = tiles.shared_limit(card.capability), (False, True)
+    limit, sizes = tiles.shared_limit(gpu.capability), (False, True)
     kinds = {held.kind for runs in binding.held.values() for held in runs}
-    caches = (*graph.caches, *(graph.tower.graph.caches if graph.tower else ()))
+    caches = (*graph.caches, *(graph.vision.graph.caches if graph.vision else ()))
     needs = {
         f"attention on heads of {cache.head_dim}": max(
-            tiles.attention_tile(cache, few, card.capability).shared_bytes for few in sizes
+            tiles.attention_tile(cache, few, gpu.capability).shared_bytes for few in sizes
         )
         for cache in {cache.head_dim: cache for cache in caches}.values()
     }
     for kind, few, stacked in product(kinds, sizes, sizes):
         needs[f"a product of {kind}"] = max(
             needs.get(f"a product of {kind}", 0),
-            tiles.matmul_tile(kind, few, stacked, card.capability).shared_bytes,
+            tiles.matmul_tile(kind, few, stacked, gpu.capability).shared_bytes,
         )
     for kernel, need in needs.items():
         if need > limit:
             what, fix = (
-                f"The {card.model} cannot run {kernel}",
-                "Use another card, or --backend cpu.",
+                f"The {gpu.model} cannot run {kernel}",
+                "Use another GPU, or --backend cpu.",
             )
             yield Problem(
                 "kernel-too-large",

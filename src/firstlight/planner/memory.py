@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from firstlight.errors import Problem, size_text
 from firstlight.footprints import CudaFootprint, Footprint
-from firstlight.footprints.base import Holding, tower_bytes
+from firstlight.footprints.base import RankShard, vision_bytes
 from firstlight.footprints.requests import grammar_reserve, least_request_bytes, usual_request_bytes
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
-from firstlight.inputs.image_sizes import Framing
+from firstlight.inputs.image_sizes import Preprocessing
 from firstlight.planner.placement import Device, Placement
 from firstlight.settings import Settings
 from firstlight.settings.constraints import grammar_bytes
@@ -51,7 +51,7 @@ class Memory:
     # Ranks that share a device each get what they use, and an equal part of what is left.
     budget_bytes: int
     token_bytes: float  # of weights, read to decode one token
-    encoder: dict[str, int]  # the working buffers of a vision tower
+    encoder: dict[str, int]  # the working buffers of a vision encoder
     view_tokens: int  # the most that it makes at once
     kept_tokens: int  # of its features, which the engine keeps for reuse
     states: int = 0  # slots, which lie after the blocks in the cache
@@ -95,19 +95,19 @@ def blocks_to_run(length: int, windows: Sequence[int | None], step_tokens: int) 
     return sum(min(whole, blocks_for(own + step_tokens) + 1) if own else whole for own in windows)
 
 
-def _block_bytes(holding: Holding, footprint: Footprint) -> int:
+def _block_bytes(shard: RankShard, footprint: Footprint) -> int:
     """Any cache group may get any block, so it has the size of the largest group's."""
     groups = Counter[int]()
-    for own, layers in holding.caches:
+    for own, layers in shard.caches:
         groups[own.group] += layers * footprint.block_bytes(own)
     return max(groups.values(), default=0)
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankLoad:
     """A rank, as far as its memory goes."""
 
-    holding: Holding
+    shard: RankShard
     footprint: Footprint
 
 
@@ -132,52 +132,50 @@ class Fitter:
         settings: Settings,
         graph: Graph,
         binding: Binding,
-        seats: Sequence[Seat],
+        loads: Sequence[RankLoad],
         placement: Placement,
         links: Mapping[str, int],
-        framing: Framing | None,
+        preprocessing: Preprocessing | None,
     ) -> None:
-        self.settings, self.graph, self.seats, self.placement = settings, graph, seats, placement
-        footprint, holdings = seats[0].footprint, {seat.holding for seat in seats}
-        self.on_cards = isinstance(footprint, CudaFootprint)
+        self.settings, self.graph, self.loads, self.placement = settings, graph, loads, placement
+        footprint, shards = loads[0].footprint, {load.shard for load in loads}
+        self.on_gpus = isinstance(footprint, CudaFootprint)
         self.reserves = footprint.reserves(binding.contents.reading_bytes) | dict(links)
         self.may_quantize = not (settings.quantization or binding.contents.format.quantized)
         size = cache(footprint.weight_bytes)
-        self.weights = {
-            h: sum(s.count * size(s.weight, s.kind) for s in h.weights) for h in holdings
-        }
-        self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in holdings}
-        self.block = {h: _block_bytes(h, footprint) for h in holdings}
-        self.state = {h: sum(n * own.size for own, n in h.states) for h in holdings}
+        self.weights = {h: sum(s.count * size(s.weight, s.kind) for s in h.weights) for h in shards}
+        self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in shards}
+        self.block = {h: _block_bytes(h, footprint) for h in shards}
+        self.state = {h: sum(n * own.size for own, n in h.states) for h in shards}
         self.states = 1 if graph.states else 0  # slots, until it is known how many fit
         self.wanted = min(settings.max_model_len or graph.max_positions, graph.max_positions)
         self.dtype, self.view_tokens, self.kept_tokens = binding.dtype, 0, 0
-        if framing:
-            self.view_tokens = min(framing.view_tokens, self.wanted)
-            in_a_prompt = min(settings.max_images * framing.picture_tokens, self.wanted)
+        if preprocessing:
+            self.view_tokens = min(preprocessing.view_tokens, self.wanted)
+            in_a_prompt = min(settings.max_images * preprocessing.image_tokens, self.wanted)
             self.kept_tokens = max(self.view_tokens, min(in_a_prompt, _KEPT_FEATURES))
-            if not self.on_cards:
-                self.reserves["picture features"] = 4 * self.kept_tokens * graph.given_width
-        self.usual_requests = usual_request_bytes(bool(framing), self.on_cards)
+            if not self.on_gpus:
+                self.reserves["image features"] = 4 * self.kept_tokens * graph.given_width
+        self.usual_requests = usual_request_bytes(bool(preprocessing), self.on_gpus)
         self.requests = settings.request_memory_bytes or (
-            self.usual_requests if self.on_cards else least_request_bytes(bool(framing))
+            self.usual_requests if self.on_gpus else least_request_bytes(bool(preprocessing))
         )
         self.grammars = 0
         self.first_device = placement.devices[placement.of_rank[0]]
         self.encoder = cache(self._encoder)
         self.notes: list[str] = []
-        self.seated: dict[Device, Counter[Seat]] = {}
-        for seat, index in zip(seats, placement.of_rank, strict=True):
-            self.seated.setdefault(placement.devices[index], Counter())[seat] += 1
+        self.loads_on: dict[Device, Counter[RankLoad]] = {}
+        for load, index in zip(loads, placement.of_rank, strict=True):
+            self.loads_on.setdefault(placement.devices[index], Counter())[load] += 1
         # One stands for all the devices that differ only in name.
         self.kinds = {
-            (frozenset(own.items()), self._serves(d), *d[1:]): d for d, own in self.seated.items()
+            (frozenset(own.items()), self._serves(d), *d[1:]): d for d, own in self.loads_on.items()
         }.values()
         self.activations, self.costs = cache(self._activations), cache(self._costs)
 
     def _serves(self, device: Device) -> bool:
         """Whether requests are held in its memory."""
-        return device == self.first_device and not self.on_cards
+        return device == self.first_device and not self.on_gpus
 
     def _budget(self, device: Device) -> int:
         share, free = self.settings.gpu_memory_utilization, device.free_bytes
@@ -194,29 +192,29 @@ class Fitter:
             )
         return min(asked, free)
 
-    def _activations(self, seat: Seat, step_tokens: int) -> dict[str, int]:
-        return seat.footprint.activations(seat.holding, step_tokens, self.wanted)
+    def _activations(self, load: RankLoad, step_tokens: int) -> dict[str, int]:
+        return load.footprint.activations(load.shard, step_tokens, self.wanted)
 
-    def _working(self, seat: Seat, step_tokens: int) -> int:
-        parts = (self.activations(seat, step_tokens), self.encoder(seat), self.reserves)
+    def _working(self, load: RankLoad, step_tokens: int) -> int:
+        parts = (self.activations(load, step_tokens), self.encoder(load), self.reserves)
         return sum(sum(sizes.values()) for sizes in parts)
 
-    def _encoder(self, seat: Seat) -> dict[str, int]:
-        if not (self.graph.tower and seat.holding.tower):
+    def _encoder(self, load: RankLoad) -> dict[str, int]:
+        if not (self.graph.vision and load.shard.vision):
             return {}
-        patches = self.view_tokens * self.graph.tower.merge**2
-        return tower_bytes(seat.footprint, seat.holding.tower, self.dtype, patches)
+        patches = self.view_tokens * self.graph.vision.merge**2
+        return vision_bytes(load.footprint, load.shard.vision, self.dtype, patches)
 
     def _need(self, device: Device, step_tokens: int, blocks: int) -> _Need:
-        seats = self.seated[device].items()
+        loads = self.loads_on[device].items()
         return _Need(
-            sum(ranks * self.weights[seat.holding] for seat, ranks in seats),
-            sum(ranks * self._working(seat, step_tokens) for seat, ranks in seats)
+            sum(ranks * self.weights[load.shard] for load, ranks in loads),
+            sum(ranks * self._working(load, step_tokens) for load, ranks in loads)
             + (self.requests + self.grammars) * self._serves(device),
-            sum(ranks * self.block[seat.holding] for seat, ranks in seats) * blocks,
+            sum(ranks * self.block[load.shard] for load, ranks in loads) * blocks,
             device,
             self._budget(device),
-            sum(ranks * self.state[seat.holding] for seat, ranks in seats) * self.states,
+            sum(ranks * self.state[load.shard] for load, ranks in loads) * self.states,
         )
 
     def _costs(self, step_tokens: int) -> list[_Need]:
@@ -279,7 +277,7 @@ class Fitter:
             blocks = self._share_the_rest(length, step_tokens)
             self._note_choices(length, step_tokens, choices[0], blocks)
         ranks = self._ranks(length, step_tokens, blocks)
-        footprints, notes = tuple(s.footprint for s in self.seats), tuple(dict.fromkeys(self.notes))
+        footprints, notes = tuple(s.footprint for s in self.loads), tuple(dict.fromkeys(self.notes))
         sizes = (longest, least.total, self.requests)
         return Fit(ranks, footprints, self.placement, *sizes, notes, problem)
 
@@ -290,7 +288,7 @@ class Fitter:
             blocks_to_run(length, self.graph.windows, step_tokens),
             self.usable_blocks(length),
         )
-        if not self.on_cards:
+        if not self.on_gpus:
             need = self._need(self.first_device, step_tokens, min(asked or one, usable))
             self._widen_front_end((need.budget - need.total) // 2)
         if self.states:
@@ -303,7 +301,7 @@ class Fitter:
         """The bytes that blocks and states may share on its device."""
         room, settings = need.budget - need.weights - need.working, self.settings
         is_asked = settings.kv_cache_memory_bytes or settings.gpu_memory_utilization
-        return room if self.on_cards or is_asked else min(room, int(need.budget * _CPU_CACHE_SHARE))
+        return room if self.on_gpus or is_asked else min(room, int(need.budget * _CPU_CACHE_SHARE))
 
     def _state_slots(self, step_tokens: int, blocks: int) -> int:
         """Further slots get up to half of what one sequence, of so many `blocks`, leaves."""
@@ -328,16 +326,16 @@ class Fitter:
 
     def _ranks(self, length: int, step_tokens: int, blocks: int) -> tuple[Memory, ...]:
         spare = {}
-        for device, seats in self.seated.items():
+        for device, loads in self.loads_on.items():
             need = self._need(device, step_tokens, blocks)
-            spare[device] = (need.budget - need.total) // seats.total()
+            spare[device] = (need.budget - need.total) // loads.total()
 
-        def memory(rank: int, seat: Seat, device: int) -> Memory:
-            own = seat.holding
+        def memory(rank: int, load: RankLoad, device: int) -> Memory:
+            own = load.shard
             sizes = {"requests": self.requests, "grammars": self.grammars}
-            is_host = rank == 0 and not self.on_cards
+            is_host = rank == 0 and not self.on_gpus
             requests = {name: size for name, size in sizes.items() if size and is_host}
-            total = self.weights[own] + blocks * self.block[own] + self._working(seat, step_tokens)
+            total = self.weights[own] + blocks * self.block[own] + self._working(load, step_tokens)
             total += sum(requests.values()) + self.states * self.state[own]
             return Memory(
                 max_model_len=length,
@@ -345,18 +343,18 @@ class Fitter:
                 blocks=blocks,
                 block_bytes=self.block[own],
                 weights_bytes=self.weights[own],
-                activations=self.activations(seat, step_tokens),
+                activations=self.activations(load, step_tokens),
                 reserves=self.reserves | requests,
                 budget_bytes=max(0, total + spare[self.placement.devices[device]]),
                 token_bytes=float(self.read[own]),
-                encoder=self.encoder(seat),
+                encoder=self.encoder(load),
                 view_tokens=self.view_tokens,
                 kept_tokens=self.kept_tokens,
                 states=self.states,
                 state_bytes=self.state[own],
             )
 
-        return tuple(map(memory, range(len(self.seats)), self.seats, self.placement.of_rank))
+        return tuple(map(memory, range(len(self.loads)), self.loads, self.placement.of_rank))
 
     def _note_choices(self, length: int, step_tokens: int, usual_step: int, blocks: int) -> None:
         if self.settings.max_model_len is None:
@@ -394,10 +392,10 @@ class Fitter:
             "raise --gpu-memory-utilization": budget < device.free_bytes,
             "lower --max-num-batched-tokens": step_tokens > _STEP_TOKENS[-1],
             "use --quantization int8 or int4": self.may_quantize,
-            "split them over more cards" if self.on_cards else "free some memory": True,
+            "split them over more GPUs" if self.on_gpus else "free some memory": True,
         }
         advice = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
-        each = " a card" if self.on_cards else f" on {device.name}" * (device.name != "RAM")
+        each = " a GPU" if self.on_gpus else f" on {device.name}" * (device.name != "RAM")
         return Problem(
             "out-of-memory",
             "The model does not fit in memory",

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 from firstlight.hardware import Cluster, Cpu, Target
 from firstlight.hardware.gpu import Present
-from firstlight.planner.dealing import Ranks
+from firstlight.planner.partition import Ranks
 
 
 class Device(NamedTuple):
-    """Memory with a budget of its own: a card, or a machine's RAM."""
+    """Memory with a budget of its own: a GPU, or a machine's RAM."""
 
     name: str
     total_bytes: int
     free_bytes: int
     cores: int = 1
-    seats: int = 1
+    slots: int = 1
     host: int = 0
 
 
@@ -40,42 +40,44 @@ def placements(target: Target, ranks: Ranks) -> list[Placement]:
         ram = Device("RAM", target.total_bytes, target.free_bytes, target.cores)
         return [Placement((ram,), (0,) * ranks.count)]
     nodes = tuple(
-        Device(n.name, n.cpu.total_bytes, n.cpu.free_bytes, n.cpu.cores, n.seats, host)
+        Device(n.name, n.cpu.total_bytes, n.cpu.free_bytes, n.cpu.cores, n.slots, host)
         for host, n in enumerate(target.nodes)
     )
     ways = product((ranks.tensor, 1), (False, True)) if nodes else ()
-    seatings = list(filter(None, dict.fromkeys(_seat(nodes, ranks.count, *way) for way in ways)))
-    if isinstance(target, Cluster):
-        return [Placement(nodes, seats) for seats in seatings]
-    cards = (
-        list(target.present)
-        or [Present(target.card, target.total_bytes, target.free_bytes)] * ranks.count
+    assignments = list(
+        filter(None, dict.fromkeys(_place(nodes, ranks.count, *way) for way in ways))
     )
-    if seatings:
-        cards = [
+    if isinstance(target, Cluster):
+        return [Placement(nodes, slots) for slots in assignments]
+    gpus = (
+        list(target.present)
+        or [Present(target.gpu, target.total_bytes, target.free_bytes)] * ranks.count
+    )
+    if assignments:
+        gpus = [
             own
-            for host, count in Counter(seatings[0]).items()
-            for own in [c for c in cards if c.node == host][:count]
+            for host, count in Counter(assignments[0]).items()
+            for own in [c for c in gpus if c.node == host][:count]
         ]
     devices = tuple(
         Device(f"GPU {n}", c.total_bytes, c.free_bytes, host=c.node)
-        for n, c in enumerate(cards[: ranks.count])
+        for n, c in enumerate(gpus[: ranks.count])
     )
     return [Placement(devices, tuple(range(ranks.count)))] if len(devices) == ranks.count else []
 
 
-def _seat(nodes: Sequence[Device], ranks: int, together: int, by_memory: bool) -> tuple[int, ...]:
+def _place(nodes: Sequence[Device], ranks: int, together: int, by_memory: bool) -> tuple[int, ...]:
     """Each run of `together` ranks goes where it gets the most cores, or the most memory.
     Nothing is returned if they cannot all be seated."""
-    seated = [0] * len(nodes)
+    placed = [0] * len(nodes)
 
     def portion(index: int) -> float:
         node = nodes[index]
-        return (node.free_bytes if by_memory else node.cores) / (seated[index] + together)
+        return (node.free_bytes if by_memory else node.cores) / (placed[index] + together)
 
     for _ in range(ranks // together):
-        roomy = [i for i, node in enumerate(nodes) if seated[i] + together <= node.seats]
+        roomy = [i for i, node in enumerate(nodes) if placed[i] + together <= node.slots]
         if not roomy:
             return ()
-        seated[max(roomy, key=portion)] += together
-    return tuple(index for index, count in enumerate(seated) for _ in range(count))
+        placed[max(roomy, key=portion)] += together
+    return tuple(index for index, count in enumerate(placed) for _ in range(count))

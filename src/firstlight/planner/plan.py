@@ -19,13 +19,13 @@ from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
-from firstlight.inputs.image_sizes import Framing, read_framing, read_processor
-from firstlight.models import build_graph, without_tower
+from firstlight.inputs.image_sizes import Preprocessing, read_preprocessing, read_processor
+from firstlight.models import build_graph, without_vision
 from firstlight.planner import checks
-from firstlight.planner.dealing import Ranks, has_ordered_inputs
-from firstlight.planner.memory import Fit, Fitter, Memory, Seat
+from firstlight.planner.memory import Fit, Fitter, Memory, RankLoad
+from firstlight.planner.partition import Ranks, has_ordered_inputs
 from firstlight.planner.placement import Placement, placements
-from firstlight.planner.sharding import Dealer, with_adapters
+from firstlight.planner.sharding import Sharder, with_adapters
 from firstlight.settings import INERT_OPTIONS, Settings, flag_name
 from firstlight.settings.options import MAX_RANKS
 from firstlight.settings.speculation import Lookup
@@ -41,7 +41,7 @@ class Plan:
     adapter_slots: AdapterSlots | None
     fit: Fit
     notes: tuple[str, ...]
-    framing: Framing | None
+    preprocessing: Preprocessing | None
 
     @property
     def memory(self) -> Memory:
@@ -59,7 +59,7 @@ class Plan:
 
     @property
     def requests(self) -> RequestSizes:
-        return RequestSizes.of(self.fit.request_bytes, has_images=self.framing is not None)
+        return RequestSizes.of(self.fit.request_bytes, has_images=self.preprocessing is not None)
 
     @cached_property
     def lookup(self) -> Lookup | None:
@@ -101,8 +101,8 @@ class Planner:
     def knows_the_model(self) -> bool:
         return not self._problems
 
-    def graph(self, with_tower: bool) -> Graph:
-        return self._read(with_tower)[0]
+    def graph(self, with_vision: bool) -> Graph:
+        return self._read(with_vision)[0]
 
     def plan(self, settings: Settings, target: Target, adapter_rank: int | None = None) -> Outcome:
         """`adapter_rank` is the highest among the adapters of --lora-modules."""
@@ -121,44 +121,46 @@ class Planner:
         quantization = settings.quantization
         quantization = quantization if quantization in self._format.flag_values else None
         dtype = _dtype(settings, natural_dtype(contents, quantization), target)
-        binding, dealer = self._bind(settings.wants_images, dtype, quantization)
+        binding, sharder = self._bind(settings.wants_images, dtype, quantization)
         if isinstance(target, Gpus):
-            problems += checks.check_tiles(graph, binding, target.card)
-        framing = None
-        if graph.tower:
+            problems += checks.check_tiles(graph, binding, target.gpu)
+        preprocessing = None
+        if graph.vision:
             try:
-                framing = read_framing(graph.tower, self._processor(), settings.mm_processor_kwargs)
+                preprocessing = read_preprocessing(
+                    graph.vision, self._processor(), settings.mm_processor_kwargs
+                )
             except FirstlightError as error:
                 return Outcome(None, (*mismatches, *problems, *error.problems))
         ranks = _ranks(settings)
-        holdings, slots = dealer.holdings(ranks), _adapter_slots(settings, adapter_rank)
+        shards, slots = sharder.shards(ranks), _adapter_slots(settings, adapter_rank)
         if slots:
-            widened = {own: with_adapters(own, slots, dtype) for own in set(holdings)}
-            holdings = [widened[own] for own in holdings]
+            widened = {own: with_adapters(own, slots, dtype) for own in set(shards)}
+            shards = [widened[own] for own in shards]
 
         def fitted(placement: Placement) -> Fit:
             crowds = Counter(placement.of_rank)
             shares = (placement.devices[d].cores // crowds[d] for d in placement.of_rank)
             footprint = cache(lambda cores: _footprint(settings, dtype, target, max(1, cores)))
-            seats = list(map(Seat, holdings, map(footprint, shares)))
+            loads = list(map(RankLoad, shards, map(footprint, shares)))
             links = _link_reserves(graph, ranks, target, len(crowds))
-            return Fitter(settings, graph, binding, seats, placement, links, framing).fit()
+            return Fitter(settings, graph, binding, loads, placement, links, preprocessing).fit()
 
         if not (fits := list(map(fitted, placements(target, ranks)))):
             return Outcome(None, (*mismatches, *problems))
         fit = next((fit for fit in fits if not fit.problem), fits[-1])
         problems += checks.check_features(graph, fit.footprints[0])
         notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, fit, slots))
-        if graph.tower and not self._processor().values:
-            notes += ("There is no preprocessor_config.json, so pictures get the usual settings.",)
+        if graph.vision and not self._processor().values:
+            notes += ("There is no preprocessor_config.json, so images get the usual settings.",)
         model_type = self._config.text("model_type")
-        plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes, framing)
+        plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes, preprocessing)
         return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))
 
-    def _read_model(self, with_tower: bool) -> tuple[Graph, Contents | None, list[Problem]]:
+    def _read_model(self, with_vision: bool) -> tuple[Graph, Contents | None, list[Problem]]:
         """Where the tensors are wrong, memory is still planned, for the model that was meant."""
         assert self._graph and self._format
-        graph = self._graph if with_tower else without_tower(self._graph)
+        graph = self._graph if with_vision else without_vision(self._graph)
         problems, contents = Problems(), None
         if self._stored is not None:
             with problems.gather():
@@ -168,12 +170,12 @@ class Planner:
         return graph, contents, list(problems)
 
     def _bind_model(
-        self, with_tower: bool, dtype: str, quantization: str | None
-    ) -> tuple[Binding, Dealer]:
-        graph, contents, _ = self._read(with_tower)
+        self, with_vision: bool, dtype: str, quantization: str | None
+    ) -> tuple[Binding, Sharder]:
+        graph, contents, _ = self._read(with_vision)
         assert contents
         binding = bind(contents, dtype, quantization)
-        return binding, Dealer(graph, binding)
+        return binding, Sharder(graph, binding)
 
 
 def _ranks(settings: Settings) -> Ranks:
@@ -200,7 +202,7 @@ def _dtype(settings: Settings, natural: str, target: Target) -> str:
     wanted = natural if settings.dtype == "auto" else settings.dtype
     if not isinstance(target, Gpus) or wanted == "float16":
         return wanted
-    return "bfloat16" if target.card.has_bfloat16 else "float16"
+    return "bfloat16" if target.gpu.has_bfloat16 else "float16"
 
 
 def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Footprint:
@@ -211,7 +213,7 @@ def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Fo
         return CudaFootprint(
             cache_dtype,
             dtype,
-            target.card,
+            target.gpu,
             settings.ranks,
             settings.max_num_seqs,
             settings.enforce_eager,
@@ -238,8 +240,8 @@ def _notes(settings: Settings, binding: Binding, fit: Fit, slots: AdapterSlots |
         notes.append(f"The weights include room for {room}.")
     if settings.tensor_parallel_size > 1 and any(map(has_ordered_inputs, kinds)):
         notes.append(
-            "Act-order weights cannot be cut, so each attention block, MLP and expert goes whole "
-            "to one rank. That divides the memory but not a layer's time; -pp would do better."
+            "Act-order weights cannot be sharded, so each attention block, MLP and expert goes "
+            "whole to one rank. That divides the memory but not a layer's time; -pp is faster."
         )
     if any(ranks > devices[d].cores for d, ranks in Counter(fit.placement.of_rank).items()):
         notes.append("There are more ranks than cores, which is slow.")

@@ -19,7 +19,7 @@ Attempt = Callable[[Settings, Target], Outcome]
 Changes = Mapping[str, Any]
 
 _MOST_REMEDIES = 5
-_CARDS_IN_A_NODE = 8
+_GPUS_IN_A_NODE = 8
 _SHORTER = {"max_model_len": None}
 _FP8_CACHE = {"kv_cache_dtype": "fp8"}
 _INT8, _INT4 = {"quantization": "int8"}, {"quantization": "int4"}
@@ -31,7 +31,7 @@ _LIMITS = ("max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utiliz
 
 @dataclass(frozen=True)
 class Remedy:
-    """Settings that the planner has accepted. `gpus` is set if they need more cards."""
+    """Settings that the planner has accepted. `gpus` is set if they need more GPUs."""
 
     summary: str
     settings: Settings
@@ -69,20 +69,20 @@ class _Search:
     def __init__(self, asked: Settings, base: Settings, plan: Plan, attempt: Attempt) -> None:
         self._asked, self._base, self._plan, self._attempt = asked, base, plan, attempt
         self._target = target = plan.target
-        self._cards = (target.count or base.ranks) if isinstance(target, Gpus) else 1
+        self._gpus = (target.count or base.ranks) if isinstance(target, Gpus) else 1
         self._useful = min(plan.memory.max_model_len, USEFUL_LENGTH)
 
     def run(self) -> list[Remedy]:
         found = self._on_this_hardware(self._useful)[:_MOST_REMEDIES]
         found = found or self._on_this_hardware(MIN_MODEL_LEN)[:1]
-        return [*map(self.remedy, found), *self._on_more_cards()]
+        return [*map(self.remedy, found), *self._on_more_gpus()]
 
     def remedy(self, plan: Plan, gpus: int | None = None) -> Remedy:
         length, summary = plan.memory.max_model_len, differences(self._asked, plan.settings)
         if plan.settings.max_model_len is None:
             summary += f", for a context of {length:,}"
         if gpus:
-            summary = f"on {counted(gpus, 'card')}, {summary}"
+            summary = f"on {counted(gpus, 'gpu')}, {summary}"
         return Remedy(summary, plan.settings, length, gpus)
 
     def _accepted(self, changes: Changes, target: Target, shortest: int) -> Plan | None:
@@ -110,33 +110,33 @@ class _Search:
             weights += [
                 {**weights[-1], **bits} for bits in (_INT8, _INT4)[bool(base.quantization) :]
             ]
-        towers: list[Changes] = [{}]
-        if framing := self._plan.framing:
-            if framing.view_tokens * framing.cell**2 > _MODEST_PIXELS:
+        vision_encoders: list[Changes] = [{}]
+        if preprocessing := self._plan.preprocessing:
+            if preprocessing.view_tokens * preprocessing.cell**2 > _MODEST_PIXELS:
                 smaller = {**(base.mm_processor_kwargs or {}), "max_pixels": _MODEST_PIXELS}
                 contexts += [{**context, "mm_processor_kwargs": smaller} for context in contexts]
                 contexts.sort(key=lambda context: ("kv_cache_dtype" in context, len(context)))
-            towers.append(_TEXT_ONLY)
-        return ({**t, **w, **c} for t in towers for w in weights for c in contexts)
+            vision_encoders.append(_TEXT_ONLY)
+        return ({**t, **w, **c} for t in vision_encoders for w in weights for c in contexts)
 
     def _lifts(self) -> list[Changes]:
         given = [name for name in _LIMITS if getattr(self._base, name) is not None]
         lifts = [{}, *({name: None} for name in given)]
         return lifts + [dict.fromkeys(given)] * (len(given) > 1)
 
-    def _splits(self, cards: int) -> list[Changes]:
+    def _splits(self, gpus: int) -> list[Changes]:
         """Widest first, which decodes fastest. Longer pipelines hold fewer copies of anything."""
         if not isinstance(self._target, Gpus):
             return []
         layers = len(self._plan.graph.layers)
-        stages = [n for n in range(1, min(cards, layers) + 1) if cards % n == 0]
+        stages = [n for n in range(1, min(gpus, layers) + 1) if gpus % n == 0]
         return [
-            {"tensor_parallel_size": cards // n, "pipeline_parallel_size": n}
+            {"tensor_parallel_size": gpus // n, "pipeline_parallel_size": n}
             for n in stages
-            if cards // n <= _CARDS_IN_A_NODE or n == stages[-1]
+            if gpus // n <= _GPUS_IN_A_NODE or n == stages[-1]
         ]
 
-    def _cards_needed(self, changes: Changes) -> int:
+    def _gpus_needed(self, changes: Changes) -> int:
         """A lower bound, from the weights and reserves of one rank that holds everything."""
         if not isinstance(self._target, Gpus):
             return 1
@@ -149,10 +149,10 @@ class _Search:
         plans: list[Plan] = []
         taken: list[Changes] = []
         for loss in self._losses():
-            if self._cards_needed(loss) > self._cards:
+            if self._gpus_needed(loss) > self._gpus:
                 continue
             for lift in self._lifts():
-                for split in ({}, *self._splits(self._cards)):
+                for split in ({}, *self._splits(self._gpus)):
                     changes = {**lift, **split, **loss}
                     # Whatever does all that an earlier remedy does, and more, is of no interest.
                     kind = {**lift, **dict.fromkeys(split, "another"), **loss}
@@ -163,24 +163,24 @@ class _Search:
                         taken.append(kind)
         return plans
 
-    def _on_more_cards(self) -> list[Remedy]:
-        """As the model is, and in four bits where that saves some cards but not enough."""
+    def _on_more_gpus(self) -> list[Remedy]:
+        """As the model is, and in four bits where that saves some GPUs but not enough."""
         if not isinstance(self._target, Gpus):
             return []
         target = replace(self._target, count=None, present=(), nodes=())
-        found = [self._fewest_cards(target, {})]
+        found = [self._fewest_gpus(target, {})]
         if not self._plan.binding.contents.format.quantized and self._base.quantization != "int4":
-            too_few = self._cards_needed(_INT4) > self._cards
-            found += [self._fewest_cards(target, _INT4)] if too_few else []
+            too_few = self._gpus_needed(_INT4) > self._gpus
+            found += [self._fewest_gpus(target, _INT4)] if too_few else []
         return list(filter(None, found))
 
-    def _fewest_cards(self, target: Gpus, loss: Changes) -> Remedy | None:
-        fewest = max(self._cards + 1, self._cards_needed(loss))
-        # Cards come in powers of two, and then in whole nodes.
-        sizes = [2, 4, *range(_CARDS_IN_A_NODE, MAX_RANKS + 1, _CARDS_IN_A_NODE)]
-        for cards in [size for size in sizes if size >= fewest][:3]:
+    def _fewest_gpus(self, target: Gpus, loss: Changes) -> Remedy | None:
+        fewest = max(self._gpus + 1, self._gpus_needed(loss))
+        # GPUs come in powers of two, and then in whole nodes.
+        sizes = [2, 4, *range(_GPUS_IN_A_NODE, MAX_RANKS + 1, _GPUS_IN_A_NODE)]
+        for gpus in [size for size in sizes if size >= fewest][:3]:
             for lift in self._lifts():
-                for split in self._splits(cards)[:2]:
+                for split in self._splits(gpus)[:2]:
                     if plan := self._accepted({**lift, **split, **loss}, target, self._useful):
-                        return self.remedy(plan, cards)
+                        return self.remedy(plan, gpus)
         return None

@@ -138,13 +138,12 @@ def _states(plan: Plan) -> str:
     return f"{each} a sequence, in {counted(plan.memory.states, 'slot')}"
 
 
-def _pictures(plan: Plan) -> str:
-    if not (framing := plan.framing):
+def _images(plan: Plan) -> str:
+    if not (preprocessing := plan.preprocessing):
         return ""
-    tokens = min(framing.picture_tokens, plan.memory.max_model_len)
-    return (
-        f"pictures of up to {tokens:,} tokens, or {tokens * framing.cell**2 / 1e6:.2g} megapixels"
-    )
+    tokens = min(preprocessing.image_tokens, plan.memory.max_model_len)
+    megapixels = tokens * preprocessing.cell**2 / 1e6
+    return f"images of up to {tokens:,} tokens, or {megapixels:.2g} megapixels"
 
 
 def _requests(plan: Plan) -> str:
@@ -192,7 +191,7 @@ class _Page:
             if settings.distributed_executor_backend == "external_launcher":
                 where = "the job's ranks"
             if isinstance(target, Gpus):
-                where = f"{target.count or settings.ranks} x {target.card.name}"
+                where = f"{target.count or settings.ranks} x {target.gpu.name}"
             if settings.ranks > 1:
                 where += (
                     f" at -tp {settings.tensor_parallel_size} -pp {settings.pipeline_parallel_size}"
@@ -269,7 +268,7 @@ class _Page:
             "cache": f"{figures.cache_tokens(plan):,} tokens in {plan.footprint.cache_dtype}",
             "state": _states(plan),
             "activations": f"{memory.step_tokens:,} tokens a step",
-            "encoder": _pictures(plan),
+            "encoder": _images(plan),
             "reserves": ", ".join(f"{n} {b // 2**20:,} MiB" for n, b in memory.reserves.items()),
         }
         budgets: Counter[int] = Counter()
@@ -289,7 +288,7 @@ class _Page:
 
     def facts(self, plan: Plan, bytes_per_second: float | None) -> list[str]:
         fit, length = plan.fit, plan.memory.max_model_len
-        each = " a card" if isinstance(plan.target, Gpus) else " a node"
+        each = " a GPU" if isinstance(plan.target, Gpus) else " a node"
         each *= len(set(fit.placement.of_rank)) > 1
         least = row(
             "least",
@@ -304,7 +303,7 @@ class _Page:
         read = figures.bytes_in_turn(plan)
         speed = f"reads {size_text(round(read))} of weights for each token"
         if isinstance(plan.target, Gpus):
-            bytes_per_second = plan.target.card.gb_per_second * 1e9
+            bytes_per_second = plan.target.gpu.gb_per_second * 1e9
         if bytes_per_second:
             rate = bytes_per_second / read
             speed = (

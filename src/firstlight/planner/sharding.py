@@ -7,22 +7,22 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from firstlight.footprints.base import Holding, Stock
+from firstlight.footprints.base import RankShard, WeightSet
 from firstlight.formats.binding import Binding
 from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.base import Shard
 from firstlight.graph.kinds import Dense
 from firstlight.graph.weights import EXPERTS, VOCAB, Declared
-from firstlight.planner.cutting import Cutter
-from firstlight.planner.dealing import Holds, Ranks, deal_groups, stage_layers
+from firstlight.planner.op_sharding import OpSharder
+from firstlight.planner.partition import Holds, Ranks, partition_groups, stage_layers
 
 Block = tuple[ops.Op, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class _Section:
-    """A layer, or what comes before and after a stage's layers; whole, or cut for one rank."""
+    """A layer, or what comes before and after a stage's layers; whole, or one rank's shard."""
 
     blocks: tuple[Block, ...]
     held: Holds
@@ -45,7 +45,7 @@ class _Section:
         )
 
     @cached_property
-    def stock(self) -> list[Stock]:
+    def weight_sets(self) -> list[WeightSet]:
         reads: dict[Declared, float] = {}
         for op in self.every_op:
             if isinstance(op, ops.Experts):
@@ -54,13 +54,13 @@ class _Section:
                 reads |= dict.fromkeys(ops.declared_in([op]), 1.0)
         linear = [op.weight for op in self.every_op if isinstance(op, ops.Linear)]
         return [
-            Stock(weight, kind, len(experts), len(experts) * reads.get(own, 0), own in linear)
+            WeightSet(weight, kind, len(experts), len(experts) * reads.get(own, 0), own in linear)
             for own, runs in self.held.items()
             for weight, experts, kind in runs
         ]
 
 
-class Dealer:
+class Sharder:
     """A tally's work grows with the kinds of layer and of share, not with layers or experts."""
 
     def __init__(self, graph: ops.Graph, binding: Binding) -> None:
@@ -68,35 +68,35 @@ class Dealer:
         self._layers = [self._section((layer,)) for layer in graph.layers]
         alike: dict[Hashable, _Section] = {}
         self._samples = [alike.setdefault(layer.likeness(), layer) for layer in self._layers]
-        self._ends, self._dealt = cache(self._ends_of_stage), cache(self._deal)
-        self.holdings = cache(self._holdings)
+        self._ends, self._partitioned = cache(self._ends_of_stage), cache(self._partition)
+        self.shards = cache(self._shards)
         # The ranks of the first stage share it, as they do any layer.
-        self._tower = Dealer(graph.tower.graph, binding) if graph.tower else None
+        self._vision = Sharder(graph.vision.graph, binding) if graph.vision else None
 
     def rank_graph(self, ranks: Ranks, rank: int) -> tuple[ops.Graph, Binding]:
         ends, *layers = (
-            self._cut(s, ranks, shares) for s, shares in self._shares(self._layers, ranks, rank)
+            self._shard(s, ranks, shares) for s, shares in self._shares(self._layers, ranks, rank)
         )
         opening, closing = ends.blocks
         held = {own: runs for section in (ends, *layers) for own, runs in section.held.items()}
-        tower = self._graph.tower
-        if tower and self._tower:
+        vision = self._graph.vision
+        if vision and self._vision:
             # A later stage keeps none of its ops, but still has to know what it makes.
-            cut = replace(tower.graph, opening=(), layers=())
+            own_graph = replace(vision.graph, opening=(), layers=())
             if rank < ranks.tensor:
-                cut, binding = self._tower.rank_graph(Ranks(ranks.tensor), rank)
+                own_graph, binding = self._vision.rank_graph(Ranks(ranks.tensor), rank)
                 held |= binding.held
-            tower = replace(tower, graph=cut)
+            vision = replace(vision, graph=own_graph)
         graph = replace(
             self._graph,
             opening=opening,
             layers=tuple(layer.blocks[0] for layer in layers),
             closing=closing,
-            tower=tower,
+            vision=vision,
         )
         return graph, replace(self._binding, held=held)
 
-    def _holdings(self, ranks: Ranks) -> list[Holding]:
+    def _shards(self, ranks: Ranks) -> list[RankShard]:
         """One for each rank. Ranks that hold alike get the same object."""
         pieces: dict[Hashable, _Section] = {}
         gather = cache(lambda counted: self._gather(dict(counted)))
@@ -106,14 +106,14 @@ class Dealer:
             mixed = EXPERTS in shares and any(len(runs) > 1 for runs in section.held.values())
             key = (section, *((len(s), s.start if mixed else s.start > 0) for s in shares.values()))
             if key not in pieces:
-                pieces[key] = self._cut(section, ranks, shares)
+                pieces[key] = self._shard(section, ranks, shares)
             return pieces[key]
 
         every = (self._shares(self._samples, ranks, rank) for rank in range(ranks.count))
         found = [gather(frozenset(Counter(piece(*one) for one in own).items())) for own in every]
-        if self._tower:
-            towers = self._tower.holdings(Ranks(ranks.tensor))
-            found[: ranks.tensor] = map(cache(_with_tower), found, towers)
+        if self._vision:
+            vision_encoders = self._vision.shards(Ranks(ranks.tensor))
+            found[: ranks.tensor] = map(cache(_with_vision), found, vision_encoders)
         return found
 
     def _section(self, blocks: tuple[Block, ...]) -> _Section:
@@ -123,15 +123,15 @@ class Dealer:
     def _ends_of_stage(self, is_first: bool, is_last: bool) -> _Section:
         """One section, so that a tied table is held once."""
         graph = self._graph
-        opening = tuple(op for op in graph.opening if is_first or isinstance(op, ops.Angles))
+        opening = tuple(op for op in graph.opening if is_first or isinstance(op, ops.RotaryTable))
         return self._section((opening, graph.closing * is_last))
 
-    def _deal(self, section: _Section, ranks: Ranks) -> dict[str, tuple[list[range], int]]:
+    def _partition(self, section: _Section, ranks: Ranks) -> dict[str, tuple[list[range], int]]:
         """Each group's shares, and how far they move round from one layer to the next, so that
         ranks take turns at the larger ones."""
-        dealt = deal_groups(section.held, ranks) if ranks.tensor > 1 else {}
-        sizes = {group: list(map(len, shares)) for group, shares in dealt.items()}
-        return {g: (shares, sizes[g].count(max(sizes[g]))) for g, shares in dealt.items()}
+        partitioned = partition_groups(section.held, ranks) if ranks.tensor > 1 else {}
+        sizes = {group: list(map(len, shares)) for group, shares in partitioned.items()}
+        return {g: (shares, sizes[g].count(max(sizes[g]))) for g, shares in partitioned.items()}
 
     def _shares(
         self, layers: list[_Section], ranks: Ranks, rank: int
@@ -139,29 +139,32 @@ class Dealer:
         stage, place = divmod(rank, ranks.tensor)
         own = (layers[index] for index in stage_layers(len(layers), ranks.pipeline)[stage])
         for turn, section in enumerate([self._ends(stage == 0, stage == ranks.pipeline - 1), *own]):
-            dealt = self._dealt(section, ranks).items()
+            partitioned = self._partitioned(section, ranks).items()
             yield (
                 section,
-                {g: shares[(place + turn * move) % ranks.tensor] for g, (shares, move) in dealt},
+                {
+                    g: shares[(place + turn * move) % ranks.tensor]
+                    for g, (shares, move) in partitioned
+                },
             )
 
-    def _cut(self, section: _Section, ranks: Ranks, shares: Mapping[str, range]) -> _Section:
+    def _shard(self, section: _Section, ranks: Ranks, shares: Mapping[str, range]) -> _Section:
         if not shares:
             return section
-        vocabulary, _ = self._dealt(section, ranks).get(VOCAB, ([], 0))
+        vocabulary, _ = self._partitioned(section, ranks).get(VOCAB, ([], 0))
         shard = Shard(shares, tuple(share.stop for share in vocabulary))
-        cutter = Cutter(section.held, shard, self._graph.residual)
-        blocks = tuple(map(cutter.cut, section.blocks))
+        op_sharder = OpSharder(section.held, shard, self._graph.residual)
+        blocks = tuple(map(op_sharder.shard, section.blocks))
         used = ops.declared_in(op for block in blocks for op in block)
-        return _Section(blocks, {own: cutter.held[own] for own in used})
+        return _Section(blocks, {own: op_sharder.held[own] for own in used})
 
-    def _gather(self, pieces: Mapping[_Section, int]) -> Holding:
+    def _gather(self, pieces: Mapping[_Section, int]) -> RankShard:
         every_op = [op for piece in pieces for op in piece.every_op]
-        return Holding(
+        return RankShard(
             weights=tuple(
-                replace(stock, count=stock.count * times, read=stock.read * times)
+                replace(alike, count=alike.count * times, read=alike.read * times)
                 for piece, times in pieces.items()
-                for stock in piece.stock
+                for alike in piece.weight_sets
             ),
             caches=[
                 (own, n) for piece, n in pieces.items() for own in ops.caches_in(piece.every_op)
@@ -182,21 +185,21 @@ def _ungated_width(op: ops.Op) -> int:
     return 2 * op.out.width if isinstance(op, ops.Linear) and op.weight.gated else 0
 
 
-def _with_tower(holding: Holding, tower: Holding) -> Holding:
-    weights = tuple(Stock(own.weight, own.kind, own.count, read=0.0) for own in tower.weights)
-    return replace(holding, weights=holding.weights + weights, tower=tower)
+def _with_vision(shard: RankShard, vision: RankShard) -> RankShard:
+    weights = tuple(WeightSet(own.weight, own.kind, own.count, read=0.0) for own in vision.weights)
+    return replace(shard, weights=shard.weights + weights, vision=vision)
 
 
-def with_adapters(holding: Holding, slots: AdapterSlots, dtype: str) -> Holding:
-    bases = [stock for stock in holding.weights if stock.takes_adapters]
+def with_adapters(shard: RankShard, slots: AdapterSlots, dtype: str) -> RankShard:
+    bases = [alike for alike in shard.weights if alike.takes_adapters]
     added = tuple(
-        Stock(weight, Dense(dtype), slots.count * base.count, read=0.0)
+        WeightSet(weight, Dense(dtype), slots.count * base.count, read=0.0)
         for base in bases
         for weight in slots.weights_beside(base.weight)
     )
     buffers = [buffer for base in bases for buffer in slots.buffers_for(base.weight)]
     return replace(
-        holding, weights=holding.weights + added, buffers=_widest([*holding.buffers, *buffers])
+        shard, weights=shard.weights + added, buffers=_widest([*shard.buffers, *buffers])
     )
 
 

@@ -53,7 +53,7 @@ class StoredModel:
         return read_format(self.quantization)
 
     def contents(self, graph: Graph) -> Contents:
-        """Where the weights of `graph` are. That may be another checkpoint's, or lack a tower."""
+        """Where the weights of `graph` are. It may be another checkpoint's, or text only."""
         if self.tensors is None:
             return self.assumed_contents(graph)
         return match(graph, self.tensors, self.format)

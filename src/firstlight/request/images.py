@@ -12,8 +12,8 @@ from firstlight.errors import FirstlightError, RequestError, bad_field, counted
 from firstlight.graph.batch import View
 from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
 from firstlight.inputs import allowance
-from firstlight.inputs.content import Picture
-from firstlight.inputs.image_sizes import Framing, adjusted
+from firstlight.inputs.content import ImageInput
+from firstlight.inputs.image_sizes import Preprocessing, adjusted
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.planner import Plan
 
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Illustrations:
+class MultimodalInputs:
     """`positions` are the prompt's, on each of three axes, where they are not those of text."""
 
     spans: list[Span]
@@ -54,7 +54,7 @@ class Illustrations:
 
 
 def _frames(rows: list[list[View]], is_tiled: bool) -> Iterator[str | View]:
-    """A picture's views, and the text that its model was taught to find around them."""
+    """An image's views, and the text that its model was taught to find around them."""
     if not is_tiled:
         yield rows[0][0]
         return
@@ -69,81 +69,85 @@ def _frames(rows: list[list[View]], is_tiled: bool) -> Iterator[str | View]:
 
 
 def _views(
-    plan: Plan, pictures: Sequence[Picture], options: Mapping[str, Any] | None
+    plan: Plan, images: Sequence[ImageInput], options: Mapping[str, Any] | None
 ) -> Iterator[list[list[View]]]:
     from firstlight.inputs.images import PendingImage
     from firstlight.inputs.media import Media
 
-    assert plan.framing
-    framing, pending = _requested(plan.framing, options), list[PendingImage]()
+    assert plan.preprocessing
+    preprocessing, pending = _requested(plan.preprocessing, options), list[PendingImage]()
     media = Media(plan.settings.allowed_local_media_path, plan.settings.allowed_media_domains)
     pixels = scaled = 0
-    for source, is_coarse in pictures:
-        own = framing.within(min(framing.most, _COARSE_PIXELS)) if is_coarse else framing
+    for source, is_coarse in images:
+        own = (
+            preprocessing.within(min(preprocessing.most, _COARSE_PIXELS))
+            if is_coarse
+            else preprocessing
+        )
         pending.append(PendingImage(media.read(source) if isinstance(source, str) else source, own))
         if (pixels := pixels + pending[-1].pixels) > MAX_PIXELS_IN_A_PROMPT:
-            expected, fix = f"at most {MAX_PIXELS_IN_A_PROMPT:,} in all", "Send smaller pictures."
+            expected, fix = f"at most {MAX_PIXELS_IN_A_PROMPT:,} in all", "Send smaller images."
             raise bad_field("image", found=f"{pixels:,} pixels or more", expected=expected, fix=fix)
         scaled += pending[-1].scaled_pixels
-        if scaled >= plan.memory.max_model_len * framing.cell**2:
+        if scaled >= plan.memory.max_model_len * preprocessing.cell**2:
             break  # they overfill the context already
     allowance.current().keep_images(3 * scaled)
     return (image.views() for image in pending)
 
 
-def _requested(planned: Framing, options: Mapping[str, Any] | None) -> Framing:
+def _requested(planned: Preprocessing, options: Mapping[str, Any] | None) -> Preprocessing:
     try:
-        framing = adjusted(planned, options)
+        preprocessing = adjusted(planned, options)
     except FirstlightError as error:
         raise RequestError(error.problems[0], "mm_processor_kwargs") from None
-    if framing.picture_tokens > planned.picture_tokens:
+    if preprocessing.image_tokens > planned.image_tokens:
         raise bad_field(
             "mm_processor_kwargs",
-            found=f"pictures of up to {framing.picture_tokens:,} tokens",
-            expected=f"at most the {planned.picture_tokens:,} that were planned",
+            found=f"images of up to {preprocessing.image_tokens:,} tokens",
+            expected=f"at most the {planned.image_tokens:,} that were planned",
             fix="Ask for fewer pixels, or start with such --mm-processor-kwargs.",
         )
-    return framing
+    return preprocessing
 
 
 def check_count(plan: Plan, count: int) -> None:
-    if count and not plan.graph.tower:
-        fix = "Remove them." if plan.settings.wants_images else "Start with the vision tower."
+    if count and not plan.graph.vision:
+        fix = "Remove them." if plan.settings.wants_images else "Start with the vision encoder."
         expected = "none, as this model reads only text"
-        raise bad_field("messages", found=counted(count, "picture"), expected=expected, fix=fix)
+        raise bad_field("messages", found=counted(count, "image"), expected=expected, fix=fix)
     if count > (limit := plan.settings.max_images):
         fix = "Send fewer, or start with a higher --limit-mm-per-prompt."
         raise bad_field(
-            "image", found=counted(count, "picture"), expected=f"at most {limit}", fix=fix
+            "image", found=counted(count, "image"), expected=f"at most {limit}", fix=fix
         )
 
 
-def illustrate(
+def insert_images(
     plan: Plan,
     tokenizer: Tokenizer,
     prompt: list[int],
-    pictures: Sequence[Picture],
+    images: Sequence[ImageInput],
     options: Mapping[str, Any] | None,
-) -> tuple[list[int], Illustrations]:
-    """Gives each picture its tokens, in place of one placeholder. A trainer's prompt may have them
+) -> tuple[list[int], MultimodalInputs]:
+    """Gives each image its tokens, in place of one placeholder. A trainer's prompt may have them
     already. It stops early, with too many tokens, once they overfill the context."""
-    check_count(plan, len(pictures))
-    tower = plan.graph.tower
-    assert tower and plan.framing
-    cell, placeholder = plan.framing.cell, tower.placeholder
+    check_count(plan, len(images))
+    vision = plan.graph.vision
+    assert vision and plan.preprocessing
+    cell, placeholder = plan.preprocessing.cell, vision.placeholder
     places = prompt.count(placeholder)
     mismatch = bad_field(
         "prompt",
-        found=f"{counted(places, 'placeholder')} for {counted(len(pictures), 'picture')}",
-        expected=f"one {tokenizer.token_name(placeholder)} for each picture, and none in the text",
+        found=f"{counted(places, 'placeholder')} for {counted(len(images), 'image')}",
+        expected=f"one {tokenizer.token_name(placeholder)} for each image, and none in the text",
         fix="Check the prompt, and that the chat template writes one for a part of type image.",
     )
-    if places < len(pictures):
+    if places < len(images):
         raise mismatch
     tokens, spans, read = list[int](), [], 0
-    for rows in _views(plan, pictures, options):
+    for rows in _views(plan, images, options):
         own, firsts = list[int](), []
-        for piece in _frames(rows, tower.is_tiled):
+        for piece in _frames(rows, vision.is_tiled):
             if isinstance(piece, str):
                 own += tokenizer.encode(piece, add_special_tokens=False)
             else:
@@ -152,7 +156,7 @@ def illustrate(
         if placeholder not in prompt[read:]:
             raise mismatch
         start, length = prompt.index(placeholder, read), 1
-        if places > len(pictures):
+        if places > len(images):
             start, length = start - firsts[0][0], len(own)
             if start < read or prompt[start : start + length] != own:
                 raise mismatch
@@ -162,17 +166,17 @@ def illustrate(
             spans.append(Span(first, first + view.width * view.height // cell**2, view, digest))
         tokens, read = tokens + own, start + length
         if len(tokens) >= plan.memory.max_model_len:
-            return tokens + prompt[read:], Illustrations([], None)
+            return tokens + prompt[read:], MultimodalInputs([], None)
     if placeholder in prompt[read:]:
         raise mismatch
     tokens += prompt[read:]
-    return tokens, Illustrations(
-        spans, None if tower.is_tiled else _positions(spans, cell, len(tokens))
+    return tokens, MultimodalInputs(
+        spans, None if vision.is_tiled else _positions(spans, cell, len(tokens))
     )
 
 
 def _positions(spans: list[Span], cell: int, length: int) -> list[list[int]]:
-    """A picture stands still in time and spreads over the other axes. Text resumes beyond it. One
+    """An image stands still in time and spreads over the other axes. Text resumes beyond it. One
     more position than the prompt has tokens is given, for the output to count on from."""
     axes: list[list[int]] = [[], [], []]
     at = 0

@@ -13,9 +13,9 @@ from firstlight.errors import RequestError, bad_field
 from firstlight.footprints.requests import FLAT_BYTES
 from firstlight.formats.lora import Adapter
 from firstlight.inputs import allowance
-from firstlight.inputs.content import Picture
+from firstlight.inputs.content import ImageInput
 from firstlight.inputs.tokenizer import Tokenizer
-from firstlight.request.images import Illustrations, illustrate
+from firstlight.request.images import MultimodalInputs, insert_images
 from firstlight.request.params import Rules, check_params, checked_ids
 from firstlight.settings import LoRARequest, SamplingParams, Settings
 from firstlight.startup import Startup
@@ -43,7 +43,7 @@ class Request:
     markers: frozenset[int]
     lora_request: LoRARequest | None
     adapter: Adapter | None
-    illustrations: Illustrations | None
+    multimodal: MultimodalInputs | None
     arrived: float = field(default_factory=time.monotonic)
 
     @property
@@ -59,18 +59,18 @@ class Request:
         """The bytes that it holds before it has any output, apart from its images."""
         tokens, top = len(self.prompt_token_ids), self.rules.prompt_logprobs
         scores = 0 if top is None else (top + 2) * FLAT_BYTES
-        positions = 3 * _TOKEN_BYTES * bool(self.illustrations and self.illustrations.positions)
+        positions = 3 * _TOKEN_BYTES * bool(self.multimodal and self.multimodal.positions)
         own = _REQUEST_BYTES + self.params.n * _OUTPUT_BYTES + 4 * len(self.prompt or "")
         return own + tokens * (_TOKEN_BYTES + scores + positions)
 
     def fingerprint(self, seed: int) -> bytes:
         """All that its tokens depend on, as any process would write it."""
-        pictures = [span.digest for span in self.illustrations.spans] if self.illustrations else []
+        images = [span.digest for span in self.multimodal.spans] if self.multimodal else []
         adapter = self.lora_request and self.lora_request.path
         # Clients make these from sets, whose order differs between processes.
         stops = sorted(self.params.stop or ()), sorted(self.rules.stop_token_ids)
         params = vars(self.params) | {"stop": stops, "stop_token_ids": None}
-        return ascii((self.prompt_token_ids, params, seed, pictures, adapter, self.salt)).encode()
+        return ascii((self.prompt_token_ids, params, seed, images, adapter, self.salt)).encode()
 
 
 def make_request(
@@ -84,7 +84,7 @@ def make_request(
     thinking: bool | None = False,
     markers: Iterable[str] = (),
     keep_start: bool = False,
-    pictures: Sequence[Picture] = (),
+    images: Sequence[ImageInput] = (),
     processor_kwargs: Mapping[str, Any] | None = None,
 ) -> Request:
     """Raises RequestError. Any thread may call it. A prompt that is to be truncated keeps its end,
@@ -100,21 +100,19 @@ def make_request(
         startup.tokenizer.check_embedded(prompt, vocab)
     else:
         text = None
-    illustrations = None
-    if pictures:
+    multimodal = None
+    if images:
         given = checked_ids("prompt", prompt, vocab)
-        prompt, illustrations = illustrate(
-            plan, startup.tokenizer, given, pictures, processor_kwargs
-        )
+        prompt, multimodal = insert_images(plan, startup.tokenizer, given, images, processor_kwargs)
     if (kept := params.truncate_prompt_tokens) is not None:
         kept = max(1, context - (params.max_tokens or 1)) if kept == -1 else kept
-        if len(prompt) > kept and pictures:
-            found, expected = f"{kept:,}, of {len(prompt):,}", "no cut in a prompt with pictures"
+        if len(prompt) > kept and images:
+            found, expected = f"{kept:,}, of {len(prompt):,}", "no cut in a prompt with images"
             raise bad_field("truncate_prompt_tokens", found=found, expected=expected)
         if len(prompt) > kept:
             text, prompt = None, prompt[:kept] if keep_start else prompt[-kept:]
     if len(prompt) >= context:
-        found = f"{len(prompt):,} tokens" + " or more, with the pictures'" * bool(pictures)
+        found = f"{len(prompt):,} tokens" + " or more, with the images'" * bool(images)
         raise _too_long(found, context)
     if len(prompt) == 0:
         raise bad_field("prompt", found="no tokens", expected="at least one", fix="Send some text.")
@@ -127,7 +125,7 @@ def make_request(
         salt=hashlib.sha256(cache_salt.encode()).digest() if cache_salt else b"",
         adapter=None if lora_request is None else startup.adapters.find(lora_request),
         lora_request=lora_request,
-        illustrations=illustrations,
+        multimodal=multimodal,
         thinking=thinking,
         markers=frozenset(t for t in map(startup.tokenizer.token_id, markers) if t is not None),
     )

@@ -15,7 +15,7 @@ import msgspec
 
 from firstlight.grammar import Grammar
 from firstlight.grammar.trial import Tried
-from firstlight.request.images import Illustrations
+from firstlight.request.images import MultimodalInputs
 from firstlight.request.params import check_params
 from firstlight.request.request import Request
 from firstlight.settings import LoRARequest, SamplingParams
@@ -44,7 +44,7 @@ class _Request(msgspec.Struct, array_like=True):
     thinking: bool | None
     markers: frozenset[int]
     adapter: _Adapter | None
-    images: Illustrations | None
+    images: MultimodalInputs | None
     age: float  # machines do not share a monotonic clock
 
 
@@ -65,7 +65,7 @@ def encode(request: Request) -> bytes:
         request.thinking,
         request.markers,
         adapter,
-        request.illustrations,
+        request.multimodal,
         time.monotonic() - request.arrived,
     )
     return msgspec.msgpack.encode(sent)
@@ -92,6 +92,6 @@ def decode(data: bytes, startup: Startup) -> Request:
         markers=sent.markers,
         lora_request=lora,
         adapter=adapter,
-        illustrations=sent.images,
+        multimodal=sent.images,
         arrived=time.monotonic() - sent.age,
     )

@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes. It deals in counts and ids, never tensors."""
+"""Decides which tokens each step computes. It works with counts and ids, never tensors."""
 
 from firstlight.scheduler.budget import Quota
 from firstlight.scheduler.scheduler import Scheduler, Work

@@ -89,10 +89,10 @@ class Scheduler:
         self.cache.begin_step(self.running)
         self._make_way()
         step: list[Work] = []
-        tokens, seats = self._portions()
+        tokens, slots = self._portions()
         budget = Budget(tokens, quota or Quota(), list(self._wide) if quota else [])
         preemptions, index = self.preemptions, 0
-        while budget.tokens and len(step) < seats and index < len(self.running):
+        while budget.tokens and len(step) < slots and index < len(self.running):
             sequence = self.running[index]
             shared = sequence.backlog > 1 and self._is_overtaken(index)
             end = budget.reach(sequence, len(self.running) - index - 1, shared)
@@ -106,7 +106,7 @@ class Scheduler:
                 step.append(self._advance(sequence, end, budget))
         # Whatever was just preempted is first in line, and would only be preempted again.
         if self.waiting and self.preemptions == preemptions:
-            self._admit(step, seats, budget)
+            self._admit(step, slots, budget)
         budget.close()
         self.is_blocked = bool(self.waiting)
         return step
@@ -123,9 +123,9 @@ class Scheduler:
             self.preempt(self.running[-1])
         self.cache.forget_all()
 
-    def _admit(self, step: list[Work], seats: int, budget: Budget) -> None:
+    def _admit(self, step: list[Work], slots: int, budget: Budget) -> None:
         prompts = [sequence for sequence in self.running if sequence.backlog > 1]
-        while budget.tokens and budget.prompt_tokens and len(step) < seats:
+        while budget.tokens and budget.prompt_tokens and len(step) < slots:
             sequence = self._next_in_line()
             if not (sequence and budget.has_row_for(sequence.client)):
                 return
@@ -151,8 +151,8 @@ class Scheduler:
         heads = (head for head in self.waiting.heads() if not self._rank(head))
         due = list(islice(heads, self._most_running))
         while due and self._shares[widest := max(self._wide, key=self._shares.__getitem__)] > 1:
-            has_seats = len(self.running) + len(due) <= self._most_running
-            if has_seats and self._has_room(due[0], self.cache.match(due[0])):
+            has_slots = len(self.running) + len(due) <= self._most_running
+            if has_slots and self._has_room(due[0], self.cache.match(due[0])):
                 return
             self.preempt(next(s for s in reversed(self.running) if s.client == widest))
 

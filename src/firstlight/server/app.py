@@ -18,7 +18,7 @@ from firstlight import __version__
 from firstlight.client.background import BackgroundEngine
 from firstlight.errors import FirstlightError, show
 from firstlight.inputs import allowance
-from firstlight.inputs.content import pictures_in
+from firstlight.inputs.content import images_in
 from firstlight.server import bodies
 from firstlight.server.generating import Generating, LongJson
 from firstlight.server.guard import MODEL_ROUTE, Guard, HttpStats
@@ -97,7 +97,7 @@ class _Routes:
             strict = self._service.settings.strict_request_fields
             body = bodies.convert_body(bodies.read_object(data), kind, strict)
             is_large = data.count(b",") > _MANY_VALUES
-            if pictures_in(getattr(body, "messages", None) or ()):
+            if images_in(getattr(body, "messages", None) or ()):
                 work = "images"
             else:
                 work = "grammar" if body.is_slow_to_prepare() else "text"

@@ -97,7 +97,7 @@ class DevRoutes:
                 lambda: {"is_paused": "pause" in engine.holds},
             ),
             posted("/reset_prefix_cache", "Forget prefixes", calling(client.reset_prefix_cache)),
-            posted("/reset_encoder_cache", "Forget pictures", calling(client.reset_encoder_cache)),
+            posted("/reset_encoder_cache", "Forget images", calling(client.reset_encoder_cache)),
             posted("/reset_mm_cache", "The same", calling(client.reset_encoder_cache)),
             posted("/collective_rpc", "Reload the weights", self._reload, CallBody),
             got("/server_info", "The model's settings", lambda: {"vllm_config": config}),

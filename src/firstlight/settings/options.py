@@ -62,10 +62,10 @@ class Settings:
         1, values.integer(1, MAX_RANKS), "How many ranks share each layer. Also -tp."
     )
     pipeline_parallel_size: int = _option(
-        1, values.integer(1, MAX_RANKS), "How many stages the layers are dealt to. Also -pp."
+        1, values.integer(1, MAX_RANKS), "How many stages the layers are split into. Also -pp."
     )
     enable_expert_parallel: bool = _option(
-        False, values.boolean, "Deal whole experts to the ranks, not a slice of each."
+        False, values.boolean, "Give each rank whole experts, not a slice of each."
     )
     distributed_executor_backend: str | None = _option(
         None,
@@ -132,18 +132,20 @@ class Settings:
         fix="Correct it, or leave it out: --speculation needs no config and no second model.",
     )
     enforce_eager: bool = _option(False, values.boolean, "On a GPU, capture no CUDA graphs.")
-    language_model_only: bool = _protection(False, values.boolean, "Leave a vision tower out.")
+    language_model_only: bool = _protection(False, values.boolean, "Leave a vision encoder out.")
     limit_mm_per_prompt: Mapping[str, int] | None = _protection(
-        None, values.media_limits, 'The most media in a prompt. {"image": 0} leaves a tower out.'
+        None,
+        values.media_limits,
+        'The most media in a prompt. {"image": 0} leaves a vision encoder out.',
     )
     mm_processor_kwargs: Mapping[str, Any] | None = _option(
-        None, values.json_object, 'How pictures are scaled, such as {"max_pixels": 1000000}.'
+        None, values.json_object, 'How images are scaled, such as {"max_pixels": 1000000}.'
     )
     allowed_local_media_path: str | None = _protection(
-        None, values.text, "A folder whose pictures requests may name by file: URL."
+        None, values.text, "A folder whose images requests may name by file: URL."
     )
     allowed_media_domains: tuple[str, ...] = _protection(
-        (), values.texts, "The only hosts that pictures are fetched from. Default: public ones."
+        (), values.texts, "The only hosts that images are fetched from. Default: public ones."
     )
     backend: str = _option(
         "auto",

@@ -90,10 +90,10 @@ def judge(
             )
     every = [*notes, *found.notes, *(plan.notes if plan and not problems else ())]
     if plan and plan.fit.problem and problems == (plan.fit.problem,) and not remedies:
-        hint = " `firstlight plan --gpu NAME` plans for cards." * (not isinstance(target, Gpus))
+        hint = " `firstlight plan --gpu NAME` plans for GPUs." * (not isinstance(target, Gpus))
         every.append(f"No choice of flags makes it fit.{hint}")
     if plan and isinstance(target, Gpus):
-        every.append("The GPU backend has never run on a card, so its reserves are estimates.")
+        every.append("The GPU backend has never run on a GPU, so its reserves are estimates.")
     verdict = Verdict(settings, target, plan, problems, tuple(every), tuple(remedies))
     return verdict, found
 
@@ -108,8 +108,8 @@ def prepare(
 ) -> Startup:
     """Raises StartRefused, or announces the plan and only then downloads any weights."""
     problems, notes = Problems(earlier), list[str]()
-    is_launched = settings.distributed_executor_backend == "external_launcher"
-    target = target or (find_job_target if is_launched else find_target)(settings, problems, notes)
+    is_external = settings.distributed_executor_backend == "external_launcher"
+    target = target or (find_job_target if is_external else find_target)(settings, problems, notes)
     verdict, found = judge(settings, target, Survey(True, check), problems, notes)
     if not verdict.ok:
         raise StartRefused(verdict)

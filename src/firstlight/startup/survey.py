@@ -138,8 +138,8 @@ class Survey:
         found.plan = outcome.plan
         found.problems.extend(outcome.problems)
 
-    def _adapter(self, planner: Planner, with_tower: bool, folder: Path) -> Adapter:
-        return read_adapter(folder, planner.graph(with_tower))
+    def _adapter(self, planner: Planner, with_vision: bool, folder: Path) -> Adapter:
+        return read_adapter(folder, planner.graph(with_vision))
 
     def _examine_text(self, settings: Settings, source: Checkpoint, found: Findings) -> None:
         tokenizer = found.tokenizer = self._once(Tokenizer, source)

@@ -70,9 +70,9 @@ class Loader:
         for weight, index in self._places.get(name, ()):
             part, kind = weight.parts[index], self._binding.kinds[weight]
             values = whole.values if isinstance(whole, DenseRows) else whole
-            if cut := part.cut:
-                own = slice(cut.first, cut.first + part.shape[cut.axis])
-                values = values[:, own] if cut.axis else values[own]
+            if region := part.region:
+                own = slice(region.first, region.first + part.shape[region.axis])
+                values = values[:, own] if region.axis else values[own]
             if not all(part.shape):
                 continue
             values = values.reshape(len(values), -1) if values.ndim > 2 else values

@@ -9,7 +9,7 @@ from firstlight.errors import FirstlightError, Problem, refusal, size_text
 from firstlight.footprints import CudaFootprint
 from firstlight.formats.lora import Adapter
 from firstlight.formats.rows import Floats
-from firstlight.graph.batch import Chunk, Drawn, View
+from firstlight.graph.batch import Chunk, Sampled, View
 from firstlight.hardware import probe_cpu
 from firstlight.worker.loader import Loader
 
@@ -34,16 +34,16 @@ class Worker:
         self._loader, self._has_weights = Loader(plan, self.backend), True
         self._loader.read()
 
-    def step(self, chunks: list[Chunk]) -> list[Drawn]:
+    def step(self, chunks: list[Chunk]) -> list[Sampled]:
         if self._links is None:
             return self.backend.step(chunks)
         residual = self.backend.residual(sum(len(chunk.token_ids) for chunk in chunks))
         self._links.take_over(residual)
-        drawn = self.backend.step(chunks)
+        sampled = self.backend.step(chunks)
         self._links.hand_on(residual)
-        return drawn
+        return sampled
 
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
         return self.backend.start(chunks) if self.runs_ahead else lambda: self.step(chunks)
 
     def encode(self, view: View) -> Floats:
@@ -79,15 +79,15 @@ class Worker:
         self._has_weights &= keep or "weights" not in parts
 
     def wake(self, parts: Collection[str], blocks: int) -> None:
-        memory, on_card = self._plan.memory, isinstance(self._plan.footprint, CudaFootprint)
+        memory, on_gpu = self._plan.memory, isinstance(self._plan.footprint, CudaFootprint)
         # On a CPU, the blocks that were never used had no memory to give back.
-        unused = 0 if on_card else (memory.blocks - blocks) * memory.block_bytes
+        unused = 0 if on_gpu else (memory.blocks - blocks) * memory.block_bytes
         sizes = {
-            "weights": memory.weights_bytes * (on_card or not self._has_weights),
+            "weights": memory.weights_bytes * (on_gpu or not self._has_weights),
             "kv_cache": memory.activation_bytes + memory.cache_bytes - unused,
         }
         needed = sum(sizes[part] for part in parts)
-        if not on_card and needed * self._crowd > (free := probe_cpu().free_bytes):
+        if not on_gpu and needed * self._crowd > (free := probe_cpu().free_bytes):
             raise _cannot_wake(f"{size_text(free)} free", needed * self._crowd)
         try:
             for part in parts:

@@ -1,4 +1,4 @@
-"""Memory taken from the system once, and dealt out in order."""
+"""Memory taken from the system once, and handed out in order."""
 
 from __future__ import annotations
 

@@ -15,10 +15,10 @@ from firstlight.backends.cpu.program import Program
 from firstlight.backends.cpu.weights import CpuWeights
 from firstlight.backends.patches import Patches
 from firstlight.errors import refusal
-from firstlight.footprints.base import for_tower
+from firstlight.footprints.base import for_vision
 from firstlight.footprints.cpu import CpuFootprint
 from firstlight.formats.rows import Floats, Rows
-from firstlight.graph.batch import Chunk, Drawn, View
+from firstlight.graph.batch import Chunk, Sampled, View
 from firstlight.graph.cache import Cache, RecurrentState, block_offsets, blocks_for
 from firstlight.graph.weights import Weight
 from firstlight.planner import Plan
@@ -64,15 +64,15 @@ class CpuBackend(Backend):
             self._adapters,
         )
 
-        self.tower_buffers = own = {name: take(size) for name, size in memory.encoder.items()}
-        if graph.tower and own:
-            count = blocks_for(memory.view_tokens * graph.tower.merge**2)
-            size = for_tower(footprint, dtype).block_bytes
+        self.vision_buffers = own = {name: take(size) for name, size in memory.encoder.items()}
+        if graph.vision and own:
+            count = blocks_for(memory.view_tokens * graph.vision.merge**2)
+            size = for_vision(footprint, dtype).block_bytes
             pages: dict[Cache | RecurrentState, NDArray[np.uint8]] = {
                 cache: own["keys"][: count * size(cache)].reshape(count, -1)
-                for cache in graph.tower.graph.caches
+                for cache in graph.vision.graph.caches
             }
-            self._encoder = Program(graph.tower.graph, *shared, own, pages, dtype, exchange)
+            self._encoder = Program(graph.vision.graph, *shared, own, pages, dtype, exchange)
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights.load(weight, part, first, rows)
@@ -102,17 +102,17 @@ class CpuBackend(Backend):
     def progress(self) -> int:
         return self._device.progress()
 
-    def step(self, chunks: list[Chunk]) -> list[Drawn]:
-        return list(map(Drawn._make, self._program.native.step(chunks)))
+    def step(self, chunks: list[Chunk]) -> list[Sampled]:
+        return list(map(Sampled._make, self._program.native.step(chunks)))
 
     def encode(self, view: View) -> Floats:
-        tower = self._graph.tower
-        assert tower
-        patches, rows = Patches(tower, view), self._encoder.rows
+        vision = self._graph.vision
+        assert vision
+        patches, rows = Patches(vision, view), self._encoder.rows
         for buffer, first, values in patches.inputs():
             rows(buffer)[first : first + len(values)] = values
         self._encoder.native.step([patches.chunk])
-        return np.hstack([rows(own)[: own.rows(patches.count)] for own in tower.features])
+        return np.hstack([rows(own)[: own.rows(patches.count)] for own in vision.features])
 
     def op_seconds(self) -> list[float]:
         """The time spent in each of the graph's ops so far, and last in sampling."""

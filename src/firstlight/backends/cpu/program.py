@@ -64,7 +64,7 @@ class Program:
                 return {"slots": self._cached[op.state]}
             case ops.Experts():
                 return {"first": op.down.number}
-            case ops.Sum():
+            case ops.AllReduce():
                 return {"exchange": self._exchange}
             case ops.Logits():
                 logits = ops.Buffer("logits", self._graph.vocab_size)

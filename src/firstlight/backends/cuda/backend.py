@@ -12,7 +12,7 @@ from firstlight.backends import Backend
 from firstlight.backends.cuda import sampler
 from firstlight.backends.cuda.batch import Batcher
 from firstlight.backends.cuda.cache import pages, state_slots
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.backends.cuda.program import Pass, Program, failure
 from firstlight.backends.cuda.torch_ops import TorchOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
@@ -21,7 +21,7 @@ from firstlight.backends.storage import Releasable
 from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Draw, Drawn, View
+from firstlight.graph.batch import Chunk, Sample, Sampled, View
 from firstlight.graph.cache import Cache, blocks_for
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Declared, ExpertWeights, Weight
@@ -49,7 +49,7 @@ class CudaBackend(Backend):
         self,
         plan: Plan | RankPlan,
         footprint: CudaFootprint,
-        device: Device,
+        device: CudaDevice,
         group: Group | None = None,
     ) -> None:
         device.use()
@@ -62,7 +62,7 @@ class CudaBackend(Backend):
         working = device.allocate("activations", memory.activation_bytes).zero_()
         pieces = iter(working.split([*memory.activations.values(), *memory.encoder.values()]))
         self._buffers = {name: next(pieces) for name in memory.activations}
-        self._tower_buffers = {name: next(pieces) for name in memory.encoder}
+        self._vision_buffers = {name: next(pieces) for name in memory.encoder}
 
         self._stacks: dict[Declared, list[Stack]] = {}
         for declared, runs in plan.binding.held.items():
@@ -97,14 +97,17 @@ class CudaBackend(Backend):
             state_slots(graph.states, _table(slots, torch.float32, memory.states)),
             group,
         )
-        if graph.tower and (own := self._tower_buffers):
-            dtype, count = self.program.dtype, blocks_for(memory.view_tokens * graph.tower.merge**2)
+        if graph.vision and (own := self._vision_buffers):
+            dtype, count = (
+                self.program.dtype,
+                blocks_for(memory.view_tokens * graph.vision.merge**2),
+            )
             keys: dict[Cache, torch.Tensor] = {}
-            for cache in graph.tower.graph.caches:  # the layers take turns with the same memory
+            for cache in graph.vision.graph.caches:  # the layers take turns with the same memory
                 size = count * cache.block_elements() * dtype.itemsize
                 keys |= pages([cache], _table(own["keys"][:size], dtype, count))
             given = (device, self.program.kernels, dtype, own, self._stacks)
-            self._encoder = Program(graph.tower.graph, *given, {}, keys, {}, group)
+            self._encoder = Program(graph.vision.graph, *given, {}, keys, {}, group)
         self._batcher = Batcher(device, self._buffers["step"], graph.caches)
         self._sampler = sampler.Sampler(device)
         self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
@@ -130,7 +133,7 @@ class CudaBackend(Backend):
             from firstlight.backends.cuda.triton_ops import TritonOps
 
             return TritonOps(
-                self._footprint.card.capability, self._buffers["split keys"].view(torch.float32)
+                self._footprint.gpu.capability, self._buffers["split keys"].view(torch.float32)
             )
         return TorchOps(self._device)
 
@@ -168,53 +171,55 @@ class CudaBackend(Backend):
         )
 
     def allocated_bytes(self) -> int:
-        buffers = (self._cache, *self._buffers.values(), *self._tower_buffers.values())
+        buffers = (self._cache, *self._buffers.values(), *self._vision_buffers.values())
         return self._weights.taken + sum(map(len, buffers))
 
     def residual(self, rows: int) -> torch.Tensor:
         return self.program.rows(self._graph.residual, rows)
 
     def progress(self) -> int:
-        return self.program.ops_begun + (self._encoder.ops_begun if self._tower_buffers else 0)
+        return self.program.ops_begun + (self._encoder.ops_begun if self._vision_buffers else 0)
 
     @torch.no_grad()
     def encode(self, view: View) -> Floats:
         self._device.use()
-        tower, encoder = self._graph.tower, self._encoder
-        assert tower
-        patches = Patches(tower, view)
+        vision, encoder = self._graph.vision, self._encoder
+        assert vision
+        patches = Patches(vision, view)
         for buffer, first, values in patches.inputs():
             rows = encoder.rows(buffer, patches.count)[first : first + len(values)]
             rows.copy_(self._device.upload(values))
-        batcher = Batcher(self._device, self._tower_buffers["step"], tower.graph.caches)
+        batcher = Batcher(self._device, self._vision_buffers["step"], vision.graph.caches)
         batch = batcher.upload([patches.chunk])
         encoder.run(Pass(batch, patches.count, None, 0, False))
-        features = [encoder.rows(own, patches.count) for own in tower.features]
+        features = [encoder.rows(own, patches.count) for own in vision.features]
         return np.hstack([own.numpy() for own in self._device.download(features)()])
 
-    def step(self, chunks: list[Chunk]) -> list[Drawn]:
+    def step(self, chunks: list[Chunk]) -> list[Sampled]:
         return self.start(chunks)()
 
     @torch.no_grad()
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
         self._device.use()
-        draws, drawn_rows, rows = list[Draw](), [], 0
+        samples, sampled_rows, rows = list[Sample](), [], 0
         for chunk in chunks:
-            draws += chunk.draws
-            drawn_rows += [rows + draw.offset for draw in chunk.draws]
+            samples += chunk.samples
+            sampled_rows += [rows + sample.offset for sample in chunk.samples]
             rows += len(chunk.token_ids)
         has_adapters = any(chunk.adapter is not None for chunk in chunks)
         is_replayed = (
             self._footprint.captures_graphs
-            and rows == len(chunks) == len(draws) <= self._most_padded
+            and rows == len(chunks) == len(samples) <= self._most_padded
             and not any(chunk.embeddings for chunk in chunks)
         )
         size = min(_padded(rows), self._most_padded) if is_replayed else rows
         batch = self._batcher.upload(chunks, size - rows)
-        kept = None if len(draws) == rows else self._device.upload(np.array(drawn_rows, np.int64))
+        kept = (
+            None if len(samples) == rows else self._device.upload(np.array(sampled_rows, np.int64))
+        )
 
         def work() -> None:
-            self.program.run(Pass(batch, size, kept, len(draws), has_adapters))
+            self.program.run(Pass(batch, size, kept, len(samples), has_adapters))
 
         if not is_replayed:
             work()
@@ -224,23 +229,23 @@ class CudaBackend(Backend):
         else:
             work()
             self._replays[size, has_adapters] = self._device.capture(work)
-        return self._draw(draws)
+        return self._sample(samples)
 
-    def _draw(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+    def _sample(self, samples: list[Sample]) -> Callable[[], list[Sampled]]:
         if not (self._graph.closing and isinstance(op := self._graph.closing[-1], ops.Logits)):
             return list
         # The tokens stay here as well, where the next step can take them before the host has them.
-        tokens, pieces = self._buffers["drawn"].view(torch.int32), []
+        tokens, pieces = self._buffers["sampled"].view(torch.int32), []
         try:
-            for first in range(0, len(draws), self._logit_rows):
-                own = draws[first : first + self._logit_rows]
+            for first in range(0, len(samples), self._logit_rows):
+                own = samples[first : first + self._logit_rows]
                 chosen = tokens[first : first + len(own)]
-                scored = self._sampler.draw(self.program.logits(op, first, len(own)), own, chosen)
+                scored = self._sampler.sample(self.program.logits(op, first, len(own)), own, chosen)
                 pieces.append((own, self._device.download([chosen, *scored])))
         except Exception as error:
             raise failure(op, error) from error
 
-        def wait() -> list[Drawn]:
+        def wait() -> list[Sampled]:
             try:
                 arrived = [(own, copies()) for own, copies in pieces]
             except RuntimeError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.footprints.base import round_up
 from firstlight.footprints.cuda import CHUNK_FIELDS, ROW_FIELDS
 from firstlight.graph.batch import MOST_SAVES, Chunk
@@ -24,7 +24,7 @@ class Batch:
     source: list[Chunk]
     is_decoding: bool  # each chunk has one token
     tokens: torch.Tensor
-    follows: torch.Tensor  # the last step's draw that gives the token, or -1
+    follows: torch.Tensor  # the last step's sample that gives the token, or -1
     positions: torch.Tensor  # [axis, row]
     adapters: torch.Tensor
     slots: Mapping[int, torch.Tensor]  # by cache group: each row's place among its pages' tokens
@@ -37,7 +37,7 @@ class Batch:
 
 
 class Batcher:
-    def __init__(self, device: Device, memory: torch.Tensor, caches: Iterable[Cache]) -> None:
+    def __init__(self, device: CudaDevice, memory: torch.Tensor, caches: Iterable[Cache]) -> None:
         self._device, self._memory = device, memory.view(torch.int32)
         self._groups = sorted({cache.group for cache in caches})
         self._tables: dict[int, tuple[Sequence[int], array[int]]] = {}

@@ -1,4 +1,4 @@
-"""The few things that differ between a card and the CPU tensors that stand in for one in tests."""
+"""The few things that differ between a GPU and the CPU tensors that stand in for one in tests."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from firstlight.errors import refusal, size_text
 _STAGING_BYTES = 16 * 2**20
 
 
-class Device:
+class CudaDevice:
     def __init__(self, name: str) -> None:
         self.torch = torch.device(name)
         self.is_real = self.torch.type == "cuda"

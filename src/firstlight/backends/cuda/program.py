@@ -11,7 +11,7 @@ import torch
 
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.backends.cuda.torch_ops import ACTIVATIONS, TorchOps
 from firstlight.backends.cuda.weights import Stack
 from firstlight.errors import refusal
@@ -30,12 +30,12 @@ Tensor = torch.Tensor
 
 @dataclass
 class Pass:
-    """One run through the ops. `drawn_rows` is None where every row is drawn from."""
+    """One run through the ops. `sampled_rows` is None where every row is sampled from."""
 
     batch: Batch
     rows: int
-    drawn_rows: Tensor | None
-    draws: int
+    sampled_rows: Tensor | None
+    samples: int
     has_adapters: bool
     adapter_groups: Any = None
     # A product that is still to be added to a buffer, so that the next norm can do it in passing.
@@ -46,7 +46,7 @@ class Program:
     def __init__(
         self,
         graph: ops.Graph,
-        device: Device,
+        device: CudaDevice,
         kernels: TritonOps | TorchOps,
         dtype: torch.dtype,
         buffers: Mapping[str, Tensor],
@@ -63,7 +63,7 @@ class Program:
         self._constants = {
             op: (device.upload(np.array(op.axes)), device.upload(np.array(op.frequencies, "f4")))
             for op in graph.ops
-            if isinstance(op, ops.Angles)
+            if isinstance(op, ops.RotaryTable)
         }
         self.ops_begun = 0
 
@@ -132,11 +132,11 @@ class Program:
         match op:
             case ops.Embed():
                 self._embed(op, batch, rows(op.out))
-            case ops.Angles():
+            case ops.RotaryTable():
                 axes, frequencies = self._constants[op]
-                angles = batch.positions.index_select(0, axes).T * frequencies
+                rotary = batch.positions.index_select(0, axes).T * frequencies
                 torch.mul(
-                    torch.cat([angles.cos(), angles.sin()], dim=1), op.scale, out=rows(op.out)
+                    torch.cat([rotary.cos(), rotary.sin()], dim=1), op.scale, out=rows(op.out)
                 )
             case ops.Norm():
                 weight, bias = self._vector(op.weight), op.bias and self._vector(op.bias)
@@ -168,26 +168,28 @@ class Program:
                 kernels.route(rows(op.logits), op.routing, bias, rows(op.out))
             case ops.Experts():
                 self._experts(op, step)
-            case ops.Sum():
+            case ops.AllReduce():
                 assert self._group
                 partial, out = rows(op.x), rows(op.out)
                 self._group.sum(partial)
                 (out.add_ if op.add else out.copy_)(partial)
                 partial.zero_()
-            case ops.KeepDrawn():
-                if step.drawn_rows is not None:
+            case ops.KeepSampled():
+                if step.sampled_rows is not None:
                     for own in (*map(rows, op.buffers), batch.adapters):
-                        own[: step.draws] = own.index_select(0, step.drawn_rows)
-                    step.rows, step.adapter_groups = step.draws, None
+                        own[: step.samples] = own.index_select(0, step.sampled_rows)
+                    step.rows, step.adapter_groups = step.samples, None
             case ops.Logits():
                 pass  # `logits` makes them a few rows at a time, outside any CUDA graph
             case _:
                 raise NotImplementedError("this backend has no such op")
 
     def _embed(self, op: ops.Embed, batch: Batch, out: Tensor) -> None:
-        drawn = self._buffers["drawn"].view(torch.int32).index_select(0, batch.follows.clamp(min=0))
+        sampled = (
+            self._buffers["sampled"].view(torch.int32).index_select(0, batch.follows.clamp(min=0))
+        )
         own, [table] = (
-            torch.where(batch.follows >= 0, drawn, batch.tokens) - op.first,
+            torch.where(batch.follows >= 0, sampled, batch.tokens) - op.first,
             self._stacks[op.table],
         )
         if count := table.shape[0]:
@@ -239,8 +241,8 @@ class Program:
     def _attention(self, op: ops.Attention, step: Pass) -> None:
         qkv, cache, dim = self.rows(op.qkv, step.rows), self._caches[op.cache], op.cache.head_dim
         norms = [own and self._vector(own) for own in (op.query_norm, op.key_norm)]
-        angles = op.angles and self.rows(op.angles, step.rows)
-        self.kernels.write_keys(op, qkv, angles, step.batch, cache, norms)
+        rotary = op.rotary and self.rows(op.rotary, step.rows)
+        self.kernels.write_keys(op, qkv, rotary, step.batch, cache, norms)
         heads = qkv[:, : op.heads * dim * (1 + op.gated)].unflatten(1, (op.heads, -1))
         out = self.rows(op.out, step.rows).unflatten(1, (-1, dim))
         self.kernels.attend(op.cache, op.scale, heads[..., :dim], cache, step.batch, out)
@@ -257,9 +259,9 @@ class Program:
         maps, cache = self._vector(op.maps).unflatten(0, (heads, -1)), self._caches[op.cache]
         by_head = absorbed[..., :rank].transpose(0, 1)
         torch.bmm(queries[..., :nope].transpose(0, 1), maps[:, :nope], out=by_head)
-        latent, angles = self.rows(op.latent, step.rows), self.rows(op.angles, step.rows)
+        latent, rotary = self.rows(op.latent, step.rows), self.rows(op.rotary, step.rows)
         self.kernels.write_latent(
-            op, queries, latent, angles, step.batch, cache, self._vector(op.norm), absorbed
+            op, queries, latent, rotary, step.batch, cache, self._vector(op.norm), absorbed
         )
         self.kernels.attend(op.cache, op.scale, absorbed, cache, step.batch, absorbed)
         torch.bmm(by_head, maps[:, nope:].mT, out=out.transpose(0, 1))
@@ -289,6 +291,6 @@ def failure(op: ops.Op, error: Exception) -> Exception:
         f"The GPU failed at the {type(op).__name__} op{where}",
         found=f"{type(error).__name__}: {str(error).strip()[:300]}",
         expected="no error",
-        fix="A fault on the card can show at a later op. To find the very one, start with "
+        fix="A fault on the GPU can show at a later op. To find the very one, start with "
         "CUDA_LAUNCH_BLOCKING=1 and --enforce-eager, and report it.",
     )

@@ -15,7 +15,7 @@ from torch.nn.functional import layer_norm, rms_norm, silu
 
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.backends.cuda.torch_delta_net import delta_net
 from firstlight.backends.cuda.weights import Stack
 from firstlight.backends.reference.attention import rotate
@@ -56,7 +56,7 @@ def _remember(cache: Tensor, entries: Tensor, slots: Tensor) -> None:
 
 
 class TorchOps:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self._device = device
 
     def norm(
@@ -91,7 +91,7 @@ class TorchOps:
         self,
         op: ops.Attention,
         qkv: Tensor,
-        angles: Tensor | None,
+        rotary: Tensor | None,
         batch: Batch,
         cache: Tensor,
         norms: Sequence[Tensor | None],
@@ -100,8 +100,8 @@ class TorchOps:
             x = x[rows].float()
             if norm is not None:
                 x = rms_norm(x, norm.shape, norm + op.norm_offset, op.eps)
-            if angles is not None:
-                x[..., : angles.shape[1]] = rotate(x[..., : angles.shape[1]], angles[rows])
+            if rotary is not None:
+                x[..., : rotary.shape[1]] = rotate(x[..., : rotary.shape[1]], rotary[rows])
             return x
 
         heads, key_heads = qkv.unflatten(1, (-1, op.cache.head_dim)), op.cache.heads
@@ -117,7 +117,7 @@ class TorchOps:
         op: ops.LatentAttention,
         queries: Tensor,
         latent: Tensor,
-        angles: Tensor,
+        rotary: Tensor,
         batch: Batch,
         cache: Tensor,
         norm: Tensor,
@@ -126,10 +126,10 @@ class TorchOps:
         rank, rope = op.cache.rank, op.cache.rope_dim
         for rows in _pieces(len(queries), queries.shape[1] * rope):
             absorbed[rows, :, rank:] = rotate(
-                queries[rows, :, -rope:].float(), angles[rows], op.interleaved
+                queries[rows, :, -rope:].float(), rotary[rows], op.interleaved
             )
         own = latent.float()[:, None]
-        key = rotate(own[..., rank:], angles, op.interleaved)
+        key = rotate(own[..., rank:], rotary, op.interleaved)
         _remember(
             cache,
             torch.cat([rms_norm(own[..., :rank], (rank,), norm, op.eps), key], dim=2),

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels, with the planned tiles. Nothing here waits for the card."""
+"""Launches the Triton kernels, with the planned tiles. Nothing here waits for the GPU."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class TritonOps:
         self,
         op: ops.Attention,
         qkv: Tensor,
-        angles: Tensor | None,
+        rotary: Tensor | None,
         batch: Batch,
         cache: Tensor,
         norms: Sequence[Tensor | None],
@@ -101,10 +101,10 @@ class TritonOps:
             rowwise.write_keys,
             (len(qkv), cdiv(op.heads + 2 * key_heads, _HEADS)),
             None,
-            *(qkv, angles, batch.slots[op.cache.group], cache, *norms),
+            *(qkv, rotary, batch.slots[op.cache.group], cache, *norms),
             *(op.eps, float(op.norm_offset), op.heads, key_heads, cache.stride(0)),
             DIM=dim,
-            ROPE=0 if angles is None else angles.shape[1],
+            ROPE=0 if rotary is None else rotary.shape[1],
             GATED=op.gated,
             PAGE=BLOCK_TOKENS,
             HEADS=_HEADS,
@@ -116,7 +116,7 @@ class TritonOps:
         op: ops.LatentAttention,
         queries: Tensor,
         latent: Tensor,
-        angles: Tensor,
+        rotary: Tensor,
         batch: Batch,
         cache: Tensor,
         norm: Tensor,
@@ -127,7 +127,7 @@ class TritonOps:
             rowwise.write_latent,
             (rows, cdiv(heads, _HEADS)),
             None,
-            *(queries, latent, angles, batch.slots[op.cache.group], cache, norm, absorbed),
+            *(queries, latent, rotary, batch.slots[op.cache.group], cache, norm, absorbed),
             *(op.eps, heads, cache.stride(0)),
             QUERY=dim,
             RANK=op.cache.rank,

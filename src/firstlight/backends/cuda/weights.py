@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from firstlight.backends.codes import decode
-from firstlight.backends.cuda.device import Device
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.footprints import CudaFootprint
 from firstlight.formats.rows import DenseRows, Rows
 from firstlight.graph.kinds import Dense, Kind, group_count
@@ -50,7 +50,7 @@ class Stack:
 
 
 class CudaWeights:
-    def __init__(self, device: Device, footprint: CudaFootprint, size: int) -> None:
+    def __init__(self, device: CudaDevice, footprint: CudaFootprint, size: int) -> None:
         self._device, self._footprint = device, footprint
         self.memory, self.taken = device.allocate("weights", size), 0
 

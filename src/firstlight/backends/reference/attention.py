@@ -13,11 +13,11 @@ from firstlight.graph.cache import BLOCK_TOKENS
 ROWS_AT_ONCE = 8
 
 
-def rotate(x: torch.Tensor, angles: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
-    """`x` is [token, head, dimension], of which as many turn as there are `angles`. In the result,
+def rotate(x: torch.Tensor, rotary: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+    """`x` is [token, head, dimension], of which as many turn as there are `rotary`. In the result,
     a pair is half of those apart either way."""
-    cos, sin = angles[:, None].chunk(2, dim=2)
-    x, rest = x.tensor_split([angles.shape[1]], dim=2)
+    cos, sin = rotary[:, None].chunk(2, dim=2)
+    x, rest = x.tensor_split([rotary.shape[1]], dim=2)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=2)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
 

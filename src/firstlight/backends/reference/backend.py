@@ -15,12 +15,12 @@ from firstlight.backends.patches import Patches
 from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
 from firstlight.backends.reference.delta_net import delta_net
 from firstlight.backends.reference.routing import route
-from firstlight.backends.reference.sampler import sample
+from firstlight.backends.reference.sampler import sample_token
 from firstlight.backends.reference.weights import HeldWeight
 from firstlight.backends.storage import Releasable
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
-from firstlight.graph.batch import Chunk, Draw, Drawn, View, given_rows
+from firstlight.graph.batch import Chunk, Sample, Sampled, View, given_rows
 from firstlight.graph.cache import BLOCK_TOKENS, block_offsets, blocks_for
 from firstlight.graph.kinds import FLOAT8, Dense
 from firstlight.graph.weights import Weight
@@ -30,11 +30,11 @@ from firstlight.planner.assignment import RankPlan
 Values = dict[ops.Buffer, torch.Tensor]
 
 
-def _angles(op: ops.Angles, chunks: list[Chunk]) -> torch.Tensor:
+def _rotary(op: ops.RotaryTable, chunks: list[Chunk]) -> torch.Tensor:
     positions = [torch.tensor(c.positions or [range(c.start, c.end)] * 3) for c in chunks]
     by_frequency = torch.cat(positions, dim=1)[list(op.axes)].T.float()
-    angles = by_frequency * torch.tensor(op.frequencies).float()
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * op.scale
+    rotary = by_frequency * torch.tensor(op.frequencies).float()
+    return torch.cat([rotary.cos(), rotary.sin()], dim=1) * op.scale
 
 
 def _activated(y: torch.Tensor, activation: ops.Activation | None, gated: bool) -> torch.Tensor:
@@ -98,38 +98,38 @@ class ReferenceBackend(Backend):
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         return self._weights[weight].load(weight.first_row(part) + first, rows)
 
-    def step(self, chunks: list[Chunk]) -> list[Drawn]:
+    def step(self, chunks: list[Chunk]) -> list[Sampled]:
         rows = self._residual[: sum(len(chunk.token_ids) for chunk in chunks)]
         values: Values = {self._graph.residual: rows}
-        drawn = self._run(self._graph, values, chunks)
+        sampled = self._run(self._graph, values, chunks)
         if not self._graph.closing:
             rows[:] = values[self._graph.residual]
-        return drawn
+        return sampled
 
     def encode(self, view: View) -> Floats:
-        tower = self._graph.tower
-        assert tower
-        patches, values = Patches(tower, view), Values()
+        vision = self._graph.vision
+        assert vision
+        patches, values = Patches(vision, view), Values()
         for buffer, first, rows in patches.inputs():
             values.setdefault(buffer, torch.empty(patches.count, buffer.width))
             values[buffer][first : first + len(rows)] = torch.from_numpy(rows)
-        self._run(tower.graph, values, [patches.chunk])
-        return torch.cat([values[own] for own in tower.features], dim=1).numpy()
+        self._run(vision.graph, values, [patches.chunk])
+        return torch.cat([values[own] for own in vision.features], dim=1).numpy()
 
     @torch.no_grad()
-    def _run(self, graph: ops.Graph, values: Values, chunks: list[Chunk]) -> list[Drawn]:
-        draws: list[Draw] = []
-        drawn_rows: list[int] = []
+    def _run(self, graph: ops.Graph, values: Values, chunks: list[Chunk]) -> list[Sampled]:
+        samples: list[Sample] = []
+        sampled_rows: list[int] = []
         first_row = 0
         for chunk in chunks:
-            draws += chunk.draws
-            drawn_rows += [first_row + draw.offset for draw in chunk.draws]
+            samples += chunk.samples
+            sampled_rows += [first_row + sample.offset for sample in chunk.samples]
             first_row += len(chunk.token_ids)
 
         def sum_so_far(buffer: ops.Buffer) -> torch.Tensor:
             return values.setdefault(buffer, torch.zeros(len(values[graph.residual]), buffer.width))
 
-        drawn: list[Drawn] = []
+        sampled: list[Sampled] = []
         slots = torch.tensor(
             [-1 if c.adapter is None else c.adapter for c in chunks for _ in c.token_ids]
         )
@@ -138,8 +138,8 @@ class ReferenceBackend(Backend):
             match op:
                 case ops.Embed():
                     values[op.out] = torch.cat([self._embed(op, chunk) for chunk in chunks])
-                case ops.Angles():
-                    values[op.out] = _angles(op, chunks)
+                case ops.RotaryTable():
+                    values[op.out] = _rotary(op, chunks)
                 case ops.Norm():
                     y = self._norm(values[op.x], op.weight, op.eps, op.offset, op.bias)
                     values[op.out] = sum_so_far(op.out) + y if op.add else y
@@ -169,19 +169,19 @@ class ReferenceBackend(Backend):
                     values[op.out] = route(values[op.logits], op.routing, bias, op.out.width // 2)
                 case ops.Experts():
                     self._experts(op, values, sum_so_far(op.out))
-                case ops.Sum():
+                case ops.AllReduce():
                     assert self._exchange
                     self._exchange.sum(sum_so_far(op.x).numpy(), sum_so_far(op.out).numpy(), op.add)
-                case ops.KeepDrawn():
-                    kept = {buffer: values[buffer][drawn_rows] for buffer in op.buffers}
+                case ops.KeepSampled():
+                    kept = {buffer: values[buffer][sampled_rows] for buffer in op.buffers}
                     values.clear()
                     values |= kept
-                    slots = slots[drawn_rows]
+                    slots = slots[sampled_rows]
                 case ops.Logits():
-                    drawn = list(map(sample, self._logits(op, values[op.x]), draws))
+                    sampled = list(map(sample_token, self._logits(op, values[op.x]), samples))
                 case _:
                     raise NotImplementedError(f"The reference backend has no {type(op).__name__}")
-        return drawn
+        return sampled
 
     def _logits(self, op: ops.Logits, x: torch.Tensor) -> Iterator[torch.Tensor]:
         head, exchange = self._widen(op.weight), self._exchange
@@ -238,15 +238,15 @@ class ReferenceBackend(Backend):
 
     def _attention(self, op: ops.Attention, values: Values, chunks: list[Chunk]) -> torch.Tensor:
         kind, heads = op.cache, values[op.qkv].unflatten(1, (-1, op.cache.head_dim))
-        if (cache := self._caches.get(kind)) is None:  # a tower's
+        if (cache := self._caches.get(kind)) is None:  # a vision encoder's
             shape = (blocks_for(len(heads)), BLOCK_TOKENS, kind.block_elements() // BLOCK_TOKENS)
             cache = torch.empty(shape, dtype=getattr(torch, self._dtype))
         q, k, v = heads.split_with_sizes([op.heads * (1 + op.gated), kind.heads, kind.heads], dim=1)
         q, gates = (q[:, 0::2], q[:, 1::2].flatten(1).sigmoid()) if op.gated else (q, 1)
         q = self._norm(q, op.query_norm, op.eps, op.norm_offset)
         k = self._norm(k, op.key_norm, op.eps, op.norm_offset)
-        if op.angles:
-            q, k = rotate(q, values[op.angles]), rotate(k, values[op.angles])
+        if op.rotary:
+            q, k = rotate(q, values[op.rotary]), rotate(k, values[op.rotary])
         remember(cache, torch.cat([k, v], dim=1).flatten(1), chunks, kind.group)
 
         def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -260,10 +260,10 @@ class ReferenceBackend(Backend):
     ) -> torch.Tensor:
         assert op.maps.absorbed is not None
         heads, nope, rank = op.maps.absorbed.heads, op.maps.absorbed.key_dim, op.cache.rank
-        cache, angles, latent = self._caches[op.cache], values[op.angles], values[op.latent]
+        cache, rotary, latent = self._caches[op.cache], values[op.rotary], values[op.latent]
         q = values[op.queries].unflatten(1, (heads, -1))
-        q = torch.cat([q[..., :nope], rotate(q[..., nope:], angles, op.interleaved)], dim=2)
-        shared_key = rotate(latent[:, None, rank:], angles, op.interleaved)[:, 0]
+        q = torch.cat([q[..., :nope], rotate(q[..., nope:], rotary, op.interleaved)], dim=2)
+        shared_key = rotate(latent[:, None, rank:], rotary, op.interleaved)[:, 0]
         normed = self._norm(latent[:, :rank], op.norm, op.eps)
         remember(cache, torch.cat([normed, shared_key], dim=1), chunks, op.cache.group)
 

@@ -1,29 +1,29 @@
-"""Sampling by its definition: sort, cut, draw."""
+"""Sampling by its definition: sort, cut, sample."""
 
 from __future__ import annotations
 
 import torch
 
-from firstlight.graph.batch import NO_TOKEN, Draw, Drawn
+from firstlight.graph.batch import NO_TOKEN, Sample, Sampled
 
 
-def sample(logits: torch.Tensor, draw: Draw) -> Drawn:
+def sample_token(logits: torch.Tensor, sample: Sample) -> Sampled:
     if not logits.isfinite().all():
-        return Drawn(NO_TOKEN, 0.0, 0, [], [])
+        return Sampled(NO_TOKEN, 0.0, 0, [], [])
     logits = logits.double()
-    if (token := draw.given) is None:
-        token, processed = _choose(_adjust(logits, draw), draw)
-        logits = processed if draw.sampling.scores_processed else logits
-    if draw.top_logprobs is None:
-        return Drawn(token, 0.0, 0, [], [])
-    logprobs = logits if draw.sampling.scores_logits else logits.log_softmax(0)
-    top = logits.argsort(descending=True, stable=True)[: draw.top_logprobs]
+    if (token := sample.given) is None:
+        token, processed = _choose(_adjust(logits, sample), sample)
+        logits = processed if sample.sampling.scores_processed else logits
+    if sample.top_logprobs is None:
+        return Sampled(token, 0.0, 0, [], [])
+    logprobs = logits if sample.sampling.scores_logits else logits.log_softmax(0)
+    top = logits.argsort(descending=True, stable=True)[: sample.top_logprobs]
     rank = 1 + int((logits > logits[token]).sum())
-    return Drawn(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
+    return Sampled(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
 
 
-def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
-    sampling = draw.sampling
+def _adjust(logits: torch.Tensor, sample: Sample) -> torch.Tensor:
+    sampling = sample.sampling
 
     def counts(*token_ids: int) -> torch.Tensor:
         return torch.tensor(token_ids, dtype=torch.long).bincount(minlength=len(logits))
@@ -31,22 +31,22 @@ def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     x = logits.clone()
     x[list(sampling.bias_ids)] += torch.tensor(sampling.bias_values, dtype=x.dtype)
     penalised = torch.where(x > 0, x / sampling.repetition_penalty, x * sampling.repetition_penalty)
-    x = torch.where(counts(*draw.prompt_ids, *draw.output_ids) > 0, penalised, x)
-    written = counts(*draw.output_ids)
+    x = torch.where(counts(*sample.prompt_ids, *sample.output_ids) > 0, penalised, x)
+    written = counts(*sample.output_ids)
     x -= sampling.frequency_penalty * written + sampling.presence_penalty * (written > 0)
     x = x.nan_to_num()
     if sampling.allowed:
         x[counts(*sampling.allowed) == 0] = -torch.inf
-    if draw.mask is not None:
-        bits = torch.tensor(list(draw.mask))[:, None] >> torch.arange(8) & 1
+    if sample.mask is not None:
+        bits = torch.tensor(list(sample.mask))[:, None] >> torch.arange(8) & 1
         x[bits.flatten()[: len(x)] == 0] = -torch.inf
-    x[list(draw.banned)] = -torch.inf
+    x[list(sample.banned)] = -torch.inf
     return x
 
 
-def _choose(logits: torch.Tensor, draw: Draw) -> tuple[int, torch.Tensor]:
+def _choose(logits: torch.Tensor, sample: Sample) -> tuple[int, torch.Tensor]:
     """With the logits that it was chosen by."""
-    sampling = draw.sampling
+    sampling = sample.sampling
     if sampling.temperature == 0:
         return int(logits.argmax()), logits
     weights = ((logits - logits.max()) / sampling.temperature).exp()
@@ -58,5 +58,5 @@ def _choose(logits: torch.Tensor, draw: Draw) -> tuple[int, torch.Tensor]:
         mass = falling.cumsum(0)
         is_out |= weights < falling[torch.searchsorted(mass, sampling.top_p * mass[-1])]
     mass = weights.masked_fill(is_out, 0).cumsum(0)
-    token = int(torch.searchsorted(mass, draw.uniform * mass[-1], right=True))
+    token = int(torch.searchsorted(mass, sample.uniform * mass[-1], right=True))
     return token, (logits / sampling.temperature).masked_fill(is_out, -torch.inf)

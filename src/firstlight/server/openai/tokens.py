@@ -8,7 +8,7 @@ from firstlight.conversation.prompt import Prompt
 from firstlight.conversation.tools import functions
 from firstlight.errors import bad_field
 from firstlight.inputs import allowance
-from firstlight.request.images import illustrate
+from firstlight.request.images import insert_images
 from firstlight.request.params import checked_ids
 from firstlight.request.request import readable_characters
 from firstlight.request.request import tokenize as tokenize_text
@@ -39,7 +39,7 @@ def tokenize(body: TokenizeBody, service: Service) -> Json:
     tokens = tokenize_text(tokenizer, text, prompt.add_special_tokens)
     if prompt.images:
         plan = service.startup.plan
-        tokens, _ = illustrate(plan, tokenizer, tokens, prompt.images, prompt.processor_kwargs)
+        tokens, _ = insert_images(plan, tokenizer, tokens, prompt.images, prompt.processor_kwargs)
     allowance.current().keep(_TOKEN_BYTES * len(tokens), "its tokens")
     names = map(tokenizer.token_name, tokens) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}

@@ -1,4 +1,4 @@
-"""E4M3 by bit arithmetic, since cards before Ada cannot even convert it."""
+"""E4M3 by bit arithmetic, since GPUs before Ada cannot even convert it."""
 
 import triton
 import triton.language as tl

@@ -54,7 +54,7 @@ def gate(both, out, width, ACTIVATION: tl.constexpr, ADDS: tl.constexpr, BLOCK: 
 @triton.jit
 def write_keys(
     qkv,
-    angles,
+    rotary,
     slots,
     cache,
     query_norm,
@@ -100,8 +100,8 @@ def write_keys(
         a *= _scales(key_norm + low, within, offset, factor, is_key)
         b *= _scales(key_norm + high, within, offset, factor, is_key)
     if ROPE:
-        cos = tl.load(angles + row * ROPE + pair, mask=pair < ROPE // 2, other=1.0)
-        sin = tl.load(angles + row * ROPE + ROPE // 2 + pair, mask=pair < ROPE // 2, other=0.0)
+        cos = tl.load(rotary + row * ROPE + pair, mask=pair < ROPE // 2, other=1.0)
+        sin = tl.load(rotary + row * ROPE + ROPE // 2 + pair, mask=pair < ROPE // 2, other=0.0)
         a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
     float8.store(source + low, a, inside & is_query)
     float8.store(source + high, b, inside & is_query)
@@ -135,7 +135,7 @@ def _turn(source, target, cos, sin, pair, mask, ROPE: tl.constexpr, INTERLEAVED:
 def write_latent(
     queries,
     latent,
-    angles,
+    rotary,
     slots,
     cache,
     weight,
@@ -157,8 +157,8 @@ def write_latent(
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     pair = tl.arange(0, HALF)[None, :]
     within = pair < ROPE // 2
-    cos = tl.load(angles + row * ROPE + pair, mask=within, other=0.0)
-    sin = tl.load(angles + row * ROPE + ROPE // 2 + pair, mask=within, other=0.0)
+    cos = tl.load(rotary + row * ROPE + pair, mask=within, other=0.0)
+    sin = tl.load(rotary + row * ROPE + ROPE // 2 + pair, mask=within, other=0.0)
     source = queries + (row * heads + head + 1) * QUERY - ROPE
     target = absorbed + (row * heads + head) * (RANK + ROPE) + RANK
     _turn(source, target, cos, sin, pair, within & (head < heads), ROPE, INTERLEAVED)

@@ -8,20 +8,20 @@ from typing import Any
 
 from firstlight.formats.binding import Held
 from firstlight.graph.base import Shard
-from firstlight.graph.ops import Buffer, Op, Sum
-from firstlight.graph.weights import EXPERTS, HEADS, Cut, Declared, ExpertWeights, Part, Weight
-from firstlight.planner.dealing import Holds
+from firstlight.graph.ops import AllReduce, Buffer, Op
+from firstlight.graph.weights import EXPERTS, HEADS, Declared, ExpertWeights, Part, Region, Weight
+from firstlight.planner.partition import Holds
 
 
-class Cutter:
+class OpSharder:
     """It knows no op but the all-reduce. Each of the others says how it shards."""
 
     def __init__(self, held: Holds, shard: Shard, residual: Buffer) -> None:
         self._whole, self._shard, self._residual = held, shard, residual
-        self._cuts: dict[Declared, Declared] = {}
+        self._sharded_weights: dict[Declared, Declared] = {}
         self.held: dict[Declared, list[Held]] = {}
 
-    def cut(self, block: Sequence[Op]) -> tuple[Op, ...]:
+    def shard(self, block: Sequence[Op]) -> tuple[Op, ...]:
         sharded = _narrowed([self._sharded(op) for op in _with_all_reduces(block)])
         return _without_idle(sharded, self._residual)
 
@@ -39,11 +39,11 @@ class Cutter:
         shape = tuple(
             units * split.unit if a == split.axis else n for a, n in enumerate(part.shape)
         )
-        cut = part.cut
+        region = part.region
         if shape != part.shape:
-            cut = cut or Cut(split.axis, 0, part.shape)
-            cut = replace(cut, first=cut.first + first * split.unit)
-        return Part(part.modules, part.leaf, shape, split, part.fused, cut)
+            region = region or Region(split.axis, 0, part.shape)
+            region = replace(region, first=region.first + first * split.unit)
+        return Part(part.modules, part.leaf, shape, split, part.fused, region)
 
     def _weight(self, weight: Weight) -> Weight:
         units = self._shard.units
@@ -51,19 +51,19 @@ class Cutter:
         return Weight(tuple(map(self._part, weight.parts)), weight.gated, weight.use, absorbed)
 
     def _declared(self, whole: Declared) -> Declared:
-        if whole in self._cuts:
-            return self._cuts[whole]
+        if whole in self._sharded_weights:
+            return self._sharded_weights[whole]
         runs, own = self._whole[whole], self._shard.units.get(EXPERTS)
-        cut: Declared
+        shard: Declared
         if isinstance(whole, Weight):
-            cut = self._weight(whole)
-            held = [runs[0]._replace(weight=cut)]
+            shard = self._weight(whole)
+            held = [runs[0]._replace(weight=shard)]
         elif own is None or len(whole) == 1:
-            cut = ExpertWeights(self._weight(whole[0]), len(whole))
+            shard = ExpertWeights(self._weight(whole[0]), len(whole))
             held = [run._replace(weight=self._weight(run.weight)) for run in runs]
         else:
             first = own.start if own else 0
-            cut = ExpertWeights(whole[first], len(own), first)
+            shard = ExpertWeights(whole[first], len(own), first)
             spans = (
                 range(max(r.experts.start, first) - first, min(r.experts.stop - first, len(own)))
                 for r in runs
@@ -71,8 +71,8 @@ class Cutter:
             held = [
                 run._replace(experts=span) for run, span in zip(runs, spans, strict=True) if span
             ]
-        self._cuts[whole], self.held[cut] = cut, held
-        return cut
+        self._sharded_weights[whole], self.held[shard] = shard, held
+        return shard
 
 
 def _may_wait(total: Buffer, op: Op) -> bool:
@@ -84,7 +84,7 @@ def _may_wait(total: Buffer, op: Op) -> bool:
 
 def _with_all_reduces(block: Sequence[Op]) -> Iterator[Op]:
     """Terms of a sum gather in a partial buffer, which is reduced before their sum is touched."""
-    pending: Sum | None = None
+    pending: AllReduce | None = None
     for op in block:
         if pending and not _may_wait(pending.out, op):
             yield pending
@@ -92,7 +92,7 @@ def _with_all_reduces(block: Sequence[Op]) -> Iterator[Op]:
         if op.is_partial:
             [out] = op.writes
             partial = replace(out, name="partial sums", precise=True, partial=True)
-            pending = pending or Sum(partial, out, op.adds)
+            pending = pending or AllReduce(partial, out, op.adds)
             changes: dict[str, Any] = dict.fromkeys(op.WRITES, partial)
             yield replace(op, **changes)
         else:

@@ -11,7 +11,7 @@ from firstlight import LLM, SamplingParams, plan
 from tests.support.servers import succeeds, torchrun
 
 SMALL = {"max_model_len": 64, "max_num_seqs": 2}
-LAUNCHED = {"distributed_executor_backend": "external_launcher"}
+EXTERNAL = {"distributed_executor_backend": "external_launcher"}
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_each_engine_of_a_job_answers_as_one_with_its_own_ranks(
     tiny, tmp_path, ranks, has_group, options
 ):
     given = json.dumps(SMALL | options | {"has_group": has_group})
-    command = [sys.executable, *torchrun(ranks), "-m", "tests.support.launched_rank"]
+    command = [sys.executable, *torchrun(ranks), "-m", "tests.support.external_rank"]
     succeeds([*command, tiny, tmp_path, given], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     size, on_cpu = min(ranks, 4), "backend" not in options
     for engine in range(ranks // size):
@@ -50,11 +50,11 @@ def test_what_a_trainer_holds_is_not_charged_to_the_share(tiny, monkeypatch):
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     whole = plan(tiny).target
-    llm = LLM(tiny, **SMALL, **LAUNCHED, gpu_memory_utilization=0.1)
+    llm = LLM(tiny, **SMALL, **EXTERNAL, gpu_memory_utilization=0.1)
     assert llm.plan.memory.budget_bytes == int(0.1 * (whole.total_bytes // 2))
     assert llm.plan.footprint.threads == max(1, whole.cores // 2)
 
 
 def test_outside_a_job_it_says_how_to_start_one(tiny, refused):
-    assert "torchrun" in refused(tiny, **SMALL, **LAUNCHED, tensor_parallel_size=2)["no-job"]
-    assert plan(tiny, **LAUNCHED, tensor_parallel_size=2).ok
+    assert "torchrun" in refused(tiny, **SMALL, **EXTERNAL, tensor_parallel_size=2)["no-job"]
+    assert plan(tiny, **EXTERNAL, tensor_parallel_size=2).ok

@@ -16,12 +16,12 @@ import numpy as np
 
 from firstlight.checkpoint import HubAccess, locate
 from firstlight.comm.job import Job
-from firstlight.comm.links import CardLinks, CpuLinks, Descriptors, Links
+from firstlight.comm.links import CpuLinks, Descriptors, GpuLinks, Links
 from firstlight.errors import FirstlightError, Problem, refusal
 from firstlight.footprints.links import exchange_bytes
 from firstlight.formats.lora import Adapter
 from firstlight.formats.rows import Floats
-from firstlight.graph.batch import Chunk, Drawn, View
+from firstlight.graph.batch import Chunk, Sampled, View
 from firstlight.hardware import nodes_of
 from firstlight.planner import Plan
 from firstlight.planner.assignment import Assignment
@@ -30,7 +30,7 @@ from firstlight.worker import Worker
 _FIRST_ROUND_BYTES = 2048
 
 
-class Launched:
+class ExternalLauncher:
     depth = 1
 
     def __init__(self, plan: Plan, folder: Path) -> None:
@@ -48,18 +48,18 @@ class Launched:
                 source.fetch_weights()
             self._worker = Worker(own.rank_plan(source), links, job.neighbours)
         self.backend = self._worker.backend
-        # Each card of a stage draws the same tokens for itself.
-        self._all_draw = job.size == 1 or (bool(own.cuda) and plan.ranks.pipeline == 1)
-        self.runs_ahead = self._all_draw and self._worker.runs_ahead
+        # Each GPU of a stage samples the same tokens for itself.
+        self._all_sample = job.size == 1 or (bool(own.cuda) and plan.ranks.pipeline == 1)
+        self.runs_ahead = self._all_sample and self._worker.runs_ahead
 
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
-        if self._all_draw:
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
+        if self._all_sample:
             return self._worker.start(chunks)
 
-        def run() -> list[Drawn]:
-            drawn = msgspec.msgpack.encode(self._worker.step(chunks))
-            shared = self._broadcast(drawn, self._job.size - self._plan.ranks.tensor)
-            return msgspec.msgpack.decode(shared, type=list[Drawn])
+        def run() -> list[Sampled]:
+            sampled = msgspec.msgpack.encode(self._worker.step(chunks))
+            shared = self._broadcast(sampled, self._job.size - self._plan.ranks.tensor)
+            return msgspec.msgpack.decode(shared, type=list[Sampled])
 
         return run
 
@@ -117,7 +117,7 @@ class Launched:
         job, interface = self._job, nodes_of(self._plan.target)[self._job.rank].interface
         self._circle = circle(job.store, "engines", job.rank, job.size, interface)
         group = Group(own.ranks, job.rank, own.device, interface, job.store)
-        links: Links = CardLinks(own.ranks, job.rank, group)
+        links: Links = GpuLinks(own.ranks, job.rank, group)
         if not own.cuda:
             size = exchange_bytes(self._plan.graph, own.ranks.tensor)
             with self._shared_memory(size) as shared:

@@ -1,4 +1,4 @@
-"""Pictures as people have them, and where a server may get them from.
+"""Images as people have them, and where a server may get them from.
 
 Nothing here leaves loopback: a mock resolves the names, and another makes the connections.
 """
@@ -20,25 +20,25 @@ from PIL import Image
 
 from firstlight import LLM, FirstlightError, SamplingParams
 from firstlight.inputs import media
-from firstlight.inputs.images import as_rgb, open_picture
+from firstlight.inputs.images import as_rgb, open_image
 from tests.support.runs import generate
 from tests.support.servers import serving_here
-from tests.support.vision import asking, file_of, part, picture
+from tests.support.vision import asking, file_of, image, part
 
-PICTURE = picture(48, 32)
-PNG = file_of(PICTURE)
-GREY = PICTURE.convert("L")
+IMAGE = image(48, 32)
+PNG = file_of(IMAGE)
+GREY = IMAGE.convert("L")
 
 
 def turned():
     exif = Image.Exif()
     exif[0x0112] = 6
-    return file_of(PICTURE.rotate(90, expand=True), "JPEG", exif=exif, quality=98, subsampling=0)
+    return file_of(IMAGE.rotate(90, expand=True), "JPEG", exif=exif, quality=98, subsampling=0)
 
 
 def half_clear(mode):
     """The hidden half is black underneath."""
-    values = np.array(PICTURE.convert("RGBA"))
+    values = np.array(IMAGE.convert("RGBA"))
     values[:16] = 0
     return Image.fromarray(values).convert(mode)
 
@@ -52,21 +52,21 @@ def on_white(image):
 @pytest.mark.parametrize(
     ("data", "shown"),
     [
-        (PNG, PICTURE),
-        (turned(), PICTURE),
-        (file_of(PICTURE.convert("CMYK"), "JPEG", quality=98), PICTURE),
-        (file_of(PICTURE, "WEBP", lossless=True), PICTURE),
-        (file_of(GREY, "GIF", save_all=True, append_images=[picture(48, 32, 1)]), GREY),
+        (PNG, IMAGE),
+        (turned(), IMAGE),
+        (file_of(IMAGE.convert("CMYK"), "JPEG", quality=98), IMAGE),
+        (file_of(IMAGE, "WEBP", lossless=True), IMAGE),
+        (file_of(GREY, "GIF", save_all=True, append_images=[image(48, 32, 1)]), GREY),
         (file_of(GREY), GREY),
         (file_of(Image.fromarray(np.asarray(GREY).astype("u2") * 257)), GREY),
-        (file_of(half_clear("RGBA")), on_white(PICTURE)),
+        (file_of(half_clear("RGBA")), on_white(IMAGE)),
         (file_of(half_clear("LA")), on_white(GREY)),
         (file_of(half_clear("L"), "GIF", transparency=0), on_white(GREY)),
     ],
     ids=range(10),
 )
 def test_it_is_seen_as_a_viewer_shows_it(data, shown):
-    ours = np.asarray(as_rgb(open_picture(data)), int)
+    ours = np.asarray(as_rgb(open_image(data)), int)
     assert np.abs(ours - np.asarray(shown.convert("RGB"))).mean() < 1.5
 
 
@@ -93,7 +93,7 @@ def post(seeing):
     [
         (asking(part(b"<html>")), "unreadable"),
         (asking(part(PNG[:200])), "damaged"),
-        (asking(part(file_of(PICTURE, "TIFF"))), "PNG, JPEG"),
+        (asking(part(file_of(IMAGE, "TIFF"))), "PNG, JPEG"),
         (asking(part(claiming(10_000, 10_000))), "67,108,864 pixels"),
         (asking(part(claiming(2**30, 2**30))), "67,108,864 pixels"),
         (asking(part("data:image/png;base64,A")), "image_url"),
@@ -102,8 +102,8 @@ def post(seeing):
         (asking({"type": "image_url", "image_url": None}), "unreadable"),
         (asking({"type": "video_url", "video_url": {"url": "data:,"}}), "video"),
         (asking(*[part(PNG)] * 5), "--limit-mm-per-prompt"),
-        (asking(*[part(file_of(picture(64, 64)))] * 4), "maximum context length"),
-        (asking(part(PNG), text="<image>"), "2 placeholders for 1 picture"),
+        (asking(*[part(file_of(image(64, 64)))] * 4), "maximum context length"),
+        (asking(part(PNG), text="<image>"), "2 placeholders for 1 image"),
     ],
     ids=range(13),
 )
@@ -115,10 +115,10 @@ def test_a_bad_one_gets_a_400(post, messages, words):
 def test_any_damage_gets_an_answer_or_a_refusal():
     rng, refusals = np.random.default_rng(0), 0
     for kind in ("PNG", "JPEG", "WEBP", "GIF", "BMP") * 60:
-        data = np.frombuffer(file_of(PICTURE, kind), np.uint8).copy()
+        data = np.frombuffer(file_of(IMAGE, kind), np.uint8).copy()
         data[rng.integers(0, 120, 2)] = rng.integers(0, 256, 2)
         try:
-            assert as_rgb(open_picture(data.tobytes())).mode == "RGB"
+            assert as_rgb(open_image(data.tobytes())).mode == "RGB"
         except FirstlightError:
             refusals += 1
     assert 50 < refusals < 290
@@ -130,8 +130,8 @@ def test_sizes_and_their_tokens(post):
         assert post(asking(*parts), "/tokenize", **fields).json()["count"] == count
         return count - post(asking()).json()["usage"]["prompt_tokens"] - 2 * len(parts)
 
-    assert tokens(part(PNG), part(file_of(picture(1, 1)))) == 6 * 4 + 2 * 2
-    assert tokens(part(file_of(picture(1, 60_000)))) == 64
+    assert tokens(part(PNG), part(file_of(image(1, 1)))) == 6 * 4 + 2 * 2
+    assert tokens(part(file_of(image(1, 60_000)))) == 64
     assert tokens(part(PNG), mm_processor_kwargs={"max_pixels": 400}) == 3 * 2
     assert post(asking(part(PNG)), mm_processor_kwargs={"max_pixels": 10**6}).status_code == 400
     assert post(asking(part(PNG)), truncate_prompt_tokens=9).status_code == 400
@@ -141,7 +141,7 @@ def test_in_python(seeing, llm):
     seer, params = LLM(seeing("idefics3"), max_model_len=200), SamplingParams(seed=0, max_tokens=3)
     parts = [
         part(PNG),
-        {"type": "image_pil", "image_pil": PICTURE},
+        {"type": "image_pil", "image_pil": IMAGE},
         {"type": "image", "image": PNG},
     ]
     first, *others = seer.chat(list(map(asking, parts)), params, use_tqdm=False)
@@ -161,13 +161,13 @@ def test_data_urls_however_they_are_padded():
 
 
 def test_local_files_stay_within_their_folder(tmp_path):
-    (allowed := tmp_path / "pictures").mkdir()
+    (allowed := tmp_path / "images").mkdir()
     (allowed / "a b.png").write_bytes(PNG)
-    (tmp_path / "pictures2").write_bytes(PNG)
-    (allowed / "link").symlink_to(tmp_path / "pictures2")
+    (tmp_path / "images2").write_bytes(PNG)
+    (allowed / "link").symlink_to(tmp_path / "images2")
     reader = media.Media(str(allowed), ())
     assert reader.read((allowed / "a b.png").as_uri()) == PNG
-    for outside in ("2", "/../pictures2", "/%2e%2e/pictures2", "/link", "/../absent"):
+    for outside in ("2", "/../images2", "/%2e%2e/images2", "/link", "/../absent"):
         with pytest.raises(FirstlightError, match="within the allowed folder"):
             reader.read(allowed.as_uri() + outside)
 

@@ -1,4 +1,4 @@
-"""The time from a picture to its answer's first token, beside transformers."""
+"""The time from an image to its answer's first token, beside transformers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from PIL import Image
 
 from firstlight import LLM, SamplingParams
 
-_QUESTION = {"type": "text", "text": "What is in this picture?"}
+_QUESTION = {"type": "text", "text": "What is in this image?"}
 
 
 def main() -> None:
@@ -39,8 +39,8 @@ def main() -> None:
 
     def theirs(messages: Any, size: dict[str, int]) -> tuple[int, int]:
         text = processor.apply_chat_template(messages, add_generation_prompt=True)
-        picture = messages[0]["content"][0]["image"]
-        given = processor(text=text, images=[picture], size=size, return_tensors="pt")
+        image = messages[0]["content"][0]["image"]
+        given = processor(text=text, images=[image], size=size, return_tensors="pt")
         *prompt, token = model.generate(**given.to(model.dtype), max_new_tokens=1)[0].tolist()
         return len(prompt), token
 
@@ -48,11 +48,9 @@ def main() -> None:
     for edge in args.edges:
         seconds: dict[Callable[..., tuple[int, int]], list[float]] = {ours: [], theirs: []}
         for turn in range(args.rounds):
-            # A new picture each time, so that no cache can help.
-            picture = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize((640, 480))
-            messages = [
-                {"role": "user", "content": [{"type": "image", "image": picture}, _QUESTION]}
-            ]
+            # A new image each time, so that no cache can help.
+            image = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize((640, 480))
+            messages = [{"role": "user", "content": [{"type": "image", "image": image}, _QUESTION]}]
             answers = []
             for engine in (ours, theirs)[:: -1 if turn % 2 else 1]:
                 started = time.perf_counter()

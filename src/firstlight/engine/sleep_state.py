@@ -17,7 +17,7 @@ from firstlight.checkpoint import locate, read_json
 from firstlight.errors import FirstlightError, Problem, bad_field, counted, listing, refusal, show
 from firstlight.executor import Runner
 from firstlight.formats import bind, match, read_format, read_quantization
-from firstlight.formats.targets import Target, Targets, bad_update
+from firstlight.formats.targets import Destination, Targets, bad_update
 from firstlight.graph.kinds import FLOAT_TYPES
 from firstlight.planner import Plan
 
@@ -30,7 +30,7 @@ _ROUNDED = (
 )
 
 
-class Ledger:
+class SleepState:
     def __init__(self, plan: Plan, runner: Runner) -> None:
         self._plan, self._runner = plan, runner
         self.asleep: frozenset[str] = frozenset()
@@ -136,7 +136,7 @@ class Ledger:
         else:
             self._unreadable = None
 
-    def check(self, name: object, dtype: object, shape: Sequence[int] | None) -> list[Target]:
+    def check(self, name: object, dtype: object, shape: Sequence[int] | None) -> list[Destination]:
         self._require_weights()
         if shape is None or str(dtype).removeprefix("torch.") not in FLOAT_TYPES:
             fix = "Send it in floats. The engine quantises it as planned."
@@ -149,7 +149,7 @@ class Ledger:
         self._absent.update(names)
         self._has_changed, self._fault = True, None
 
-    def update(self, targets: list[Target], tensor: Any) -> None:
+    def update(self, targets: list[Destination], tensor: Any) -> None:
         names, is_wide = [target.name for target in targets], str(tensor.dtype).endswith("float32")
         if is_wide and self._is_to_warn and len(tensor.shape) > 1:
             logger.warning(_ROUNDED)

@@ -21,7 +21,7 @@ from firstlight.executor.watch import Watch
 from firstlight.footprints.links import exchange_bytes
 from firstlight.formats.lora import Adapter
 from firstlight.formats.rows import Floats, dense_rows
-from firstlight.graph.batch import Chunk, Drawn, View
+from firstlight.graph.batch import Chunk, Sampled, View
 from firstlight.hardware import Gpus, nodes_of
 from firstlight.planner import Plan
 from firstlight.planner.assignment import Assignment
@@ -43,7 +43,7 @@ class HostLike(Protocol):
     def stop(self) -> None: ...
 
 
-class Team:
+class WorkerGroup:
     """`open_hosts` gives a host for each of the plan's machines that has ranks."""
 
     def __init__(
@@ -53,21 +53,21 @@ class Team:
         revision: str | None,
         open_hosts: Callable[[Listener], Mapping[int, HostLike]],
     ) -> None:
-        self.depth, self._on_cards = plan.ranks.pipeline, isinstance(plan.target, Gpus)
-        self.runs_ahead = self._on_cards and self.depth == 1
+        self.depth, self._on_gpus = plan.ranks.pipeline, isinstance(plan.target, Gpus)
+        self.runs_ahead = self._on_gpus and self.depth == 1
         self._plan, self._placement = plan, plan.fit.placement
         self._timeout = plan.settings.stall_timeout
         self._tick = min(_LONGEST_TICK, self._timeout / 20)
         self._ranks_on, nodes = self._placement.by_host(), nodes_of(plan.target)
-        seats = [self._placement.devices[device].host for device in self._placement.of_rank]
-        self._nodes = [nodes[host] for host in seats] if nodes else []
-        self._watch = Watch(list(map(str, self._nodes)) or [socket.gethostname()] * len(seats))
+        host_of = [self._placement.devices[device].host for device in self._placement.of_rank]
+        self._nodes = [nodes[host] for host in host_of] if nodes else []
+        self._watch = Watch(list(map(str, self._nodes)) or [socket.gethostname()] * len(host_of))
         self._lock, self._closing, self._closed = (
             threading.RLock(),
             threading.Lock(),
             threading.Event(),
         )
-        self._awaited: list[deque[Future[messages.Done]]] = [deque() for _ in seats]
+        self._awaited: list[deque[Future[messages.Done]]] = [deque() for _ in host_of]
         self._phase, self._heard, self._owner = "beginning", 0, os.getpid()
         self._failure: Problem | None = None
         self._on_failure: Callable[[Problem], None] = lambda problem: None
@@ -78,9 +78,9 @@ class Team:
             self.close()
             raise
 
-    def start(self, chunks: list[Chunk]) -> Callable[[], list[Drawn]]:
+    def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
         sampler = self._ask_all(messages.Step(chunks))[-self._plan.ranks.tensor]
-        return lambda: sampler.result().drawn
+        return lambda: sampler.result().sampled
 
     def encode(self, view: View) -> Floats:
         first, *_ = _results(self._ask(range(self._plan.ranks.tensor), messages.Encode(view)))
@@ -94,7 +94,9 @@ class Team:
             rows = dense_rows(tensor)
             values = np.ascontiguousarray(rows.values)
             data = values.data.cast("B")
-            self._carry_out(messages.Update(name, rows.dtype, values.dtype.str, values.shape, data))
+            self._carry_out(
+                messages.WeightUpdate(name, rows.dtype, values.dtype.str, values.shape, data)
+            )
 
     def reload(self, names: Collection[str] | None, folder: Path | None) -> None:
         path = os.fsencode(folder) if folder else None
@@ -138,14 +140,14 @@ class Team:
 
     def _set_up(self, model: str, revision: str | None) -> None:
         plan, spread = self._plan, len(self._hosts) > 1
-        size = 0 if self._on_cards else exchange_bytes(plan.graph, plan.ranks.tensor)
+        size = 0 if self._on_gpus else exchange_bytes(plan.graph, plan.ranks.tensor)
         for index, host in self._hosts.items():
             host.launch(self._ranks_on[index], plan.ranks.tensor, size)
         threading.Thread(target=self._keep_watch, name="watch", daemon=True).start()
 
         # Where each rank listens, if torch.distributed is needed at all.
         places: list[tuple[str, str] | None] = [
-            _LOOPBACK if self._on_cards and plan.ranks.count > 1 else None
+            _LOOPBACK if self._on_gpus and plan.ranks.count > 1 else None
         ] * plan.ranks.count
         if spread:
             places = [(node.interface, node.address) for node in self._nodes]

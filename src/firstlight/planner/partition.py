@@ -1,4 +1,4 @@
-"""Deals whole units among ranks, as evenly as they go. No size is refused."""
+"""Partitions whole units among ranks, as evenly as they go. No size is refused."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from firstlight.formats.binding import Held
 from firstlight.graph.kinds import GROUP_UNIT, BlockQuant, Dense, Kind
 from firstlight.graph.weights import EXPERTS, HEADS, STATE_HEADS, Declared, ExpertWeights, Part
 
-# Rows and columns that need not stay together are still cut this many at a time, for the kernels.
+# Rows and columns that need not stay together are still sharded this many at a time, for speed.
 _LEAST_STEP = 8
 
 Holds = Mapping[Declared, list[Held]]
@@ -30,19 +30,21 @@ class Ranks:
         return self.tensor * self.pipeline
 
 
-def deal(count: int, ranks: int, unit: int = 1) -> list[int]:
+def partition(count: int, ranks: int, unit: int = 1) -> list[int]:
     """Shares of `count` in whole `unit`s, largest first. The last one that has any may be short."""
     each, extra = divmod(-(-count // unit), ranks)
     ends = [min(count, unit * (each * rank + min(rank, extra))) for rank in range(ranks + 1)]
     return [ends[rank + 1] - ends[rank] for rank in range(ranks)]
 
 
-def deal_heads(heads: int, ranks: int, per_key: int, step: int) -> list[int]:
+def partition_heads(heads: int, ranks: int, per_key: int, step: int) -> list[int]:
     """A key head goes with its query heads. With too few key heads, ranks share those of one."""
     keys = heads // per_key
     if ranks <= keys or per_key % step:
-        return deal(heads, ranks, math.lcm(per_key, step))
-    return [share for sharing in deal(ranks, keys) for share in deal(per_key, sharing, step)]
+        return partition(heads, ranks, math.lcm(per_key, step))
+    return [
+        share for sharing in partition(ranks, keys) for share in partition(per_key, sharing, step)
+    ]
 
 
 def in_a_row(sizes: list[int]) -> list[range]:
@@ -52,7 +54,7 @@ def in_a_row(sizes: list[int]) -> list[range]:
 def stage_layers(layers: int, stages: int) -> list[range]:
     """The first and last stages also hold the vocabulary, so they get an extra layer last. The last
     always has one, since rows are dropped within it."""
-    counts = deal(layers, stages)
+    counts = partition(layers, stages)
     if stages > layers:
         counts.reverse()
     elif stages > 2:
@@ -61,11 +63,11 @@ def stage_layers(layers: int, stages: int) -> list[range]:
 
 
 def has_ordered_inputs(kind: Kind) -> bool:
-    """Any run of such a weight's inputs has some of every group, so it cannot be cut there."""
+    """Any run of such a weight's inputs has some of every group, so it cannot be split there."""
     return isinstance(kind, BlockQuant) and kind.ordered
 
 
-def deals_whole_experts(held: Holds, ranks: Ranks) -> bool:
+def partitions_whole_experts(held: Holds, ranks: Ranks) -> bool:
     banks = [runs for own, runs in held.items() if isinstance(own, ExpertWeights) and len(own) > 1]
     ordered = any(has_ordered_inputs(one.kind) for runs in banks for one in runs)
     return bool(banks) and (ranks.whole_experts or ordered)
@@ -82,11 +84,11 @@ def _step(part: Part, kind: Kind, count: int) -> int:
     return inputs // math.gcd(inputs, part.split.unit)
 
 
-def deal_groups(held: Holds, ranks: Ranks) -> dict[str, list[range]]:
+def partition_groups(held: Holds, ranks: Ranks) -> dict[str, list[range]]:
     """For each group of a layer's weights, the shares of its units."""
     counts: dict[str, int] = {}
     steps: dict[str, int] = {}
-    per_key, whole = 1, deals_whole_experts(held, ranks)
+    per_key, whole = 1, partitions_whole_experts(held, ranks)
     for declared, runs in held.items():
         if whole and isinstance(declared, ExpertWeights) and len(declared) > 1:
             counts[EXPERTS], steps[EXPERTS] = len(declared), 1
@@ -98,9 +100,9 @@ def deal_groups(held: Holds, ranks: Ranks) -> dict[str, list[range]]:
                 per_key = max(per_key, split.shared_by)
     return {
         group: in_a_row(
-            deal_heads(count, ranks.tensor, per_key, steps[group])
+            partition_heads(count, ranks.tensor, per_key, steps[group])
             if group == HEADS
-            else deal(count, ranks.tensor, steps[group])
+            else partition(count, ranks.tensor, steps[group])
         )
         for group, count in counts.items()
     }
