@@ -67,7 +67,7 @@ bench-images bench-pictures: install
 bench-updates: install
 	$(BIN)/python -m benchmarks.updates $(ARGS)
 
-bench: .venv/package.stamp .venv/bench.stamp
+bench: .venv/package.stamp $(if $(findstring --against,$(ARGS)),,.venv/bench.stamp)
 	$(BIN)/python -m benchmarks.race $(ARGS)
 
 bench-speculation: .venv/package.stamp

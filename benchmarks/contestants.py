@@ -53,8 +53,8 @@ class Contestant(ABC):
 
 
 class Firstlight(Contestant):
-    def __init__(self, model: str, flags: list[str]) -> None:
-        self._command = [sys.executable, "-m", "firstlight", "serve", model, "--port", "0", *flags]
+    def __init__(self, model: str, flags: list[str], python: str = sys.executable) -> None:
+        self._command = [python, "-m", "firstlight", "serve", model, "--port", "0", *flags]
 
     def launch(self) -> None:
         self.process = subprocess.Popen(self._command, stderr=subprocess.PIPE, text=True)

@@ -1,4 +1,4 @@
-"""Races Firstlight against llama.cpp. `docs/performance.md` has the method."""
+"""Races Firstlight against llama.cpp, or another release. `docs/performance.md` has the method."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import random
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 from benchmarks.contestants import Contestant, Firstlight, LlamaCpp, Timing
@@ -62,7 +63,7 @@ _LONG = [Workload("long prefill", 1, 512, 1, 4096), Workload("long decode", 1, 1
 
 
 class Race:
-    def __init__(self, startup: Startup, ours: Firstlight, peer: LlamaCpp, rounds: int) -> None:
+    def __init__(self, startup: Startup, ours: Firstlight, peer: Contestant, rounds: int) -> None:
         self.startup, self.ours, self.peer, self.rounds = startup, ours, peer, rounds
         self.results: dict[tuple[str, Contestant], list[float]] = defaultdict(list)
         self._random = random.Random(0)
@@ -95,14 +96,17 @@ class Race:
         def prompts(length: int) -> list[list[int]]:
             return [prefix + self._random.choices(ids, k=length) for _ in range(work.clients)]
 
-        def peer_rate(flash: bool) -> float:
-            self.peer.flash_attention = flash
-            return work.tokens_per_second(self.peer.generate(trial, trial_tokens))
+        def peer_rate(peer: LlamaCpp, flash: bool) -> float:
+            peer.flash_attention = flash
+            return work.tokens_per_second(peer.generate(trial, 1 + work.new_tokens // 4))
 
         # This warms both up, and gives llama.cpp whichever attention suits the workload better.
         trial = prompts(min(work.prompt, 512 // work.clients))
-        trial_tokens, self.peer.cached = 1 + work.new_tokens // 4, work.cached
-        self.peer.flash_attention = max((True, False), key=peer_rate)
+        if isinstance(self.peer, LlamaCpp):
+            self.peer.cached = work.cached
+            self.peer.flash_attention = max((True, False), key=partial(peer_rate, self.peer))
+        else:
+            self.peer.generate(trial[:1], 1)
         self.ours.generate(trial[:1], 1)
         for round_ in range(self.rounds):
             same = prompts(work.prompt)
@@ -131,14 +135,22 @@ class Race:
         return f"{label:<24}{figures}{median(ratios):>7.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
-def race(model: str, weights: str, rounds: int, workloads: list[Workload], isa: str) -> None:
+def race(
+    model: str, weights: str, rounds: int, workloads: list[Workload], isa: str, against: str | None
+) -> None:
     options = {"cpu_isa": isa} | ({} if weights == "bf16" else {"quantization": weights})
     startup = prepare(Settings.read({"model": model, **options}))
     plan = startup.plan
     flags = [f"{flag_name(name)}={value}" for name, value in options.items()]
     is_long = any(work.cached for work in workloads)
-    ours = Firstlight(model, [f"--enable-prefix-caching={is_long}", "--no-speculation", *flags])
-    peer = LlamaCpp(gguf_for(locate(model, None).folder, _KINDS[weights]), plan.footprint.threads)
+    flags += [f"--enable-prefix-caching={is_long}", "--no-speculation"]
+    ours = Firstlight(model, flags)
+    peer: Contestant
+    if against:
+        name, theirs, peer = "the other", weights, Firstlight(model, flags, against)
+    else:
+        name, theirs, folder = "llama.cpp", _KINDS[weights], locate(model, None).folder
+        peer = LlamaCpp(gguf_for(folder, theirs), plan.footprint.threads)
     before = measure_limits(plan)
     contest = Race(startup, ours, peer, rounds)
     contest.run(workloads)
@@ -147,10 +159,10 @@ def race(model: str, weights: str, rounds: int, workloads: list[Workload], isa: 
         max(before.flops, after.flops), max(before.bytes_per_second, after.bytes_per_second)
     )
 
-    print(f"\n{model}, {weights} against {_KINDS[weights]}, medians of {rounds} interleaved rounds")
-    print(f"Firstlight: {ours.build}\nllama-cpp-python: {peer.build}")
+    print(f"\n{model}, {weights} against {theirs}, medians of {rounds} interleaved rounds")
+    print(f"Firstlight: {ours.build}\n{name}: {peer.build}")
     print(f"Machine: {limits.flops / 1e9:,.0f} GOP/s, {limits.bytes_per_second / 1e9:.1f} GB/s\n")
-    print(f"{'':<24}{'Firstlight':>12}{'llama.cpp':>12}{'ratio':>7} (range)      of the limit")
+    print(f"{'':<24}{'Firstlight':>12}{name:>12}{'ratio':>7} (range)      of the limit")
     print(contest.row("launch", "launch to token, s", 2))
     for work in workloads:
         share = median(contest.results[work.name, ours]) / work.ceiling(plan, limits)
@@ -158,6 +170,8 @@ def race(model: str, weights: str, rounds: int, workloads: list[Workload], isa: 
     if is_long:
         return
     print(contest.row("memory", "peak memory, MiB", 0))
+    if not isinstance(peer, LlamaCpp):
+        return
     print(f"{'bits a weight':<24}{bits_per_weight(plan):>12.2f}{peer.bits:>12.2f}", flush=True)
     if weights != "bf16":
         figures = divergences(model, weights, _KINDS[weights], isa)
@@ -172,6 +186,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[work.name for work in WORKLOADS])
     parser.add_argument("--long", action="store_true", help="after 4,096 cached tokens")
     parser.add_argument("--cpu-isa", default="auto")
+    parser.add_argument("--against", metavar="PYTHON", help="one that has another Firstlight")
     args = parser.parse_args()
     workloads = [
         work
@@ -180,7 +195,7 @@ def main() -> None:
     ]
     for model in args.models:
         for weights in args.weights or _CASES.get(model, ["bf16"]):
-            race(model, weights, args.rounds, workloads, args.cpu_isa)
+            race(model, weights, args.rounds, workloads, args.cpu_isa, args.against)
 
 
 if __name__ == "__main__":
