@@ -33,7 +33,7 @@ USUAL_ROPE = RopeStyle()
 
 @dataclass(frozen=True)
 class Rope:
-    """The fields of an `RotaryTable` op, and how many positions the model was made for."""
+    """The fields of a `RotaryTable` op, and how many positions the model was made for."""
 
     frequencies: tuple[float, ...]
     axes: tuple[int, ...]
