@@ -19,7 +19,7 @@ class Use(Enum):
     TABLE = auto()  # rows are looked up in it, and it may also be the head
     ROUTER = auto()  # a few outputs that steer the rest: which expert, or how fast a state fades
     VISION = auto()  # part of a vision encoder
-    FILTER = auto()  # a depthwise convolution's taps: in float32, as stored, [channel, tap]
+    FILTER = auto()  # a depthwise convolution's taps: [channel, tap], held in float32
     POSITIONS = auto()  # a vision encoder's table, whose rows are blended
 
 

@@ -42,17 +42,14 @@ class CpuWeights:
         self._device, self._footprint, self._arena = device, footprint, arena
         # One matrix each, except that an absorbed weight has two for each head.
         self.matrices: dict[Weight, list[_native.Matrix]] = {}
-        # In float32. A filter is among them, as [channel, tap].
+        # In float32. A filter is among them, as [tap, channel].
         self.vectors: dict[Weight | None, NDArray[Any]] = {}
         self._orders: dict[Weight, NDArray[Any]] = {}
 
     def allocate(self, weight: Weight, kind: Kind) -> None:
         footprint, take = self._footprint, self._arena.take
         if not weight.is_matrix:
-            values = take(footprint.weight_bytes(weight, kind)).view(np.float32)
-            if weight.use is Use.FILTER:
-                values = values[: math.prod(weight.shape)].reshape(weight.shape)
-            self.vectors[weight] = values
+            self.vectors[weight] = take(footprint.weight_bytes(weight, kind)).view(np.float32)
             return
         options: dict[str, Any]
         match kind:
@@ -101,4 +98,7 @@ class CpuWeights:
     def _load_vector(self, weight: Weight, place: _Place, values: NDArray[Any]) -> None:
         (first, interleaved, turn), lanes = place, self._footprint.lanes
         vector, lane = np.divmod(np.arange(first, first + len(values)), lanes)
-        self.vectors[weight][(vector * interleaved + turn) * lanes + lane] = values
+        target = self.vectors[weight]
+        if weight.use is Use.FILTER:
+            target = target[: math.prod(weight.shape)].reshape(weight.shape[::-1]).T
+        target[(vector * interleaved + turn) * lanes + lane] = values
