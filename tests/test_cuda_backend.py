@@ -55,7 +55,7 @@ def served_logprobs(folder, prompt):
     return [int(name.partition(":")[2]) for name in scored.tokens], np.array(table)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "deepseek-v2"])
+@pytest.mark.parametrize("name", ["qwen2", "deepseek-v2", "gemma3", "qwen3.5"])
 def test_the_server_matches_transformers(variant, name):
     tokens, logprobs = served_logprobs(variant(name), random_tokens(44))
     assert (
@@ -98,6 +98,8 @@ def error_against_the_cpu(folder, vocab=320, length=40, **options):
         ("granite-moe", {"quantization": "int4"}),
         ("llama3", {"quantization": "int8", "max_num_batched_tokens": 16}),
         ("llama-linear-biased", {"tensor_parallel_size": 3}),
+        ("gemma3", {"quantization": "int4", "tensor_parallel_size": 2}),
+        ("qwen3-next", {"quantization": "int8", "tensor_parallel_size": 2}),
         (
             "qwen2-moe",
             {
@@ -113,7 +115,9 @@ def test_quantised_and_split(variant, name, options):
     assert error_against_the_cpu(variant(name), length=20, **options) < 12
 
 
-@pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3", "mistral", "qwen3", "granite"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-v2", "deepseek-v3", "mistral", "qwen3", "granite", "gemma3", "qwen3.5-moe"]
+)
 def test_older_gpus(variant, old_gpu, name):
     assert error_against_the_cpu(variant(name), length=90, max_num_batched_tokens=64) < 12
 

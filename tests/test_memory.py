@@ -67,6 +67,28 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     assert np.mean(backend.arenas["weights"].bytes.view("u4") != 0) > 0.999
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-next"])
+def test_a_hybrid_allocates_its_plan_and_fills_each_buffer(variant, isa, name):
+    limits = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 200}
+    llm = LLM(variant(name), cpu_isa=isa, cpu_threads=1, max_logprobs=-1, **limits)
+    backend, planned = llm.llm_engine.core.runner.backend, llm.plan.memory
+    allocated = sum(len(arena.bytes) for arena in backend.arenas.values())
+    assert allocated == planned.total_bytes - sum(planned.reserves.values())
+
+    params = SamplingParams(temperature=0, max_tokens=2, prompt_logprobs=0, logprobs=-1)
+    prompts = [random_tokens(126, seed) for seed in range(2)]
+    expected = llm.generate(prompts, params, use_tqdm=False)
+    llm.reset_prefix_cache()
+    for arena in ("cache", "activations"):
+        backend.arenas[arena].bytes[:] = 0xFF
+    # A new sequence reads nothing that its slot or its blocks held before.
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    assert [own.outputs for own in outputs] == [own.outputs for own in expected]
+    slack = {name: len(buffer) - high_water(buffer) for name, buffer in backend.buffers.items()}
+    slack["scratch"] = 0  # it is sized for larger products than these
+    assert slack.keys() == planned.activations.keys() and max(slack.values()) < 128, slack
+
+
 @pytest.mark.parametrize(
     ("backend", "quantization"), [("cpu", None), ("cpu", "int4"), ("reference", None)]
 )

@@ -80,7 +80,12 @@ def test_uneven_and_empty_shares(variant, name, how):
 
 @pytest.mark.parametrize(
     ("name", "how"),
-    [("llama-linear-biased", split(3, 2)), ("deepseek-v2", split(2, enable_expert_parallel=True))],
+    [
+        ("llama-linear-biased", split(3, 2)),
+        ("deepseek-v2", split(2, enable_expert_parallel=True)),
+        ("gemma3", split(2)),
+        ("qwen3.5", split(2)),
+    ],
     ids=str,
 )
 def test_the_reference_backend(variant, name, how):
