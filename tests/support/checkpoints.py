@@ -98,6 +98,19 @@ VARIANTS = {
     ),
     "qwen3": ("qwen3", {"head_dim": 128}, _rope("default", rope_theta=11_000.0)),
     "granite": ("granite", _GRANITE, {"residual_multiplier": 0.55}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}, {"no_rope_layers": [1, 1, 1, 1]}),
+    "smollm3-windowed-biased": (
+        "smollm3",
+        {
+            "no_rope_layers": [0, 1],
+            "use_sliding_window": True,
+            "sliding_window": 40,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": False,
+        },
+        {"sliding_window": 41},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 8}, {"num_experts_per_tok": 1}),
     "qwen2-moe": (
         "qwen2_moe",

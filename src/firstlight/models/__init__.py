@@ -19,6 +19,7 @@ from firstlight.models import (
     qwen_moe,
     qwen_next,
     qwen_vl,
+    smollm,
     smolvlm,
 )
 from firstlight.models.decoder import Decoder
@@ -30,6 +31,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
     "granite": ("GraniteForCausalLM", granite.granite),
+    "smollm3": ("SmolLM3ForCausalLM", smollm.smollm3),
     "mixtral": ("MixtralForCausalLM", mistral.mixtral),
     "qwen2_moe": ("Qwen2MoeForCausalLM", qwen_moe.qwen2_moe),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen_moe.qwen3_moe),
