@@ -17,13 +17,14 @@ test: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	tools/foreign_builds.sh emulated
+	grep -qw avx512_bf16 /proc/cpuinfo || tools/foreign_builds.sh emulated
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 	@# The oldest NumPy and Pillow that are allowed have no wheels for a later Python.
 	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; then $(MAKE) test-lowest; fi
 
 # With the rest of each matrix, of which `test` runs only a few cases.
-test-all:
+test-all: install
+	tools/foreign_builds.sh emulated
 	$(MAKE) test ARGS="-m 'not own_environment' $(ARGS)"
 
 # Runs Firstlight with each dependency at its lower bound.

@@ -1,8 +1,10 @@
 import dataclasses
 import functools
+import gc
 import os
 
 import pytest
+import torch
 
 from firstlight import LLM, FirstlightError, _native
 from firstlight.checkpoint import locate
@@ -11,6 +13,17 @@ from tests.support import checkpoints, vision
 
 # The suite is the same on any machine. `make gpu-check` is for real GPUs.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+# The models are tiny, and torch's idle threads would spin on the other pytest process's core.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Each full collection would otherwise walk the million objects of torch and transformers."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -15,12 +15,12 @@ from tests.support.checkpoints import (
     write_checkpoint,
     write_multimodal,
 )
+from tests.support.matrix import ISAS, cases
 from tests.support.oracle import error_ratios
 from tests.support.runs import all_logprobs, random_tokens
 
 # Long enough to pass the window, a segment of keys and the rope's original length.
 PROMPT = random_tokens(280)
-each_variant = pytest.mark.parametrize("name", VARIANTS)
 
 
 def worst_ratio(folder, truth=None, dtype="bfloat16", **options):
@@ -28,27 +28,46 @@ def worst_ratio(folder, truth=None, dtype="bfloat16", **options):
     return max(error_ratios(truth or folder, tokens, logprobs, len(PROMPT), dtype))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@each_variant
+def _is_quick(name, isa, dtype):
+    """Each family in the strictest type; and each type on each instruction set."""
+    if isa == ISAS[0] and dtype == "float32":
+        return True
+    return (name, dtype) in [
+        ("qwen3-next", "float32"),
+        ("gemma3", "bfloat16"),
+        ("qwen2", "float16"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "isa", "dtype"),
+    cases(VARIANTS, ISAS, ["bfloat16", "float16", "float32"], quick=_is_quick),
+)
 def test_kernels_match_transformers(variant, name, isa, dtype):
     assert worst_ratio(variant(name), dtype=dtype, cpu_isa=isa) <= 1
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@each_variant
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    cases(
+        VARIANTS,
+        ["bfloat16", "float32"],
+        quick=[("mistral", "bfloat16"), ("deepseek-v3", "float32"), ("qwen3-next", "float32")],
+    ),
+)
 def test_reference_backend_matches_transformers(variant, name, dtype):
     assert (
         worst_ratio(variant(name), dtype=dtype, backend="reference", max_num_batched_tokens=99) <= 1
     )
 
 
-@each_variant
+@pytest.mark.parametrize("name", VARIANTS)
 def test_a_slightly_wrong_model_fails_the_comparison(variant, name, tmp_path):
     wrong = copy_checkpoint(variant(name), tmp_path / "wrong", **VARIANTS[name][2])
     assert worst_ratio(wrong, truth=variant(name)) > 1.5
 
 
-@each_variant
+@pytest.mark.parametrize("name", cases(VARIANTS, quick=["llama3", "qwen2", "gemma3", "qwen3.5"]))
 def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
     rope = json.loads((variant(name) / "config.json").read_text())["rope_parameters"]
     local = rope.pop("sliding_attention", None)
@@ -143,6 +162,7 @@ def test_tied_embeddings_may_be_stored_as_the_head(variant, tmp_path):
     assert worst_ratio(folder, truth=variant("llama3")) <= 1
 
 
+@pytest.mark.parametrize("isa", cases(ISAS, quick=ISAS[:1]))
 def test_smollm2_matches_transformers(smollm2, isa):
     text = (
         "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote in his log:"

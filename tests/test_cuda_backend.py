@@ -16,7 +16,8 @@ from firstlight.backends.reference.sampler import sample_token
 from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampling
 from firstlight.hardware import nvml
 from tests.support import oracle, quantized
-from tests.support.checkpoints import copy_checkpoint, edit_tensors
+from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors
+from tests.support.matrix import cases
 from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens
 from tests.support.servers import client_of, serving
 
@@ -116,13 +117,13 @@ def test_quantised_and_split(variant, name, options):
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek-v2", "deepseek-v3", "mistral", "qwen3", "granite", "gemma3", "qwen3.5-moe"]
+    "name", cases(VARIANTS, quick=["deepseek-v3", "qwen3", "granite", "gemma3", "qwen3.5-moe"])
 )
 def test_older_gpus(variant, old_gpu, name):
     assert error_against_the_cpu(variant(name), length=90, max_num_batched_tokens=64) < 12
 
 
-@pytest.mark.parametrize("name", quantized.NAMES)
+@pytest.mark.parametrize("name", cases(quantized.NAMES, quick=quantized.NAMES[::3]))
 def test_every_stored_format_loads(tmp_path, old_gpu, name):
     assert error_against_the_cpu(quantized.producers_checkpoint(name, tmp_path)[0], vocab=64) < 12
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support.checkpoints import VARIANTS, write_checkpoint
+from tests.support.matrix import ISAS, cases, rest
 from tests.support.oracle import error_ratios
 from tests.support.quantized import EXACT, ROUNDED, TOKENS, producers_checkpoint, typical_error
 from tests.support.runs import random_tokens
@@ -18,7 +19,10 @@ ROOT = Path(__file__).parent.parent
 ARM = ROOT / "build/arm"
 
 
-@pytest.fixture(params=["avx512", "avx512bf16", "neon", "neondot"])
+# Where the processor has a set, the other tests run the real thing.
+@pytest.fixture(
+    params=cases(["avx512", "avx512bf16", "neon", "neondot"], quick=lambda isa: isa not in ISAS)
+)
 def run(request):
     isa, env = request.param, dict(os.environ)
     if isa.startswith("neon"):
@@ -26,7 +30,11 @@ def run(request):
         python = ["qemu-aarch64", "-L", ARM / "root", ARM / "root/usr/bin/python3"]
         env["PYTHONPATH"] = f"{ROOT / 'src'}:{ARM / 'packages'}"
     else:
-        build, target, python = ROOT / "build/emulated", "make test, on x86-64,", [sys.executable]
+        build, target, python = (
+            ROOT / "build/emulated",
+            "make test-all, on x86-64,",
+            [sys.executable],
+        )
     extension = next(build.glob("_native*.so"), None)
     if extension is None:
         pytest.skip(f"`{target}` builds the {isa} kernels for this test")
@@ -42,8 +50,8 @@ def run(request):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *((name, "bfloat16") for name in VARIANTS),
-        ("mistral", "float16"),
+        *cases(VARIANTS, ["bfloat16"], quick=[("qwen3-next", "bfloat16")]),
+        rest("mistral", "float16"),
         ("deepseek-v3", "float32"),
     ],
 )
@@ -52,12 +60,15 @@ def test_logprobs_match_transformers(run, variant, name, dtype):
     assert max(error_ratios(variant(name), tokens, np.array(logprobs), 280, dtype)) <= 1
 
 
+@pytest.mark.exhaustive
 def test_smollm2_matches_transformers(run, smollm2):
     tokens, logprobs = run("all_logprobs", smollm2, [504, 3575, 282, 4649, 314, 7042, 30, 378], 4)
     assert max(error_ratios(smollm2, tokens, np.array(logprobs), 8)) <= 1
 
 
-@pytest.mark.parametrize("name", ["gptq-actorder-moe", "ct-w8a16-dense", "fp8-moe", "awq-deepseek"])
+@pytest.mark.parametrize(
+    "name", ["gptq-actorder-moe", "ct-w8a16-dense", rest("fp8-moe"), rest("awq-deepseek")]
+)
 def test_quantised_checkpoints(run, name, tmp_path):
     folder, expected = producers_checkpoint(name, tmp_path)
     for rounds, tolerance in ((False, EXACT), (True, ROUNDED)):
@@ -69,8 +80,8 @@ def test_quantised_checkpoints(run, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama3", {}),
-        ("mistral", {"quantization": "int8"}),
+        rest("llama3", {}),
+        rest("mistral", {"quantization": "int8"}),
         ("deepseek-v2", {"quantization": "int4"}),
     ],
     ids=str,
@@ -80,7 +91,7 @@ def test_same_bits_in_every_situation(run, variant, name, options):
     assert [name for name, answer in answers.items() if answer != answers["alone"]] == []
 
 
-@pytest.mark.parametrize("group", [32, 64, 128])
+@pytest.mark.parametrize("group", [32, rest(64), rest(128)])
 def test_unpacked_tiles_give_the_bits_of_packed_ones(run, tmp_path, group):
     folder = write_checkpoint(tmp_path, "llama", intermediate_size=1100)
     few, many = (

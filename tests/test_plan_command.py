@@ -93,7 +93,7 @@ def test_a_printed_command_means_what_was_planned(model):
 
 
 @pytest.mark.parametrize(
-    ("name", "GPU"),
+    ("name", "gpu"),
     [
         ("RTX 3090", "RTX 3090 24GB"),
         ("NVIDIA GeForce RTX 4060 Ti", "RTX 4060 Ti 8GB"),

@@ -15,7 +15,8 @@ from firstlight.graph.batch import Chunk, Sample
 from firstlight.hardware.topology import divide_cores
 from firstlight.planner.assignment import Assignment
 from tests.support import quantized
-from tests.support.checkpoints import edit_tensors
+from tests.support.checkpoints import VARIANTS, edit_tensors
+from tests.support.matrix import cases, rest
 from tests.support.runs import (
     all_logprobs,
     answers_by_situation,
@@ -28,10 +29,8 @@ from tests.support.servers import client_of, eventually, ranks_of, serving
 # Sums are added in another order, in float32. A wrong share would be out by tenths.
 ROUNDING = 2e-4
 EXACT = {"dtype": "float32", "quantize_activations": False, "max_model_len": 128}
-SPLITS = [(3, 1), (2, 2)]
-SPLITS += [
-    pytest.param(*own, marks=pytest.mark.exhaustive) for own in [(2, 1), (4, 1), (1, 2), (1, 3)]
-]
+SPLITS = [(3, 1), (2, 2), (2, 1), (4, 1), (1, 2), (1, 3)]
+KINDS = ["llama3", "qwen2-moe", "deepseek-v2", "gemma3", "qwen3.5-moe"]
 
 
 def split(tensor=1, pipeline=1, **options):
@@ -51,10 +50,14 @@ def check(folder, how, tolerance=ROUNDING, vocab=320, **options):
         assert llm.llm_engine.core.runner.allocated_bytes == planned
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), SPLITS)
-@pytest.mark.parametrize("name", ["llama3", "qwen2-moe", "deepseek-v2", "gemma3", "qwen3.5-moe"])
-def test_each_kind_of_layer(variant, name, tensor, pipeline):
-    check(variant(name), split(tensor, pipeline))
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    cases(KINDS, SPLITS, quick=lambda _, ranks: ranks == (2, 2))
+    + [rest(name, (2, 2)) for name in VARIANTS if name not in KINDS],
+    ids=str,
+)
+def test_each_kind_of_layer(variant, name, ranks):
+    check(variant(name), split(*ranks))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ def test_the_reference_backend(variant, name, how):
     check(variant(name), how, backend="reference")
 
 
-@pytest.mark.parametrize("name", quantized.NAMES)
+@pytest.mark.parametrize("name", cases(quantized.NAMES, quick=quantized.NAMES[::5]))
 def test_every_stored_format(tmp_path, name):
     index = quantized.NAMES.index(name)
     check(
@@ -102,10 +105,13 @@ def test_every_stored_format(tmp_path, name):
     )
 
 
-@pytest.mark.parametrize(("tensor", "pipeline"), SPLITS)
-@pytest.mark.parametrize("quantization", ["int4", "int8"])
-def test_quantised_at_load(variant, quantization, tensor, pipeline):
-    check(variant("qwen2-moe"), split(tensor, pipeline), quantization=quantization)
+@pytest.mark.parametrize(
+    ("quantization", "ranks"),
+    cases(["int4", "int8"], SPLITS, quick=[("int4", (3, 1)), ("int8", (2, 2))]),
+    ids=str,
+)
+def test_quantised_at_load(variant, quantization, ranks):
+    check(variant("qwen2-moe"), split(*ranks), quantization=quantization)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])

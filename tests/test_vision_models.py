@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 from benchmarks import full_size
 from firstlight import LLM, SamplingParams, plan
 from firstlight.checkpoint import locate
-from firstlight.inputs.images import views_of
+from firstlight.inputs.images import PendingImage
 from tests.support import vision
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_tensors
 from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens
@@ -158,7 +158,7 @@ def test_any_size_is_scaled_as_transformers_does_and_within_the_plan(seeing, kin
     preprocessing = plan(folder).plan.preprocessing
     for _ in range(150):
         own = image(*(round(2 ** rng.uniform(0, 9)) for _ in range(2)))
-        views = [view for row in views_of(own, preprocessing) for view in row]
+        views = [view for row in PendingImage(own, preprocessing).views() for view in row]
         tokens = sum(view.width * view.height for view in views) // preprocessing.cell**2
         assert 0 < tokens <= preprocessing.image_tokens
         if max(own.size) < 30 * min(own.size):
