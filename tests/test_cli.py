@@ -1,5 +1,6 @@
 """The command line."""
 
+import functools
 import shlex
 import signal
 import socket
@@ -184,7 +185,9 @@ def test_a_busy_port_is_refused_before_loading(tiny):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_the_printed_request_works_and_a_signal_ends_the_server(tiny, ending):
-    with serving(tiny, "--max-model-len", 64) as server:
+    # A shell's background jobs inherit an ignored SIGINT.
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with serving(tiny, "--max-model-len", 64, preexec_fn=heeding) as server:
         assert server.log.index("It will start") < server.log.index("Ready")
         assert "Model loading took" in server.log and "GPU KV cache size" in server.log
         command = shlex.split(server.log[server.log.index("curl") :].replace("\\\n", ""))

@@ -5,7 +5,6 @@ import pytest
 from tests.support.matrix import ISAS, cases
 from tests.support.runs import answers_by_situation
 
-
 MODELS = [
     ("llama3", {}),
     ("llama2", {"dtype": "float16"}),

@@ -19,10 +19,10 @@ def _value_column(head, KEYS: tl.constexpr, VALUES: tl.constexpr, VALUE_DIM: tl.
 
 
 @triton.jit
-def _inputs(given, stride, earlier, has_state, token, mask, CHANNELS: tl.constexpr):
+def _inputs(given, stride, earlier, oldest, token, mask, CHANNELS: tl.constexpr):
     """[token, channel]. A negative token is in the history, which ends at `earlier`."""
     own = tl.load(given + token * stride, mask=mask & (token >= 0), other=0.0).to(tl.float32)
-    is_earlier = mask & (token < 0) & has_state
+    is_earlier = mask & (token < 0) & (token >= oldest)
     return own + tl.load(earlier + token * CHANNELS, mask=is_earlier, other=0.0)
 
 
@@ -78,14 +78,13 @@ def convolve(
     given = qkvz + first_row.to(tl.int64) * STRIDE + source + column
     slot = tl.load(states + chunk).to(tl.int64)
     earlier = history + slot * slot_stride + (TAPS - 1) * CHANNELS + channel
+    oldest = tl.where(slot >= 0, 1 - TAPS, 0)  # the interpreter cannot broadcast a scalar mask
 
     token = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     wanted = (token < count) & inside
     sums = tl.zeros([TOKENS, BLOCK], tl.float32)
     for tap in tl.static_range(TAPS):
-        inputs = _inputs(
-            given, STRIDE, earlier, slot >= 0, token + tap + 1 - TAPS, wanted, CHANNELS
-        )
+        inputs = _inputs(given, STRIDE, earlier, oldest, token + tap + 1 - TAPS, wanted, CHANNELS)
         sums += inputs * tl.load(filters + channel * TAPS + tap, mask=inside, other=0.0)
     sums *= tl.sigmoid(sums)
     shrink = tl.where(head < KEY_HEADS, KEY_DIM, 1)
@@ -99,7 +98,7 @@ def convolve(
         target = tl.load(save + 1).to(tl.int64)
         is_saved = (target >= 0) & (age < TAPS - 1) & inside
         latest = (tl.load(save) + age + 1 - TAPS).to(tl.int64)
-        kept = _inputs(given, STRIDE, earlier, slot >= 0, latest, is_saved, CHANNELS)
+        kept = _inputs(given, STRIDE, earlier, oldest, latest, is_saved, CHANNELS)
         tl.debug_barrier()  # a target may be the slot that other threads are still reading
         tl.store(history + target * slot_stride + age * CHANNELS + channel, kept, mask=is_saved)
 
@@ -137,7 +136,8 @@ def recur(
     inside = is_inner & is_column
     place = matrices + (head * KEY_DIM + inner) * VALUE_DIM + column
     slot = tl.load(states + chunk).to(tl.int64)
-    matrix = tl.load(place + slot * slot_stride, mask=inside & (slot >= 0), other=0.0)
+    is_held = inside & (inner < tl.where(slot >= 0, KEY_DIM, 0))
+    matrix = tl.load(place + slot * slot_stride, mask=is_held, other=0.0)
     rate, bias = -tl.exp(tl.load(decay_log + head)), tl.load(step_bias + head)
 
     first_row = tl.load(first_rows + chunk)
