@@ -14,6 +14,7 @@ from firstlight.checkpoint import locate
 from firstlight.graph.batch import Chunk, Sample
 from firstlight.hardware.topology import divide_cores
 from firstlight.planner.assignment import Assignment
+from firstlight.planner.memory import blocks_to_run
 from tests.support import quantized
 from tests.support.checkpoints import VARIANTS, edit_tensors
 from tests.support.matrix import cases, rest
@@ -162,7 +163,7 @@ def test_a_pipeline_under_pressure_gives_the_unsplit_answers(variant):
         for n in range(40)
     ]
     whole = LLM(variant("qwen2"))
-    cache = 12 * whole.plan.memory.block_bytes // 2
+    cache = (blocks_to_run(256, whole.plan.graph.windows, 150) + 4) * whole.plan.memory.block_bytes
     llm = LLM(
         variant("qwen2"),
         kv_cache_memory_bytes=cache,

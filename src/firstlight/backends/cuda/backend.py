@@ -19,6 +19,7 @@ from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.patches import Patches
 from firstlight.backends.storage import Releasable
 from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
+from firstlight.footprints.tiles import ATTENTION_BLOCKS
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Sample, Sampled, View
@@ -132,9 +133,9 @@ class CudaBackend(Backend):
         if self._footprint.uses_triton:
             from firstlight.backends.cuda.triton_ops import TritonOps
 
-            return TritonOps(
-                self._footprint.gpu.capability, self._buffers["split keys"].view(torch.float32)
-            )
+            gpu, partial = self._footprint.gpu, self._buffers["split keys"].view(torch.float32)
+            # The interpreter runs one block at a time.
+            return TritonOps(gpu.capability, partial, 4 if gpu.is_stand_in else ATTENTION_BLOCKS)
         return TorchOps(self._device)
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:

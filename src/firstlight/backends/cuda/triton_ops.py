@@ -42,8 +42,11 @@ class Groups:
 
 
 class TritonOps:
-    def __init__(self, capability: tuple[int, int], partial: Tensor) -> None:
-        self._capability, self._partial = capability, partial
+    def __init__(
+        self, capability: tuple[int, int], partial: Tensor, blocks: int = tiles.ATTENTION_BLOCKS
+    ) -> None:
+        """`blocks` is how many keep the GPU busy."""
+        self._capability, self._partial, self._blocks = capability, partial, blocks
 
     def launch(
         self,
@@ -153,7 +156,7 @@ class TritonOps:
             # It goes by the rows alone, so that a graph holds for contexts of any length.
             along, splits = (
                 rows,
-                max(1, min(tiles.MOST_KEY_SPLITS, tiles.ATTENTION_BLOCKS // (rows * across))),
+                max(1, min(tiles.MOST_KEY_SPLITS, self._blocks // (rows * across))),
             )
         dim, rope = tiles.value_width(kind), kind.rope_dim if isinstance(kind, LatentCache) else 0
         self.launch(
