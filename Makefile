@@ -62,8 +62,10 @@ bench-server: .venv/package.stamp
 bench-splits: .venv/package.stamp
 	$(BIN)/python -m benchmarks.splits $(ARGS)
 
-bench-images bench-pictures: install
+bench-images: install
 	$(BIN)/python -m benchmarks.images $(ARGS)
+
+bench-pictures: bench-images
 
 bench-updates: install
 	$(BIN)/python -m benchmarks.updates $(ARGS)

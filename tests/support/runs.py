@@ -77,16 +77,17 @@ def answers_by_situation(model, **options):
     situations["chunked"] = run(max_num_batched_tokens=7, cpu_threads=1)[1]
     _, situations["from the prefix cache"] = run(repeats=2, enable_prefix_caching=True)
     assert situations["from the prefix cache"][0].num_cached_tokens == 288
+    least = blocks_to_run(352, llm.plan.graph.windows, 50)
+    limits = {"max_model_len": 352, "max_num_batched_tokens": 50}
     for caching in (False, True):
-        tight, situations[f"preempted, caching {caching}"] = run(
-            kv_cache_memory_bytes=cache_for(
-                llm.plan, blocks_to_run(352, llm.plan.graph.windows, 50) + 1
-            ),
-            max_model_len=352,
-            max_num_batched_tokens=50,
-            enable_prefix_caching=caching,
+        # Which sequences run together depends on the kinds of cache, so not every size preempts.
+        sizes = (cache_for(llm.plan, least + spare) for spare in range(1, 8))
+        runs = (
+            run(kv_cache_memory_bytes=n, enable_prefix_caching=caching, **limits) for n in sizes
         )
-        assert tight.llm_engine.core.scheduler.preemptions > 0
+        situations[f"preempted, caching {caching}"] = next(
+            outputs for tight, outputs in runs if tight.llm_engine.core.scheduler.preemptions
+        )
     return {
         name: [repr((output.prompt_logprobs, output.outputs)) for output in outputs]
         for name, outputs in situations.items()

@@ -9,7 +9,7 @@ from typing import ClassVar
 from firstlight.footprints.base import TORCH_RESERVE, RankShard, process_reserves
 from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import Cache
-from firstlight.graph.kinds import DTYPE_BYTES, Dense, Kind, group_count
+from firstlight.graph.kinds import DTYPE_BYTES, FP8, INT4, INT8, Dense, Kind, group_count
 from firstlight.graph.weights import Weight
 
 
@@ -29,6 +29,7 @@ class ReferenceFootprint:
         if isinstance(kind, Dense):
             return math.prod(weight.shape) * DTYPE_BYTES[kind.dtype]
         rows, depth = weight.shape
+        kind.kernel(dict.fromkeys((INT4, INT8, FP8), True), "The reference backend")
         codes = kind.code_bytes(depth)
         return rows * (codes + 2 * 4 * group_count(depth, kind.group)) + 8 * depth
 

@@ -76,11 +76,10 @@ class Loader:
             if not all(part.shape):
                 continue
             values = values.reshape(len(values), -1) if values.ndim > 2 else values
-            direct = getattr(self._backend, "load_tensor", None)
-            if direct and isinstance(kind, Dense) and hasattr(values, "detach"):
-                if unfit := direct(weight, index, values):
-                    raise _overflow(name, kind, unfit)
-            else:
+            is_direct = isinstance(kind, Dense) and hasattr(values, "detach")
+            if unfit := self._backend.load_tensor(weight, index, values) if is_direct else None:
+                raise _overflow(name, kind, unfit)
+            if unfit is None:
                 rows = replace(whole, values=values) if isinstance(whole, DenseRows) else values
                 self._put(weight, self._converted(weight, index, dense_rows(rows)))
 

@@ -230,6 +230,7 @@ class TritonOps:
             BLOCK=keys,
             COLUMNS=columns,
             num_warps=1,
+            maxnreg=255,
         )
         grid, given = (rows, cdiv(state.value_heads, _HEADS)), (mixed, qkvz, norm, out, op.eps)
         self.launch(delta_net.gated_norm, grid, None, *given, **layout, HEADS=_HEADS, BLOCK=values)
