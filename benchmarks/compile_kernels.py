@@ -127,7 +127,7 @@ def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tupl
         yield from ((variant, False) for variant in found)
 
 
-def variants() -> dict[Variant, bool]:
+def variants(architectures: list[int]) -> dict[Variant, bool]:
     found: dict[Variant, bool] = {}
     with tempfile.TemporaryDirectory() as temporary:
         for config, options in _CASES:
@@ -137,7 +137,7 @@ def variants() -> dict[Variant, bool]:
                 {"text_config": config["text_config"] | short} if "text_config" in config else short
             )
             folder = full_size.write_config(Path(temporary), config | nested)
-            for arch in _GPUS:
+            for arch in architectures:
                 for variant, decodes in _launches(arch, folder, options):
                     found[variant] = decodes or found.get(variant, False)
     return found
@@ -181,8 +181,11 @@ def main() -> None:
         "--sample", type=int, help="this many for each kernel that has tiles, and one of each other"
     )
     parser.add_argument("--only", default="", help="a regular expression for the variants")
+    parser.add_argument("--arch", nargs="+", type=int, choices=list(_GPUS), default=list(_GPUS))
     args = parser.parse_args()
-    every = {v: decodes for v, decodes in variants().items() if re.search(args.only, str(v))}
+    every = {
+        v: decodes for v, decodes in variants(args.arch).items() if re.search(args.only, str(v))
+    }
     chosen = list(every)
     if args.sample:
         random.Random(0).shuffle(chosen)

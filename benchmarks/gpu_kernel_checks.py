@@ -21,6 +21,7 @@ from firstlight.backends.cuda.triton_ops import TritonOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.reference import attention, routing
 from firstlight.footprints import CudaFootprint
+from firstlight.footprints.tiles import ATTENTION_BLOCKS
 from firstlight.formats.convert import convert
 from firstlight.formats.rows import BlockRows, DenseRows
 from firstlight.graph import ops
@@ -50,9 +51,15 @@ _STEPS = (
 
 
 class Bench:
-    def __init__(self, device: str, dtype: torch.dtype, capability: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        device: str,
+        dtype: torch.dtype,
+        capability: tuple[int, int],
+        blocks: int = ATTENTION_BLOCKS,
+    ) -> None:
         self.device, self.dtype = CudaDevice(device), dtype
-        self.kernels: Any = TritonOps(capability, torch.empty(2**20, device=device))
+        self.kernels: Any = TritonOps(capability, torch.empty(2**20, device=device), blocks)
         self._random = torch.Generator().manual_seed(0)
 
     def noise(self, *shape: int, precise: bool = False) -> Tensor:

@@ -10,8 +10,9 @@ import torch
 from firstlight import LLM, FirstlightError, plan
 from firstlight.settings import Settings
 from firstlight.startup import prepare
-from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.checkpoints import VARIANTS, edit_json, edit_tensors, write_checkpoint
 from tests.support.junk import mutate
+from tests.support.matrix import cases
 from tests.support.runs import generate
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -210,9 +211,7 @@ def test_files_saved_by_windows_editors(scratch, llm, encoding):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["llama3", "qwen2.5-yarn", "qwen2", "qwen2-moe", "deepseek-v2-lite"]
-)
+@pytest.mark.parametrize("name", cases(VARIANTS, quick=["qwen2.5-yarn", "deepseek-v2-lite"]))
 def test_junk_anywhere_gives_a_plan_or_a_refusal(variant, name, tmp_path):
     rng, outcomes = random.Random(0), set()
     files = {path.name: path.read_bytes() for path in variant(name).iterdir()}

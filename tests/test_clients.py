@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import vision
+from tests.support.matrix import rest
 from tests.support.servers import (
     COMMAND,
     client_of,
@@ -77,7 +78,7 @@ def test_an_installed_copy_has_the_whole_shim_and_no_vllm_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "flags"),
-    [([], []), ([], ["--lora"]), (torchrun(2), ["--tensor-parallel-size=2"])],
+    [([], []), rest([], ["--lora"]), rest(torchrun(2), ["--tensor-parallel-size=2"])],
     ids=["full", "lora", "two ranks"],
 )
 def test_trl_grpo(smollm2, launcher, flags):

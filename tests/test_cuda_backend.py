@@ -17,7 +17,7 @@ from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampling
 from firstlight.hardware import nvml
 from tests.support import oracle, quantized
 from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors
-from tests.support.matrix import cases
+from tests.support.matrix import cases, rest
 from tests.support.runs import all_logprobs, generate, logprobs_of, random_tokens
 from tests.support.servers import client_of, serving
 
@@ -56,7 +56,7 @@ def served_logprobs(folder, prompt):
     return [int(name.partition(":")[2]) for name in scored.tokens], np.array(table)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "deepseek-v2", "gemma3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen2", rest("deepseek-v2"), "gemma3", "qwen3.5"])
 def test_the_server_matches_transformers(variant, name):
     tokens, logprobs = served_logprobs(variant(name), random_tokens(44))
     assert (
@@ -70,6 +70,7 @@ def test_the_server_matches_the_producer_of_an_awq_model(tmp_path):
     assert quantized.typical_error(logprobs[: len(expected)], expected) < 2.0**-11 * 8
 
 
+@pytest.mark.exhaustive
 def test_the_server_matches_transformers_on_fused_fp8_experts(tmp_path):
     folder, widened = quantized.fused_fp8_experts(tmp_path, (0, 2, 1))
     tokens, logprobs = served_logprobs(folder, random_tokens(20))
@@ -97,11 +98,11 @@ def error_against_the_cpu(folder, vocab=320, length=40, **options):
     ("name", "options"),
     [
         ("granite-moe", {"quantization": "int4"}),
-        ("llama3", {"quantization": "int8", "max_num_batched_tokens": 16}),
-        ("llama-linear-biased", {"tensor_parallel_size": 3}),
+        rest("llama3", {"quantization": "int8", "max_num_batched_tokens": 16}),
+        rest("llama-linear-biased", {"tensor_parallel_size": 3}),
         ("gemma3", {"quantization": "int4", "tensor_parallel_size": 2}),
-        ("qwen3-next", {"quantization": "int8", "tensor_parallel_size": 2}),
-        (
+        rest("qwen3-next", {"quantization": "int8", "tensor_parallel_size": 2}),
+        rest(
             "qwen2-moe",
             {
                 "tensor_parallel_size": 2,

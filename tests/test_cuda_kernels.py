@@ -12,12 +12,17 @@ import triton.language as tl
 from benchmarks.gpu_kernel_checks import CHECKS, Bench
 from firstlight.backends.cuda.kernels import float8
 from firstlight.backends.cuda.torch_ops import TorchOps
+from firstlight.footprints.tiles import ATTENTION_BLOCKS
+from tests.support.matrix import rest
 
 
-@pytest.mark.parametrize("path", ["triton", "torch"])
+# Few blocks split the keys a few ways, and the interpreter is slow to run a GPU's worth.
+@pytest.mark.parametrize(
+    ("path", "blocks"), [("triton", 16), rest("triton", ATTENTION_BLOCKS), ("torch", 0)]
+)
 @pytest.mark.parametrize("check", CHECKS)
-def test_each_kernel_against_its_definition(check, path):
-    bench = Bench("cpu", torch.float16, (8, 6))
+def test_each_kernel_against_its_definition(check, path, blocks):
+    bench = Bench("cpu", torch.float16, (8, 6), blocks)
     if path == "torch":
         bench.kernels = TorchOps(bench.device)
     assert check(bench) < 1
@@ -53,11 +58,11 @@ def run(module, *words, **env):
     return result.stdout
 
 
-def test_a_sample_of_variants_compiles_within_its_shared_memory_and_registers():
-    text = run("benchmarks.compile_kernels", "--sample=6", TRITON_INTERPRET="0")
-    kernels = [
-        f"sm_{arch} {name}" for arch in (80, 86, 89, 90, 100, 120) for name in ("attend", "matmul")
-    ]
+@pytest.mark.parametrize("architectures", [(90,), rest((80, 86, 89, 90, 100, 120))], ids=str)
+def test_a_sample_of_variants_compiles_within_its_shared_memory_and_registers(architectures):
+    flags = [f"--sample={len(architectures)}", "--arch", *map(str, architectures)]
+    text = run("benchmarks.compile_kernels", *flags, TRITON_INTERPRET="0")
+    kernels = [f"sm_{arch} {name}" for arch in architectures for name in ("attend", "matmul")]
     assert all(kernel in text for kernel in kernels)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from firstlight import LLM, SamplingParams, plan
+from tests.support.matrix import rest
 from tests.support.servers import succeeds, torchrun
 
 SMALL = {"max_model_len": 64, "max_num_seqs": 2}
@@ -17,9 +18,10 @@ EXTERNAL = {"distributed_executor_backend": "external_launcher"}
 @pytest.mark.parametrize(
     ("ranks", "has_group", "options"),
     [
-        (8, True, {"tensor_parallel_size": 4}),
-        (2, False, {"pipeline_parallel_size": 2}),
-        (2, True, {"tensor_parallel_size": 2, "backend": "cuda", "dtype": "float16"}),
+        rest(8, True, {"tensor_parallel_size": 4}),
+        rest(2, False, {"pipeline_parallel_size": 2}),
+        (2, True, {"tensor_parallel_size": 2}),
+        rest(2, True, {"tensor_parallel_size": 2, "backend": "cuda", "dtype": "float16"}),
     ],
     ids=str,
 )

@@ -10,13 +10,14 @@ import pytest
 from firstlight import LLM, FirstlightError
 from firstlight.executor import messages
 from firstlight.executor.watch import Watch
+from tests.support.matrix import rest
 from tests.support.runs import generate
 from tests.support.servers import eventually, have_ended, ranks_of, serving
 
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "n": 200}
 
 
-@pytest.mark.parametrize("busy", [True, False])
+@pytest.mark.parametrize("busy", [True, rest(False)])
 @pytest.mark.parametrize(
     ("flags", "blow", "words"),
     [

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from firstlight import LLM, FirstlightError, LoRARequest, SamplingParams, plan
 from tests.support.checkpoints import edit_json
+from tests.support.matrix import ISAS, cases
 from tests.support.runs import random_tokens
 from tests.support.servers import client_of, serving
 
@@ -85,6 +86,7 @@ def start(folder, **options):
         ("qwen3-next", ["delta net"]),
     ],
 )
+@pytest.mark.parametrize("isa", cases(ISAS, quick=ISAS[:1]))
 def test_a_mixed_batch_matches_peft(variant, trained, base, names, isa):
     adapters, expected = zip(*(trained(name, base) for name in names), strict=True)
     for options in ({"cpu_isa": isa}, {"backend": "reference"}):

@@ -15,6 +15,7 @@ from firstlight.hardware.cgroup import read_table
 from firstlight.settings import Settings, flag_name
 from firstlight.startup import prepare
 from tests.support.checkpoints import write_checkpoint
+from tests.support.matrix import ISAS, cases, rest
 from tests.support.runs import random_tokens
 from tests.support.servers import serving
 
@@ -25,8 +26,17 @@ def high_water(memory):
     return 4 * (int(np.flatnonzero(memory.view("u4") != UNTOUCHED)[-1]) + 1)
 
 
-@pytest.mark.parametrize("quantization", [None, "int4", "int8", "fp8"])
-@pytest.mark.parametrize("family", ["llama", "deepseek_v2"])
+KINDS = [None, "int4", "int8", "fp8"]
+
+
+def _is_quick(isa, family, quantization):
+    """The kinds of weight take turns with the instruction sets."""
+    return isa == ISAS[(KINDS.index(quantization) + (family == "llama")) % len(ISAS)]
+
+
+@pytest.mark.parametrize(
+    ("isa", "family", "quantization"), cases(ISAS, ["llama", "deepseek_v2"], KINDS, quick=_is_quick)
+)
 def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     """Sizes are multiples of every panel, so that the count of weights is exact too."""
     sizes = {"vocab_size": 64_000, "intermediate_size": 256, "hidden_size": 256}
@@ -90,7 +100,7 @@ def test_a_hybrid_allocates_its_plan_and_fills_each_buffer(variant, isa, name):
 
 
 @pytest.mark.parametrize(
-    ("backend", "quantization"), [("cpu", None), ("cpu", "int4"), ("reference", None)]
+    ("backend", "quantization"), [("cpu", None), rest("cpu", "int4"), rest("reference", None)]
 )
 def test_a_full_server_stays_within_its_plan_loading_included(smollm2, backend, quantization):
     options = {

@@ -7,9 +7,10 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from firstlight import LLM, plan
+from firstlight.checkpoint import Folder
 from firstlight.graph.ops import Attention, RotaryTable
 from firstlight.models import build_graph
-from firstlight.models.spellings import read_config
+from firstlight.models.spellings import overridden
 from tests.support.checkpoints import copy_checkpoint, edit_json
 from tests.support.runs import generate, random_tokens
 
@@ -26,7 +27,7 @@ FILES = [
 
 
 def graph_of(folder, overrides=None):
-    return build_graph(read_config(folder, overrides or {}))
+    return build_graph(overridden(Folder(folder).config(), overrides or {}))
 
 
 def rotary(folder, overrides=None):

@@ -14,6 +14,7 @@ from firstlight.request.request import make_request
 from firstlight.settings import SamplingParams, Settings
 from firstlight.worker import Worker
 from tests.support.checkpoints import edit_tensors
+from tests.support.matrix import rest
 from tests.support.plans import MIB, start
 
 
@@ -93,12 +94,15 @@ def complete_the_advertised_length(startup, free):
     assert len(prompt) + len(updates) == length and updates[-1].finish_reason == "length"
 
 
-def test_accepted_plans_run_their_full_length_and_so_do_the_commands_of_refusals(variant):
+@pytest.mark.parametrize("seeds", [range(48), rest(range(48, 168))], ids=str)
+def test_accepted_plans_run_their_full_length_and_so_do_the_commands_of_refusals(variant, seeds):
     seen = Counter()
-    for seed in range(120):
+    for seed in seeds:
         rng = random.Random(seed)
         folder = variant(
-            rng.choice(["llama3", "mistral", "qwen2", "qwen2-moe", "deepseek-v2-lite"])
+            rng.choice(
+                ["llama3", "mistral", "qwen2", "qwen2-moe", "deepseek-v2-lite", "gemma3", "qwen3.5"]
+            )
         )
         free, options = 256 * MIB + rng.randrange(900_000, 3 * MIB), random_options(rng)
         try:
@@ -114,7 +118,7 @@ def test_accepted_plans_run_their_full_length_and_so_do_the_commands_of_refusals
             seen["remedied" if verdict.command else "hopeless"] += 1
         for startup in startups[:2]:
             complete_the_advertised_length(startup, free)
-    assert min(seen["accepted"], seen["remedied"]) > 20 and seen["hopeless"], seen
+    assert min(seen["accepted"], seen["remedied"]) > len(seeds) / 6 and seen["hopeless"], seen
 
 
 def test_a_refusal_that_offers_nothing_had_nothing_to_offer(tiny):

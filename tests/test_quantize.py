@@ -9,6 +9,7 @@ from firstlight.formats.convert import convert
 from firstlight.formats.rows import BlockRows, DenseRows
 from firstlight.graph.kinds import FP8, INT4, INT8
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.matrix import ISAS, cases
 from tests.support.plans import MIB, start
 from tests.support.quantized import ROUNDED, typical_error
 from tests.support.runs import all_logprobs, generate, random_tokens
@@ -74,8 +75,15 @@ def test_kernels_read_all_the_fp8_codes(tmp_path, isa):
     assert (row - row[0]) / (row[8] - row[0]) == pytest.approx(signs, abs=1e-4)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
-@pytest.mark.parametrize("name", ["llama-linear-biased", "llama3", "qwen2-moe", "deepseek-v2-lite"])
+@pytest.mark.parametrize(
+    ("name", "quantization", "isa"),
+    cases(
+        ["llama-linear-biased", "llama3", "qwen2-moe", "deepseek-v2-lite"],
+        ["int8", "int4", "fp8"],
+        ISAS,
+        quick=lambda name, _, isa: name == "qwen2-moe" or isa == ISAS[0],
+    ),
+)
 def test_kernels_match_the_reference_backend_on_the_same_codes(variant, name, quantization, isa):
     def logprobs(**options):
         return all_logprobs(variant(name), PROMPT, 1, dtype="float32", **options)[1]

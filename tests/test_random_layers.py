@@ -30,6 +30,7 @@ from firstlight.planner.assignment import Assignment
 from firstlight.planner.partition import Ranks
 from firstlight.worker.worker import Worker
 from tests.support.checkpoints import VOCAB, add_tokenizer
+from tests.support.matrix import cases
 from tests.support.runs import random_tokens
 
 # Of a typical logprob: a few roundings of the type that the backend's activations have.
@@ -126,7 +127,9 @@ def steps(groups):
     def chunk(sequence, start, end, state, saves):
         tables = [[4 * group + 2 * sequence + n for n in (1, 0)] for group in range(groups)]
         tokens = random_tokens(64, sequence)
-        samples = [Sample(n - start, given=tokens[n + 1]) for n in range(start, end)]
+        samples = [
+            Sample(n - start, given=tokens[n + 1], top_logprobs=0) for n in range(start, end)
+        ]
         return Chunk(tokens[start:end], start, tables, samples, state=state, saves=saves)
 
     return [
@@ -179,16 +182,12 @@ def check(folder, seed, *backends):
             assert np.percentile(errors, share) < TOLERANCES[backend], (backend, count)
 
 
-def seeds(quick, count):
-    marks = [() if seed in quick else pytest.mark.exhaustive for seed in range(count)]
-    return pytest.mark.parametrize("seed", [pytest.param(n, marks=m) for n, m in enumerate(marks)])
-
-
-@seeds(range(8), 40)
+@pytest.mark.parametrize("seed", cases(range(40), quick=range(8)))
 def test_every_backend_agrees_under_any_split(composed, seed, old_gpu):
     check(composed, seed, "reference", "cpu", "cuda")
 
 
-@seeds((), 6)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(6))
 def test_the_triton_kernels_agree(composed, seed):
     check(composed, seed, "cuda")

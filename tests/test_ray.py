@@ -68,6 +68,7 @@ def test_two_nodes_as_it_was_reported(nodes, variant, tmp_path):
     assert [node.packets_without_a_route() for node in nodes] == [0, 0]
 
 
+@pytest.mark.exhaustive
 def test_a_gpu_on_each_node(nodes, tiny):
     """Ray schedules pretend GPUs, and CPU tensors and gloo stand in for them and for NCCL."""
     with served(nodes, tiny, RAY, "--backend=cuda", "-tp=2") as server:
@@ -75,6 +76,7 @@ def test_a_gpu_on_each_node(nodes, tiny):
         assert error_against_one_rank(server, tiny, dtype="half").max() < 0.02
 
 
+@pytest.mark.exhaustive
 def test_too_few_cpus_and_another_checkpoint_are_refused_at_once(nodes, scratch, tmp_path):
     def problems(*flags):
         result = nodes[0].run(*COMMAND, "plan", scratch, RAY, "--json", *flags, check=False)
@@ -90,6 +92,7 @@ def test_too_few_cpus_and_another_checkpoint_are_refused_at_once(nodes, scratch,
     assert f"On {nodes[1].address}" in problems("-tp=2")["no-weights"]
 
 
+@pytest.mark.exhaustive
 def test_a_firewall_is_found_before_loading(nodes, tiny):
     """Ray's own ports stay open, as they would on a cluster that was set up for it."""
     head, other = nodes
@@ -109,6 +112,7 @@ def test_a_firewall_is_found_before_loading(nodes, tiny):
     assert f"{head.address} (link0) cannot connect to {other.address} (link1)" in text
 
 
+@pytest.mark.exhaustive
 def test_a_pipeline_across_nodes_until_their_link_is_cut(nodes, variant):
     """It comes last, as the cluster does not outlive it."""
     folder, (_, other) = variant("qwen2-moe"), nodes

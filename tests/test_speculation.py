@@ -8,6 +8,7 @@ from firstlight import LLM, SamplingParams, StructuredOutputsParams
 from firstlight.engine.drafts import Drafter, Prices
 from firstlight.graph.batch import NO_TOKEN
 from firstlight.settings.speculation import Lookup
+from tests.support.matrix import rest
 from tests.support.runs import cache_for, generate, random_tokens
 from tests.support.vision import image, prompt_with
 
@@ -46,7 +47,7 @@ def stats_of(llm):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("blocks", [100, 7])
+@pytest.mark.parametrize("blocks", [rest(100), 7])
 def test_same_bits(variant, free_rows, name, options, blocks):
     prompts = [random_tokens(20 + 9 * n, seed=n) for n in range(len(KINDS))]
     params = [SamplingParams(max_tokens=75, logprobs=2, **own) for own in KINDS]

@@ -65,13 +65,13 @@ def test_each_kind_of_layer(variant, name, ranks):
     ("name", "how"),
     [
         ("llama-linear-biased", split(7)),
-        ("mistral", split(3, 2)),
-        ("qwen3", split(4)),
-        ("granite-moe", split(2)),
+        rest("mistral", split(3, 2)),
+        rest("qwen3", split(4)),
+        rest("granite-moe", split(2)),
         ("qwen2-moe", split(3, enable_expert_parallel=True)),
         ("deepseek-v3", split(2, 2, enable_expert_parallel=True)),
-        ("mixtral", split(9, enable_expert_parallel=True)),
-        ("gemma3", split(7)),
+        rest("mixtral", split(9, enable_expert_parallel=True)),
+        rest("gemma3", split(7)),
         ("qwen3.5", split(2, 3)),
         ("qwen3-next", split(4, enable_expert_parallel=True)),
         ("llama2", split(1, distributed_executor_backend="mp")),
@@ -85,9 +85,9 @@ def test_uneven_and_empty_shares(variant, name, how):
 @pytest.mark.parametrize(
     ("name", "how"),
     [
-        ("llama-linear-biased", split(3, 2)),
-        ("deepseek-v2", split(2, enable_expert_parallel=True)),
-        ("gemma3", split(2)),
+        rest("llama-linear-biased", split(3, 2)),
+        rest("deepseek-v2", split(2, enable_expert_parallel=True)),
+        rest("gemma3", split(2)),
         ("qwen3.5", split(2)),
     ],
     ids=str,
@@ -125,6 +125,7 @@ def test_block_fp8_experts_of_width_384(tmp_path, order):
     check(quantized.fused_fp8_experts(tmp_path, order)[0], split(2))
 
 
+@pytest.mark.exhaustive
 def test_smollm2_with_three_key_heads_on_two_ranks(smollm2):
     check(smollm2, split(2), tolerance=2e-3)
 
@@ -144,7 +145,7 @@ def test_a_rank_is_handed_only_its_own_slice(variant):
         )
 
 
-@pytest.mark.parametrize("how", [split(2), split(1, 3)], ids=str)
+@pytest.mark.parametrize("how", [split(2), rest(split(1, 3))], ids=str)
 def test_bits_depend_on_nothing_but_the_split(variant, how):
     first, *others = answers_by_situation(variant("qwen3-moe"), **how).values()
     assert all(other == first for other in others)

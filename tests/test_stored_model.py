@@ -43,7 +43,7 @@ def test_a_model_is_examined_alike_whatever_holds_it(scratch, tmp_path_factory, 
 
     def examine():
         found = survey.Survey(True).examine(Settings(model=str(scratch)), probe_cpu())
-        assert not found.problems and found.plan.binding.contents.source
+        assert not list(found.problems) and found.plan.binding.contents.source
         templates = found.templates.plain.source, found.templates.with_tools.source
         tokens = found.tokenizer.encode("the fox"), found.tokenizer.eos_token_id
         return found.plan.memory.weights_bytes, found.generation, templates, tokens, found.notes
@@ -60,7 +60,7 @@ def test_reloading_reads_the_config_under_the_same_overrides(tmp_path):
     folder, _ = producers_checkpoint("awq-dense", tmp_path)
     label = json.loads((folder / "config.json").read_text())["quantization_config"]
     edit_json(folder / "config.json", quantization_config=...)
-    llm = LLM(folder, hf_overrides={"quantization_config": label})
+    llm = LLM(folder, max_logprobs=-1, hf_overrides={"quantization_config": label})
     before = logprobs_of(llm, TOKENS, 1)[1]
     llm.collective_rpc("reload_weights")
     assert np.array_equal(logprobs_of(llm, TOKENS, 1)[1], before)

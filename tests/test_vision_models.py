@@ -92,6 +92,7 @@ def test_the_reference_and_splits(seeing, kind, options):
 CUDA = {"backend": "cuda", "dtype": "float16"}
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_kernels_on_two_ranks(seeing):
     images = [image(40, 33), image(9, 20, seed=1)]
     assert errors(seeing("qwen3_vl"), images, **CUDA, tensor_parallel_size=2).mean() < 2.0**-11 * 12

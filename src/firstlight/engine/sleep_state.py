@@ -13,13 +13,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from firstlight.checkpoint import locate, read_json
+from firstlight.checkpoint import locate
 from firstlight.errors import FirstlightError, Problem, bad_field, counted, listing, refusal, show
 from firstlight.executor import Runner
-from firstlight.formats import bind, match, read_format, read_quantization
+from firstlight.formats import bind
 from firstlight.formats.targets import Destination, Targets, bad_update
 from firstlight.graph.kinds import FLOAT_TYPES
 from firstlight.planner import Plan
+from firstlight.planner.stored_model import StoredModel
 
 logger = logging.getLogger("firstlight")
 
@@ -166,12 +167,11 @@ class SleepState:
         if not (isinstance(path, str | os.PathLike) and os.path.isdir(os.path.expanduser(path))):
             raise bad_update(path, "no such folder", "a checkpoint's folder", "Check the path.")
         source, binding = locate(os.fspath(path), None), self._plan.binding
-        config, stored = read_json(source.folder / "config.json"), source.read_headers()
-        stored_format = read_format(read_quantization(source.folder, config, stored))
-        contents = match(self._plan.graph, stored, stored_format)
+        model = StoredModel.read(source, self._plan.settings.hf_overrides)
+        contents = model.contents(self._plan.graph)
         if bind(contents, binding.dtype, self._plan.settings.quantization).kinds != binding.kinds:
             fix = "Start a new engine for it, or send its tensors with load_weights."
-            raise bad_update(path, stored_format.name, "the quantisation that was planned", fix)
+            raise bad_update(path, model.format.name, "the quantisation that was planned", fix)
         return source.folder.absolute()
 
     def reload(self, folder: Path | None) -> None:

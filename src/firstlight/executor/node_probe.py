@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from firstlight import __version__
-from firstlight.checkpoint import HubAccess, locate, read_json
+from firstlight.checkpoint import HubAccess, locate
 from firstlight.checkpoint.config import unreadable
 from firstlight.errors import FirstlightError, Problem, Problems, refusal
 from firstlight.hardware import Cpu, Node, nvml, probe_cpu
@@ -32,7 +32,7 @@ def checkpoint_view(
     source.check_disk()
     if not os.path.isdir(os.path.expanduser(model)):
         return model, source.folder.name, source.folder.name
-    config = read_json(source.folder / "config.json").values
+    config = source.config().values
     digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     digest.update(
         ascii(sorted((t.name, t.dtype, t.shape, t.offset) for t in stored.values())).encode()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from firstlight.checkpoint import Config, read_json
+from firstlight.checkpoint import Config
 from firstlight.errors import refusal, show
 from firstlight.graph.ops import VisionEncoder
 
@@ -90,13 +90,6 @@ class Tiling(Preprocessing):
             return [first, (self.tile, self.tile)]
         width, height = scaled(first, whole_tiles(max(first)), 1)
         return [first, (whole_tiles(width), whole_tiles(height))]
-
-
-def read_processor(folder: Path) -> Config:
-    nested = read_json(folder / "processor_config.json", optional=True).section("image_processor")
-    return (
-        nested if nested.values else read_json(folder / "preprocessor_config.json", optional=True)
-    )
 
 
 def _channels(config: Config, key: str, least: float) -> list[float]:

@@ -1,4 +1,4 @@
-"""Reads config.json under --hf-overrides, which mean the same however either spells a field."""
+"""Applies --hf-overrides, which mean the same however either spells a field."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from firstlight.checkpoint import Config, read_json
+from firstlight.checkpoint import Config
 from firstlight.models.rope import overridden_rope
 
 _SYNONYMS = (
@@ -37,9 +37,9 @@ def _language(config: Config, given: Config) -> Config:
     return _renamed(config, given, _SYNONYMS).with_values(**overridden_rope(config, given))
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any]) -> Config:
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     """A nested config is updated. The language model's fields reach it from the top level too."""
-    config, given = read_json(folder / "config.json"), Config(overrides, Path("--hf-overrides"))
+    given = Config(overrides, Path("--hf-overrides"))
     nested = {}
     if "text_config" in config or "text_config" in given:
         shared = {k: v for k, v in overrides.items() if k not in _NOT_THE_LANGUAGE_MODELS}

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from firstlight.checkpoint import Config, StoredTensor
 from firstlight.errors import FirstlightError, Problem, Problems, counted
 from firstlight.footprints import CpuFootprint, CudaFootprint, Footprint, ReferenceFootprint
 from firstlight.footprints.base import TORCH_RESERVE, round_up
 from firstlight.footprints.links import exchange_bytes
 from firstlight.footprints.requests import RequestSizes
-from firstlight.formats import Binding, Contents, assume, bind, match, read_format
+from firstlight.formats import Binding, Contents, bind
 from firstlight.formats.binding import natural_dtype
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.kinds import FLOAT8
 from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
-from firstlight.inputs.image_sizes import Preprocessing, read_preprocessing, read_processor
-from firstlight.models import build_graph, without_vision
+from firstlight.inputs.image_sizes import Preprocessing, read_preprocessing
+from firstlight.models import without_vision
 from firstlight.planner import checks
 from firstlight.planner.memory import Fit, Fitter, Memory, RankLoad
 from firstlight.planner.partition import Ranks, has_ordered_inputs
 from firstlight.planner.placement import Placement, placements
 from firstlight.planner.sharding import Sharder, with_adapters
+from firstlight.planner.stored_model import StoredModel
 from firstlight.settings import INERT_OPTIONS, Settings, flag_name
 from firstlight.settings.options import MAX_RANKS
 from firstlight.settings.speculation import Lookup
@@ -79,22 +78,16 @@ class Outcome:
 
 
 class Planner:
-    """Plans one checkpoint under any settings, doing the work that they share only once.
+    """Plans one model under any settings, doing the work that they share only once."""
 
-    Without `stored`, the tensors are taken to be what the config implies.
-    """
-
-    def __init__(
-        self, config: Config, quantization: Config, stored: Mapping[str, StoredTensor] | None
-    ) -> None:
-        self._processor = cache(lambda: read_processor(config.path.parent))
-        self._config, self._quantization, self._stored = config, quantization, stored
+    def __init__(self, model: StoredModel) -> None:
+        self._model, self._processor = model, cache(model.checkpoint.processor_config)
         self._problems = Problems()
         self._graph = self._format = None
         with self._problems.gather():
-            self._graph = build_graph(config, stored or ())
+            self._graph = model.graph
         with self._problems.gather():
-            self._format = read_format(quantization)
+            self._format = model.format
         self._read, self._bind = cache(self._read_model), cache(self._bind_model)
 
     @property
@@ -153,7 +146,7 @@ class Planner:
         notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, fit, slots))
         if graph.vision and not self._processor().values:
             notes += ("There is no preprocessor_config.json, so images get the usual settings.",)
-        model_type = self._config.text("model_type")
+        model_type = self._model.config.text("model_type")
         plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes, preprocessing)
         return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))
 
@@ -162,11 +155,11 @@ class Planner:
         assert self._graph and self._format
         graph = self._graph if with_vision else without_vision(self._graph)
         problems, contents = Problems(), None
-        if self._stored is not None:
+        if self._model.tensors is not None:
             with problems.gather():
-                contents = match(graph, self._stored, self._format)
+                contents = self._model.contents(graph)
         with problems.gather():
-            contents = contents or assume(graph, self._config, self._quantization, self._format)
+            contents = contents or self._model.assumed_contents(graph)
         return graph, contents, list(problems)
 
     def _bind_model(

@@ -12,7 +12,7 @@ from firstlight.formats import Contents, assume, match, read_format, read_quanti
 from firstlight.formats.layout import Format
 from firstlight.graph.ops import Graph
 from firstlight.models import build_graph
-from firstlight.models.spellings import read_config
+from firstlight.models.spellings import overridden
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class StoredModel:
         cls, checkpoint: Checkpoint, overrides: Mapping[str, Any] | None, with_tensors: bool = True
     ) -> StoredModel:
         """`overrides` are those of --hf-overrides."""
-        config = read_config(checkpoint.folder, overrides or {})
+        config = overridden(checkpoint.config(), overrides or {})
         return cls(checkpoint, config, checkpoint.tensors if with_tensors else None)
 
     @cached_property

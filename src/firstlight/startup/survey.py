@@ -96,7 +96,7 @@ class Survey:
             model = self._once(_read_model, source, overrides, has_tensors)
             with problems.gather():
                 found.notes += model.notes
-                planner = self._once(_planner, model)
+                planner = self._once(Planner, model)
                 self._examine_plan(planner, settings, target, found)
             with problems.gather():
                 found.generation = read_generation(source, model.config, settings)
@@ -176,10 +176,6 @@ def _weight_notes(source: Checkpoint) -> list[str]:
 
 def _read_model(source: Checkpoint, overrides: str, with_tensors: bool) -> StoredModel:
     return StoredModel.read(source, json.loads(overrides), with_tensors)
-
-
-def _planner(model: StoredModel) -> Planner:
-    return Planner(model.config, model.quantization, model.tensors)
 
 
 def _templates(
