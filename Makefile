@@ -18,7 +18,7 @@ test: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	grep -qw avx512_bf16 /proc/cpuinfo || tools/foreign_builds.sh emulated
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 	@# The oldest NumPy and Pillow that are allowed have no wheels for a later Python.
 	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; then $(MAKE) test-lowest; fi
 

@@ -18,10 +18,16 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quick_interpreter():
+    from tests.support import interpreter  # Triton reads TRITON_INTERPRET as it is imported
+
+    interpreter.speed_up()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _frozen_heap():
     """Each full collection would otherwise walk the million objects of torch and transformers."""
-    gc.unfreeze()
     gc.collect()
     gc.freeze()
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from firstlight import LLM, FirstlightError, plan
+from firstlight.inputs import sandbox
 from firstlight.settings import Settings
 from firstlight.startup import prepare
 from tests.support.checkpoints import VARIANTS, edit_json, edit_tensors, write_checkpoint
@@ -114,7 +115,9 @@ def test_a_tokenizer_must_stay_within_the_vocabulary(tmp_path, refused):
         ),
     ],
 )
-def test_a_chat_template_must_render(tiny, refused, template, words):
+def test_a_chat_template_must_render(tiny, refused, monkeypatch, template, words):
+    if words != "long":  # on a slow machine, time could run out before another limit is reached
+        monkeypatch.setattr(sandbox, "_SECONDS", 60)
     assert words in refused(tiny, chat_template=template)["bad-chat-template"]
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.support import vision
-from tests.support.matrix import rest
 from tests.support.servers import (
     COMMAND,
     client_of,
@@ -78,9 +77,10 @@ def test_an_installed_copy_has_the_whole_shim_and_no_vllm_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "flags"),
-    [([], []), rest([], ["--lora"]), rest(torchrun(2), ["--tensor-parallel-size=2"])],
+    [([], []), ([], ["--lora"]), (torchrun(2), ["--tensor-parallel-size=2"])],
     ids=["full", "lora", "two ranks"],
 )
+@pytest.mark.exhaustive
 def test_trl_grpo(smollm2, launcher, flags):
     flags = [*flags, f"--model={smollm2}", "--steps=3", "--completions=4", "--tokens=16"]
     command = [sys.executable, *launcher, ROOT / "examples/grpo.py", *flags]

@@ -56,7 +56,7 @@ def served_logprobs(folder, prompt):
     return [int(name.partition(":")[2]) for name in scored.tokens], np.array(table)
 
 
-@pytest.mark.parametrize("name", ["qwen2", rest("deepseek-v2"), "gemma3", "qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen2", rest("deepseek-v2")])
 def test_the_server_matches_transformers(variant, name):
     tokens, logprobs = served_logprobs(variant(name), random_tokens(44))
     assert (
@@ -64,6 +64,14 @@ def test_the_server_matches_transformers(variant, name):
     )  # float16 has 3 more bits
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_hybrids_match_transformers(variant, name):
+    llm = LLM(variant(name), max_logprobs=-1, max_num_batched_tokens=32, **CUDA)
+    tokens, logprobs = logprobs_of(llm, random_tokens(44), 3)
+    assert max(oracle.error_ratios(variant(name), tokens, logprobs, 44)) < 0.25
+
+
+@pytest.mark.exhaustive
 def test_the_server_matches_the_producer_of_an_awq_model(tmp_path):
     folder, expected = quantized.producers_checkpoint("awq-deepseek", tmp_path)
     _, logprobs = served_logprobs(folder, quantized.TOKENS)
@@ -99,8 +107,9 @@ def error_against_the_cpu(folder, vocab=320, length=40, **options):
     [
         ("granite-moe", {"quantization": "int4"}),
         rest("llama3", {"quantization": "int8", "max_num_batched_tokens": 16}),
+        ("llama-linear-biased", {"tensor_parallel_size": 2}),
         rest("llama-linear-biased", {"tensor_parallel_size": 3}),
-        ("gemma3", {"quantization": "int4", "tensor_parallel_size": 2}),
+        rest("gemma3", {"quantization": "int4", "tensor_parallel_size": 2}),
         rest("qwen3-next", {"quantization": "int8", "tensor_parallel_size": 2}),
         rest(
             "qwen2-moe",

@@ -66,6 +66,7 @@ def test_a_sample_of_variants_compiles_within_its_shared_memory_and_registers(ar
     assert all(kernel in text for kernel in kernels)
 
 
+@pytest.mark.exhaustive
 def test_the_check_for_real_gpus_runs_through():
     text = run("benchmarks.gpu_check")
     assert all(

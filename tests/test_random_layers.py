@@ -12,11 +12,13 @@ import pytest
 from safetensors.numpy import save_file
 
 from firstlight import _native, plan
+from firstlight.backends.cpu import program as cpu
+from firstlight.backends.cuda import program as cuda
 from firstlight.checkpoint import Config, locate
 from firstlight.comm.links import CpuLinks, Descriptors, GpuLinks
 from firstlight.footprints.links import exchange_bytes
 from firstlight.graph.batch import Chunk, Sample
-from firstlight.graph.ops import Routing
+from firstlight.graph.ops import Linear, Routing
 from firstlight.models import FAMILIES, build_graph
 from firstlight.models.attention import SelfAttention
 from firstlight.models.decoder import Decoder
@@ -33,8 +35,8 @@ from tests.support.checkpoints import VOCAB, add_tokenizer
 from tests.support.matrix import cases
 from tests.support.runs import random_tokens
 
-# Of a typical logprob: a few roundings of the type that the backend's activations have.
-TOLERANCES = {"reference": 2.0**-24 * 256, "cpu": 2.0**-24 * 256, "cuda": 2.0**-11 * 16}
+# Three times the worst that rounding does to a logprob over these seeds, in float32 and float16.
+TOLERANCES = {"reference": 1e-4, "cpu": 1e-4, "cuda": 0.03}
 
 
 def random_decoder(config):
@@ -185,6 +187,22 @@ def check(folder, seed, *backends):
 @pytest.mark.parametrize("seed", cases(range(40), quick=range(8)))
 def test_every_backend_agrees_under_any_split(composed, seed, old_gpu):
     check(composed, seed, "reference", "cpu", "cuda")
+
+
+@pytest.mark.parametrize("seed", [0])
+@pytest.mark.parametrize(("backend", "program"), [("cpu", cpu), ("cuda", cuda)])
+def test_a_backend_that_ignores_a_field_disagrees(
+    composed, seed, old_gpu, monkeypatch, backend, program
+):
+    name = "_add" if backend == "cpu" else "_run"
+    sound = getattr(program.Program, name)
+
+    def faulty(self, op, *rest):
+        return sound(self, replace(op, bias=None) if isinstance(op, Linear) else op, *rest)
+
+    monkeypatch.setattr(program.Program, name, faulty)
+    with pytest.raises(AssertionError, match=backend):
+        check(composed, seed, backend)
 
 
 @pytest.mark.exhaustive

@@ -14,6 +14,7 @@ from firstlight import LLM, FirstlightError, LLMEngine, LoRARequest, SamplingPar
 from firstlight.worker import worker
 from tests.support import quantized, vision
 from tests.support.checkpoints import edit_tensors, write_checkpoint
+from tests.support.matrix import rest
 from tests.support.runs import generate, logprobs_of, random_tokens
 from tests.support.training import PARAMS, PROMPTS, answers, held_model, saved
 
@@ -32,15 +33,15 @@ def code_of(call, *arguments):
     [
         ("llama3", {}),
         ("llama-linear-biased", {"quantization": "int4", "tensor_parallel_size": 2}),
-        ("granite-moe", {"quantization": "fp8", "pipeline_parallel_size": 2}),
-        ("qwen2-moe", {"tensor_parallel_size": 3, "enable_expert_parallel": True}),
+        rest("granite-moe", {"quantization": "fp8", "pipeline_parallel_size": 2}),
+        rest("qwen2-moe", {"tensor_parallel_size": 3, "enable_expert_parallel": True}),
         ("deepseek-v2-lite", {"quantization": "int8"}),
         ("gemma3", {"quantization": "int8"}),
         ("qwen3.5", {"tensor_parallel_size": 2}),
         ("qwen3-next", {"backend": "reference"}),
         ("mixtral", {"backend": "reference", "quantization": "int4"}),
         ("qwen3.5-moe", CUDA),
-        ("qwen3-moe", CUDA),
+        rest("qwen3-moe", CUDA),
         ("deepseek-v2-lite", CUDA | {"quantization": "int4"}),
     ],
     ids=str,
@@ -242,8 +243,8 @@ def test_running_requests_go_on_with_the_new_weights(tiny, old_gpu, options):
         outputs += [output for output in engine.step() if output.request_id == "0"]
     fresh = LLM(tiny, **SMALL, **options)
     fresh.load_weights(tensors)
-    rest = generate(fresh, PROMPTS[0] + so_far, temperature=0, max_tokens=9 - len(so_far))
-    assert outputs[-1].outputs[0].token_ids == so_far + rest.outputs[0].token_ids
+    later = generate(fresh, PROMPTS[0] + so_far, temperature=0, max_tokens=9 - len(so_far))
+    assert outputs[-1].outputs[0].token_ids == so_far + later.outputs[0].token_ids
 
 
 def resident():

@@ -71,7 +71,7 @@ def test_same_bits(variant, free_rows, name, options, blocks):
     assert scheduler.cache.pool.free == scheduler.cache.pool.capacity
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("backend", ["cpu", rest("cuda")])
 def test_drafted_rows_have_their_positions_after_an_image(seeing, free_rows, backend):
     options = {"backend": backend, "dtype": "float16", "max_model_len": 128, "max_num_seqs": 1}
     llms = [LLM(seeing("qwen3_vl"), speculation=is_on, **options) for is_on in (False, True)]

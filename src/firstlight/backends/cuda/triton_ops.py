@@ -81,6 +81,7 @@ class TritonOps:
             ADDS=op.add,
             BLOCK=block,
             num_warps=min(16, max(1, block // 512)),
+            maxnreg=128,  # all that 16 warps can have
         )
 
     def gate(
