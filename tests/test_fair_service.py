@@ -12,6 +12,7 @@ import pytest
 
 from firstlight import LLM, SamplingParams
 from firstlight.engine import engine as engine_module
+from firstlight.engine.pace import Pace
 from firstlight.server import log
 from firstlight.server.openai.completions import CompletionReply
 from tests.support.runs import random_tokens
@@ -248,3 +249,12 @@ def test_a_crash_in_a_route_is_a_500_in_openais_shape(llm, monkeypatch):
     monkeypatch.setattr(CompletionReply, "__init__", lambda *_: 1 / 0)
     with serving_here(llm.llm_engine.core) as url:
         assert "ZeroDivisionError" in post(url, prompt="a").json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "shared", "alone"), [(20, 32, 96), (100, 50, 192), (300, 96, 576), (2000, 288, 3936)]
+)
+def test_steps_follow_the_machines_speed(rate, shared, alone):
+    pace = Pace()
+    pace.observe(rate, 1.0)
+    assert [pace.quota(decoding, 0).tokens for decoding in (1, 0)] == [shared, alone]

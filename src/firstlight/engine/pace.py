@@ -8,6 +8,8 @@ from firstlight.scheduler.scheduler import LEAST_EFFICIENT_TOKENS
 # While others wait for their next token; and otherwise, so that a newcomer or an abort is heard.
 _SHARED_SECONDS, _ALONE_SECONDS = 0.15, 2.0
 _LEAST_SHARED_TOKENS = 32
+# A shared step may take this long to reach an efficient size, which matters most to experts.
+_STRETCHED_SECONDS = 0.5
 
 
 class Pace:
@@ -20,7 +22,10 @@ class Pace:
     def quota(self, decoding: int, image_seconds: float) -> Quota:
         """Prompts get at least as many rows as `decoding`, so that a busy server still admits."""
         self._seconds = _SHARED_SECONDS if decoding else _ALONE_SECONDS
-        least = max(_LEAST_SHARED_TOKENS, decoding) if decoding else LEAST_EFFICIENT_TOKENS
+        least = LEAST_EFFICIENT_TOKENS
+        if decoding:
+            efficient = min(least, int(_STRETCHED_SECONDS * self._tokens_a_second))
+            least = max(_LEAST_SHARED_TOKENS, efficient, decoding)
         tokens = int(self._seconds * self._tokens_a_second)
         if tokens > LEAST_EFFICIENT_TOKENS:
             tokens -= tokens % LEAST_EFFICIENT_TOKENS  # the kernels' block of rows
