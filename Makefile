@@ -1,11 +1,16 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+BUNDLE := build/gpu-bundle
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+HAS_AVX512 = $(shell grep -sqw avx512_bf16 /proc/cpuinfo && echo yes)
+# The oldest NumPy and Pillow that are allowed have no wheels for a later Python.
+HAS_LOWEST = $(shell $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))' && echo yes)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install test test-all test-lowest test-arm test-kernels gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-images bench-pictures bench-updates profile
+.PHONY: run install lint emulated test test-all test-lowest test-arm test-kernels gpu-bundle gpu-check clients test-two-nodes docs soak bench bench-speculation bench-overheads bench-plan bench-server bench-splits bench-images bench-pictures bench-updates profile
 
 # Serves MODEL, with any flags in ARGS. It installs only what serving needs here.
 run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
@@ -14,17 +19,19 @@ run: .venv/package.stamp $(if $(HAS_GPU),.venv/cuda.stamp)
 install: .venv/package.stamp .venv/dev.stamp
 
 test: install
+	$(MAKE) --jobs --output-sync lint $(if $(HAS_LOWEST),test-lowest) $(if $(HAS_AVX512),,emulated)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	grep -qw avx512_bf16 /proc/cpuinfo || tools/foreign_builds.sh emulated
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
-	@# The oldest NumPy and Pillow that are allowed have no wheels for a later Python.
-	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; then $(MAKE) test-lowest; fi
+
+emulated: install
+	tools/foreign_builds.sh emulated
 
 # With the rest of each matrix, of which `test` runs only a few cases.
-test-all: install
-	tools/foreign_builds.sh emulated
+test-all: emulated
 	$(MAKE) test ARGS="-m 'not own_environment' $(ARGS)"
 
 # Runs Firstlight with each dependency at its lower bound.
@@ -46,9 +53,20 @@ test-two-nodes: install
 test-kernels: install
 	$(BIN)/python -m benchmarks.compile_kernels $(ARGS)
 
-# It installs nothing, so as to need no network: with no .venv, it runs on PYTHON.
+# Wheels of Firstlight and all that it needs but torch and Triton, for PYTHON's version.
+gpu-bundle:
+	rm -rf $(BUNDLE)
+	$(PYTHON) -m pip wheel --quiet --wheel-dir $(BUNDLE) . safetensors
+
+# It needs no network. With no .venv it runs on PYTHON, and takes what that lacks from the bundle.
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
+ifneq ($(wildcard $(BIN)/python),)
+	$(BIN)/python -m benchmarks.gpu_check
+else
+	rm -rf build/gpu-site
+	$(PYTHON) -m pip install --quiet --no-index --find-links $(BUNDLE) --prefix build/gpu-site --no-warn-script-location firstlight safetensors
+	PYTHONPATH=$$(find "$(CURDIR)/build/gpu-site" -name '*-packages' -prune) $(PYTHON) -m benchmarks.gpu_check
+endif
 
 docs: .venv/package.stamp
 	$(BIN)/python -m firstlight.flags.table > docs/flags.md
@@ -99,8 +117,10 @@ $(BIN)/pip:
 	$(PIP) --editable '.[cuda]'
 	@touch $@
 
+# Little of these packages is ever imported, so only that is compiled.
 .venv/dev.stamp: requirements-dev.txt | $(BIN)/pip
-	$(PIP) --requirement $<
+	$(PIP) --no-compile --requirement $<
+	$(BIN)/python -c 'import openai, peft, triton'
 	@touch $@
 
 # From source, so that llama.cpp is built for this processor.

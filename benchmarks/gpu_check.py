@@ -16,36 +16,27 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from benchmarks import full_size, gpu_kernel_checks
+from benchmarks import full_size, gpu_kernel_checks, gpu_model_checks
+from benchmarks.gpu_model_checks import DENSE, Trial
 from firstlight import LLM, FirstlightError, SamplingParams
+from firstlight.hardware import Gpus
 from firstlight.hardware.nvml import is_interpreting
 from firstlight.planner.figures import bytes_in_turn, operations_a_token
+from firstlight.settings import Settings
+from firstlight.startup import prepare
 
 _TOY = is_interpreting()
 _DEVICE = "cpu" if _TOY else "cuda"
-_SECONDS_IN_ALL = 450
-_SMALL = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-_SMALL |= {"num_attention_heads": 4, "max_position_embeddings": 4096}
-_DENSE = full_size.QWEN2_5_7B | _SMALL | {"num_key_value_heads": 2}
-_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
-_EXPERTS = full_size.DEEPSEEK_V2 | _SMALL | _LATENT | {"moe_intermediate_size": 64}
-_WINDOWED = full_size.GEMMA_3_27B | _SMALL | {"num_key_value_heads": 2, "sliding_window_pattern": 2}
-_RECURRENT = full_size.QWEN3_5_27B | _SMALL | {"full_attention_interval": 2}
-_MODELS: list[tuple[dict[str, Any], dict[str, Any]]] = [
-    (_DENSE, {}),
-    (_EXPERTS, {"quantization": "int4"}),
-    (_DENSE, {"quantization": "int8", "kv_cache_dtype": "fp8"}),
-    (_EXPERTS, {"quantization": "fp8"}),
-    (_WINDOWED, {}),
-    (_RECURRENT, {}),
-]
+_SECONDS_IN_ALL = 500
+_DUMMY: dict[str, Any] = {"backend": "cuda", "load_format": "dummy", "max_model_len": 4096}
 _MIXTURE = {**full_size.QWEN3_VL_30B["text_config"], "model_type": "qwen3_moe"}  # type: ignore[dict-item]
 _TIMED: dict[str, Any] = {
     "Qwen2.5-7B": full_size.QWEN2_5_7B,
@@ -63,41 +54,7 @@ def write_model(folder: Path, config: dict[str, Any]) -> Path:
 def start(folder: Path, **options: Any) -> LLM:
     gc.collect()
     torch.cuda.empty_cache()
-    return LLM(
-        folder, **{"backend": "cuda", "load_format": "dummy", "max_model_len": 4096} | options
-    )
-
-
-def logprobs(llm: LLM, prompts: list[list[int]], steps: int) -> Any:
-    """Each step is made to choose one token, so that all runs see the same text."""
-    params = SamplingParams(
-        temperature=0, max_tokens=steps, logprobs=-1, allowed_token_ids=[7], detokenize=False
-    )
-    outputs = llm.generate(prompts, params, use_tqdm=False)
-    rows = [row for output in outputs for row in output.outputs[0].logprobs or ()]
-    return np.array([[row[token].logprob for token in range(len(row))] for row in rows])
-
-
-def check_model(folder: Path, options: dict[str, Any]) -> list[tuple[str, float, float]]:
-    rng = random.Random(0)
-    prompts = [rng.choices(range(256), k=n) for n in ((5, 9, 2) if _TOY else (1500, 70, 1))]
-    options, steps = options | {"max_logprobs": -1, "max_num_seqs": 4}, 3 if _TOY else 12
-    llm = start(folder, **options)
-    dtype, graphs = llm.plan.binding.dtype, logprobs(llm, prompts, steps)
-    eager = logprobs(start(folder, enforce_eager=True, **options), prompts, steps)
-    truth = logprobs(start(folder, **options, backend="reference", dtype=dtype), prompts, steps)
-    # As a share of how much logprobs differ at all. The median forgives a tie between experts.
-    allowed = (
-        2.0**-7 * {"bfloat16": 8, "float16": 1}[dtype] * (4 if "kv_cache_dtype" in options else 1)
-    )
-
-    def error(a: Any, b: Any) -> float:
-        return float(np.median(np.abs(a - b).mean(axis=1)) / truth.std())
-
-    return [
-        ("against the reference", error(graphs, truth), allowed),
-        ("graphs against eager", error(graphs, eager), allowed),
-    ]
+    return LLM(folder, **_DUMMY, **options)
 
 
 def _best_seconds(work: Callable[[], object], rounds: int = 3) -> float:
@@ -240,6 +197,24 @@ def in_a_process(engine: str, folder: Path, seconds: float) -> dict[str, float] 
     return figures
 
 
+def _checks(root: Path) -> dict[str, Callable[[], float]]:
+    probe = prepare(Settings.read({"model": write_model(root / "probe", DENSE), **_DUMMY}))
+    gpus = probe.plan.target
+    assert isinstance(gpus, Gpus)
+    gpu, models = gpus.gpu, gpu_model_checks.CHECKS
+    print(f"{gpus.count} x {gpu.name}, torch {torch.__version__}", flush=True)
+    checks: dict[str, Callable[[], float]] = {}
+    if gpu.capability >= (8, 0):
+        dtype = torch.bfloat16 if gpu.has_bfloat16 else torch.float16
+        bench = gpu_kernel_checks.Bench(_DEVICE, dtype, gpu.capability)
+        checks = {own.__name__: partial(own, bench) for own in gpu_kernel_checks.CHECKS}
+    if len(gpus.present) > 1:
+        models = models | gpu_model_checks.TWO_GPU_CHECKS
+    trial = Trial(root, _DEVICE, *(((5, 9, 2), 4) if _TOY else ((1500, 70, 1), 12)))
+    checks |= {name: partial(own, trial) for name, own in models.items()}
+    return {name: checks[name] for name in ("norm", "dense", "sampling")} if _TOY else checks
+
+
 def check_everything(root: Path) -> bool:
     deadline, failures = time.monotonic() + _SECONDS_IN_ALL, 0
 
@@ -251,16 +226,13 @@ def check_everything(root: Path) -> bool:
             flush=True,
         )
 
-    gpu = start(write_model(root / "probe", _DENSE), max_num_seqs=1).plan.target.gpu  # type: ignore[union-attr]
-    print(f"{gpu.name}, torch {torch.__version__}")
-    for check in (
-        gpu_kernel_checks.CHECKS[: 1 if _TOY else None] if gpu.capability >= (8, 0) else ()
-    ):
-        dtype = torch.bfloat16 if gpu.has_bfloat16 else torch.float16
-        report(check.__name__, check(gpu_kernel_checks.Bench(_DEVICE, dtype, gpu.capability)), 1)
-    for config, options in _MODELS[: 1 if _TOY else None]:
-        for name, error, allowed in check_model(write_model(root / "small", config), options):
-            report(f"{config['model_type']} {options}, {name}", error, allowed)
+    for name, check in _checks(root).items():
+        try:
+            report(name, check(), 1)
+        except Exception as error:  # the later checks may say more
+            failures += 1
+            traceback.print_exception(error, file=sys.stdout)
+            print(f"FAILED {name}", flush=True)
 
     flops, bandwidth = measure_gpu()
     print(f"The GPU does {flops / 1e12:.3g} TFLOP/s and reads {bandwidth / 1e9:,.0f} GB/s.")
@@ -268,7 +240,7 @@ def check_everything(root: Path) -> bool:
     torch.cuda.empty_cache()
     folders = {
         name: write_model(root / name, config)
-        for name, config in ({"toy": _DENSE} if _TOY else _TIMED).items()
+        for name, config in ({"toy": DENSE} if _TOY else _TIMED).items()
     }
     # The first run of the first model fills the kernel cache.
     ours = [("firstlight", name) for name in [*list(folders)[: not _TOY], *folders]]
@@ -293,8 +265,8 @@ def check_everything(root: Path) -> bool:
             of_bandwidth = figures["decode"] * figures["bytes"] / bandwidth
             print(
                 f"  first token in {figures['first token']:.1f} s (target 10), "
-                f"prefill at {of_peak:.0%} of the peak (60%), "
-                f"decode at {of_bandwidth:.0%} of bandwidth (75%)"
+                f"prefill at {of_peak:.0%} of the peak (70%), "
+                f"decode at {of_bandwidth:.0%} of bandwidth (85%)"
             )
             report(
                 f"{name}, peak GiB",

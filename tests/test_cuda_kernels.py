@@ -69,6 +69,4 @@ def test_a_sample_of_variants_compiles_within_its_shared_memory_and_registers(ar
 @pytest.mark.exhaustive
 def test_the_check_for_real_gpus_runs_through():
     text = run("benchmarks.gpu_check")
-    assert all(
-        words in text for words in ("graphs against eager", "of bandwidth", "on transformers, in")
-    )
+    assert all(words in text for words in ("ok     dense", "of bandwidth", "on transformers, in"))

@@ -1,0 +1,89 @@
+"""`make gpu-check` passes sound code, and fails on each fault that is planted here."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.gpu_model_checks import CHECKS, TWO_GPU_CHECKS, Trial
+from firstlight.backends.cuda.device import CudaDevice
+from firstlight.backends.cuda.program import Program
+from firstlight.backends.cuda.sampler import Sampler
+from firstlight.backends.storage import Releasable
+from firstlight.graph import ops
+from tests.support.matrix import cases
+
+# These run in float16. On a GPU the check is in bfloat16, which is allowed 8 times the error.
+CAUGHT = 8
+
+
+@pytest.fixture
+def trial(tmp_path):
+    return Trial(tmp_path, "cpu", (70, 9, 1), 5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    cases(CHECKS | TWO_GPU_CHECKS, quick=["dense", "sampling", "adapters", "vision encoder"]),
+)
+def test_sound_code_passes(trial, old_gpu, name):
+    assert (CHECKS | TWO_GPU_CHECKS)[name](trial) < 0.5
+
+
+def changing(kind, change):
+    """`change` gives the op that runs in its place, if any."""
+    run = Program._run
+
+    def faulty(program, op, step):
+        if op := change(op, step) if isinstance(op, kind) else op:
+            run(program, op, step)
+
+    return Program, "_run", faulty
+
+
+def forget_states(op, step):
+    step.batch.states.fill_(-1)
+    return op
+
+
+def forget_adapters(op, step):
+    step.has_adapters = False
+    return op
+
+
+def restore_zeros(memory, zeroed=False, restore=Releasable.restore):
+    memory._kept = []
+    restore(memory, zeroed=True)
+
+
+FAULTS = {
+    "no rope": ("dense", changing(ops.Attention, lambda op, _: replace(op, rotary=None))),
+    "no biases": ("dense", changing(ops.Linear, lambda op, _: replace(op, bias=None))),
+    "no experts": ("experts and latent attention", changing(ops.Experts, lambda *_: None)),
+    "no quantised experts": ("int4", changing(ops.Experts, lambda *_: None)),
+    "no offset in norms": ("windows", changing(ops.Norm, lambda op, _: replace(op, offset=0))),
+    "no state": ("delta net", changing(ops.DeltaNet, forget_states)),
+    "no adapters": ("adapters", changing(ops.Linear, forget_adapters)),
+    "no rope in the encoder": (
+        "vision encoder",
+        changing(ops.Attention, lambda op, _: replace(op, rotary=None)),
+    ),
+    "weights lost in sleep": ("sleep", (Releasable, "restore", restore_zeros)),
+}
+
+
+@pytest.mark.parametrize("fault", cases(FAULTS, quick=["no rope", "no experts", "no state"]))
+def test_a_planted_fault_fails(trial, old_gpu, monkeypatch, fault):
+    name, patch = FAULTS[fault]
+    monkeypatch.setattr(*patch)
+    assert CHECKS[name](trial) > CAUGHT
+
+
+def test_a_replay_that_does_nothing_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(CudaDevice, "capture", lambda *_: lambda: None)
+    assert CHECKS["dense"](Trial(tmp_path, "cpu", (2,), 5)) > CAUGHT
+
+
+def test_a_sampler_that_filters_nothing_fails(trial, monkeypatch):
+    monkeypatch.setattr(Sampler, "_floors", lambda *_: torch.zeros(1))
+    assert CHECKS["sampling"](trial) > 1
