@@ -11,8 +11,9 @@ import random
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
@@ -73,6 +74,10 @@ class _NoGroup:
     gather = sum
 
 
+def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+
 def _variant(
     arch: int, kernel: Any, tile: tiles.Tile | None, arguments: Any, constants: Any
 ) -> Variant:
@@ -103,28 +108,37 @@ def _variant(
 
 
 def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tuple[Variant, bool]]:
-    """Each with whether it came from a step of decoding."""
+    """Each with whether it came from a step of decoding. Exits at one that warm-up missed."""
     common = {"load_format": "dummy", "max_model_len": 4096}
     whole = plan(folder, gpu=_GPUS[arch], **common, **options).plan
     assert whole and not whole.fit.problem
     assignment = Assignment.of(whole, 0)
     assert assignment.cuda
     device, found = CudaDevice("meta"), list[Variant]()
-    device.download = lambda tensors: lambda: [torch.zeros(1)]  # type: ignore[method-assign]
+    device.download = lambda tensors: lambda: list(map(_zeros_like, tensors))  # type: ignore[method-assign]
     backend = CudaBackend(assignment.rank_plan(Source(folder)), assignment.cuda, device, _NoGroup())  # type: ignore[arg-type]
     backend.program.kernels.launch = lambda kernel, grid, tile, *arguments, **constants: (
         found.append(_variant(arch, kernel, tile, arguments, constants))
     )
-    adapter = 0 if whole.adapter_slots else None
-    for sequences, tokens in ((1, 1), (4, 1), (256, 1), (1, 7), (1, 2048)):
-        tables = [[0] * blocks_for(tokens)] * (1 + max(own.group for own in whole.graph.caches))
-        chunk = Chunk([0] * tokens, 0, tables, [Sample(tokens - 1)], adapter=adapter)
-        backend.start([chunk] * sequences)
-        yield from ((variant, tokens == 1) for variant in found)
+    backend.warm_up()
+    warm = set(found)
+
+    def launched(work: Callable[[], object]) -> list[Variant]:
         found.clear()
+        work()
+        if missed := set(found) - warm:
+            raise SystemExit(f"A request would wait for {', '.join(map(str, missed))} to compile.")
+        return found
+
+    for adapter in (None, 0) if whole.adapter_slots else (None,):
+        for sequences, tokens in ((1, 1), (3, 1), (256, 1), (1, 7), (3, 33), (1, 2048)):
+            tables = [[0] * blocks_for(tokens)] * len(whole.graph.windows)
+            chunk = Chunk([0] * tokens, 0, tables, [Sample(tokens - 1)], adapter=adapter)
+            step = partial(backend.start, [chunk] * sequences)
+            yield from ((variant, tokens == 1) for variant in launched(step))
     if whole.graph.vision:
-        backend.encode(View(bytes(3 * 256**2), 256, 256, (1, 1, 1), (0, 0, 0)))
-        yield from ((variant, False) for variant in found)
+        view = View(bytes(3 * 96 * 160), 96, 160, (1, 1, 1), (0, 0, 0))
+        yield from ((variant, False) for variant in launched(partial(backend.encode, view)))
 
 
 def variants(architectures: list[int]) -> dict[Variant, bool]:

@@ -153,6 +153,7 @@ print([json.loads(output.outputs[0].text)["score"] for output in outputs])
     assert len(scores) == 4 and set(scores) <= {1, 2, 3, 4, 5}
 
 
+@pytest.mark.exhaustive
 def test_the_calls_of_swifts_megatron_trainer(seeing):
     """Megatron needs CUDA, so these are its calls to the engine, in its order."""
     folder = seeing("qwen3_vl_moe")

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,10 +11,7 @@ import torch
 
 from benchmarks import full_size
 from firstlight import LLM, FirstlightError, SamplingParams, StructuredOutputsParams, plan
-from firstlight.backends.cuda import sampler
-from firstlight.backends.cuda.device import CudaDevice
-from firstlight.backends.reference.sampler import sample_token
-from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampling
+from firstlight.graph.batch import Chunk, Sample
 from firstlight.hardware import nvml
 from tests.support import oracle, quantized
 from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors
@@ -64,13 +62,6 @@ def test_the_server_matches_transformers(variant, name):
     )  # float16 has 3 more bits
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
-def test_hybrids_match_transformers(variant, name):
-    llm = LLM(variant(name), max_logprobs=-1, max_num_batched_tokens=32, **CUDA)
-    tokens, logprobs = logprobs_of(llm, random_tokens(44), 3)
-    assert max(oracle.error_ratios(variant(name), tokens, logprobs, 44)) < 0.25
-
-
 @pytest.mark.exhaustive
 def test_the_server_matches_the_producer_of_an_awq_model(tmp_path):
     folder, expected = quantized.producers_checkpoint("awq-deepseek", tmp_path)
@@ -107,7 +98,6 @@ def error_against_the_cpu(folder, vocab=320, length=40, **options):
     [
         ("granite-moe", {"quantization": "int4"}),
         rest("llama3", {"quantization": "int8", "max_num_batched_tokens": 16}),
-        ("llama-linear-biased", {"tensor_parallel_size": 2}),
         rest("llama-linear-biased", {"tensor_parallel_size": 3}),
         rest("gemma3", {"quantization": "int4", "tensor_parallel_size": 2}),
         rest("qwen3-next", {"quantization": "int8", "tensor_parallel_size": 2}),
@@ -200,55 +190,6 @@ def test_embeddings_and_positions(tiny):
     )
 
 
-def test_the_sampler_samples_what_the_reference_does():
-    rng, vocab = random.Random(0), 333
-
-    def some():
-        return rng.sample(range(vocab), rng.choice([0, 0, 20]))
-
-    def random_sample():
-        biased, pick = some(), rng.choice
-        penalty = pick([1, 1.3])
-        sampling = Sampling(
-            pick([0, 0.7, 1]),
-            pick([0, 5]),
-            pick([1, 0.8]),
-            pick([0, 0.1]),
-            penalty,
-            pick([0, 0.5]),
-            pick([0, -1]),
-            some(),
-            biased,
-            [3.0] * len(biased),
-            pick([False, True]),
-            pick([False, True]),
-        )
-        mask = pick([None, rng.randbytes(44)])
-        fields = {"banned": some(), "mask": mask, "prompt_ids": some(), "output_ids": some() * 2}
-        full = Sample(0, sampling, rng.random(), None, pick([None, 0, 4]), **fields)
-        return pick([full, full, Sample(0), Sample(0, given=7, top_logprobs=1)])
-
-    samples = [random_sample() for _ in range(300)] + [Sample(0)] * 20
-    logits, tokens = (
-        torch.randn(len(samples), vocab, generator=torch.manual_seed(0)) * 2,
-        torch.empty(len(samples), dtype=torch.int32),
-    )
-    logits[3, 5], logits[-1, 0] = torch.nan, -torch.inf
-    ours = sampler.read(
-        samples, tokens, sampler.Sampler(CudaDevice("cpu")).sample(logits, samples, tokens)
-    )
-    for row, (own, sampled) in enumerate(zip(samples, ours, strict=True)):
-        expected = sample_token(logits[row], own)
-        assert sampled.token == expected.token
-        if own.top_logprobs is not None and sampled.token != NO_TOKEN:
-            finite = sum(np.isfinite(expected.top_logprobs))
-            assert (sampled.rank, sampled.top_ids[:finite]) == (
-                expected.rank,
-                expected.top_ids[:finite],
-            )
-            assert sampled.logprob == pytest.approx(expected.logprob, abs=1e-5)
-
-
 def test_a_failure_names_the_op_and_the_rank(variant, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "from firstlight.backends.cuda.triton_ops import TritonOps\n"
@@ -328,6 +269,41 @@ def test_with_a_gpu_but_no_extra_the_plan_says_what_to_install(machine):
     folder = machine([RTX], cuda=None)
     assert "[cuda]" in " ".join(plan(folder, quantization="int4").notes)
     assert plan(folder, backend="cuda").problems[0].code == "missing-extra"
+
+
+def test_what_triton_compiles_with_is_checked_in_the_plan(machine, monkeypatch, tmp_path):
+    def found(gpu=RTX):
+        build = installed_build()
+        folder = machine([gpu])
+        monkeypatch.setattr(nvml, "installed_build", lambda: replace(build, cuda=(12, 6)))
+        return [own.found for own in plan(folder).problems if own.code == "no-compiler"]
+
+    installed_build = nvml.installed_build
+    assert found() == []
+    with monkeypatch.context() as patch:
+        patch.setattr(nvml.sysconfig, "get_path", lambda *_: str(tmp_path))
+        assert found() == [f"no {tmp_path}/Python.h"]
+    monkeypatch.setenv("CC", "absent-cc")
+    assert found() == ["no program CC='absent-cc'"]
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert found() == ["no gcc or clang"] and found(("Tesla T4", (7, 5), 22)) == []
+
+
+def test_a_margin_stays_free_but_never_costs_a_start(tmp_path):
+    folder = full_size.write_config(tmp_path, full_size.QWEN2_5_7B)
+
+    def margin(gpu, **options):
+        verdict = plan(folder, gpu=gpu, **options)
+        assert verdict.ok
+        return verdict.plan.memory.reserves.get("margin", 0) / GIB
+
+    assert margin("H100") == pytest.approx(0.02 * 79.11)
+    assert margin("H100", gpu_memory_utilization=0.99) == pytest.approx(0.01 * 79.11)
+    assert margin("H100", gpu_memory_utilization=0.9) == 0
+    tight = "RTX 4060 Ti 16GB"
+    assert 0 < margin(tight) < 0.02 * 15.57
+    assert margin(tight, max_model_len=plan(folder, gpu=tight).plan.fit.longest) == 0
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from firstlight.settings import Settings
 from firstlight.startup import prepare
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.junk import mutate
+from tests.support.matrix import rest
 from tests.support.quantized import (
     EXACT,
     NAMES,
@@ -274,7 +275,14 @@ def test_the_quantization_flag_must_suit_the_checkpoint(checkpoint, tiny, refuse
 
 
 @pytest.mark.parametrize(
-    "name", ["awq-dense", "gptq-sym-moe", "ct-w4a16-asym-dense", "ct-fp8-block-dense", "fp8-dense"]
+    "name",
+    [
+        "awq-dense",
+        rest("gptq-sym-moe"),
+        "ct-w4a16-asym-dense",
+        rest("ct-fp8-block-dense"),
+        rest("fp8-dense"),
+    ],
 )
 def test_junk_in_the_settings_starts_or_is_refused(checkpoint, name):
     folder, rng, outcomes = checkpoint(name)[0], random.Random(0), set()

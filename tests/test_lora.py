@@ -112,6 +112,7 @@ def test_over_quantised_weights_and_whatever_the_company(tiny, trained, quantiza
     assert all(np.abs(a - b).mean() < gap / 20 for a, b in zip(together, reference, strict=True))
 
 
+@pytest.mark.exhaustive
 def test_on_the_gpu_backend(tiny, trained):
     adapters, expected = zip(*(trained(name) for name in ("all", "some")), strict=True)
     llm = start(tiny, backend="cuda", max_model_len=128)

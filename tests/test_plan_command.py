@@ -93,6 +93,28 @@ def test_a_printed_command_means_what_was_planned(model):
 
 
 @pytest.mark.parametrize(
+    ("text", "gib", "kernels"),
+    [
+        ("24GB sm_86", 24 * 14.58 / 16, "Triton for sm_86"),
+        ("sm120 31.5GiB", 31.5, "Triton for sm_120"),
+        ("49140 MiB, 8.9", 49140 / 1024, "Triton for sm_89"),
+        ("32g 7.0", 32 * 14.58 / 16, "PyTorch's ops for sm_70"),
+    ],
+)
+def test_any_gpu_by_its_memory_and_compute_capability(tmp_path, text, gib, kernels):
+    folder = full_size.write_config(tmp_path, full_size.QWEN2_5_7B)
+    verdict = plan(folder, gpu=text)
+    assert verdict.ok and kernels in str(verdict)
+    assert verdict.ranks[0].budget_bytes == pytest.approx(gib * 2**30)
+
+
+@pytest.mark.parametrize("text", ["24GB", "sm_86", "0GB sm_86", "24GB sm_86 sm_90", "24TB 8.6"])
+def test_half_a_description_is_no_gpu(tiny, text):
+    [problem] = plan(tiny, gpu=text).problems
+    assert problem.code == "unknown-gpu" and "compute capability" in problem.fix
+
+
+@pytest.mark.parametrize(
     ("name", "gpu"),
     [
         ("RTX 3090", "RTX 3090 24GB"),

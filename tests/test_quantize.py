@@ -96,6 +96,7 @@ def test_kernels_match_the_reference_backend_on_the_same_codes(variant, name, qu
     assert step / 2 < typical_error(exact, logprobs()) < 16 * step
 
 
+@pytest.mark.parametrize("isa", cases(ISAS, quick=ISAS[:1]))
 def test_deep_matrices_are_cut_into_slices_rightly(tmp_path, isa):
     folder = write_checkpoint(tmp_path, intermediate_size=4500, num_hidden_layers=1)
     for quantization in ("int8", "int4", "fp8"):

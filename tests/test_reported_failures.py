@@ -56,7 +56,7 @@ def test_a_desktop_gpu(tmp_path, planned):
         small = planned(folder, "--gpu", gpu, *theirs)
         assert codes(small) == ["out-of-memory"]
         summaries = " ".join(remedy["summary"] for remedy in small["alternatives"])
-        assert f"--quantization {lossiest}" in summaries and "gpus" in summaries
+        assert f"--quantization {lossiest}" in summaries and "GPUs" in summaries
         for remedy in small["alternatives"]:
             assert planned(remedy["command"], "--gpu", gpu)["ok"]
 

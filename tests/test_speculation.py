@@ -38,10 +38,10 @@ def stats_of(llm):
     ("name", "options"),
     [
         ("llama2", {}),
-        ("mistral", {"max_num_batched_tokens": 13}),
-        ("granite-moe", {"quantization": "int4"}),
+        rest("mistral", {"max_num_batched_tokens": 13}),
+        rest("granite-moe", {"quantization": "int4"}),
         ("deepseek-v2", {"pipeline_parallel_size": 2}),
-        ("llama3", {"tensor_parallel_size": 2}),
+        rest("llama3", {"tensor_parallel_size": 2}),
         ("gemma3", {}),
         ("qwen3.5", {}),
     ],

@@ -29,6 +29,10 @@ class Backend(Protocol):
         None means that nothing was copied, and the part must go through `load`."""
         return None
 
+    def warm_up(self) -> None:
+        """Does now what a first request would wait for. The cache must be empty."""
+        return
+
     def release(self, part: str, keep: bool) -> None:
         """Gives back the memory of the "weights", or of the "kv_cache" and the activations. To
         `keep` the weights is to have them in the host's memory."""

@@ -18,7 +18,7 @@ from firstlight.flags.parser import describe_flags, from_environment, read_engin
 from firstlight.footprints import CpuFootprint
 from firstlight.hardware import Cpu, Gpus
 from firstlight.hardware.bandwidth import measure_bandwidth
-from firstlight.hardware.gpu import CATALOGUE, matching_gpus
+from firstlight.hardware.gpu import CATALOGUE, described_gpu, matching_gpus
 from firstlight.planner import Verdict
 from firstlight.planner.report import render, wants_colour
 from firstlight.settings import Settings, flag_name, values
@@ -28,7 +28,9 @@ from firstlight.startup import judge
 from firstlight.startup.survey import Survey
 
 _OPTIONS = {
-    "gpu": Option(values.text, 'Plan for this GPU, such as "A100 40GB", not for this machine.'),
+    "gpu": Option(
+        values.text, 'Plan for this GPU, such as "A100 40GB" or "12GB sm_86", not for this machine.'
+    ),
     "gpus": Option(
         values.integer(1, MAX_RANKS), "How many GPUs there are. Default: what the command uses."
     ),
@@ -117,7 +119,7 @@ def _gpus(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) ->
             found = f"{' and '.join(others)} without --gpu"
             raise refusal("bad-option", what, found=found, expected="both", fix=fix)
         return None
-    matches = matching_gpus(own["gpu"])
+    matches = matching_gpus(own["gpu"]) or list(filter(None, [described_gpu(own["gpu"])]))
     if not matches:
         raise refusal(
             "unknown-gpu",
@@ -126,7 +128,8 @@ def _gpus(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) ->
             expected=", ".join(
                 dict.fromkeys(f"{gpu.model} {gpu.nominal_gb}GB" for gpu in CATALOGUE)
             ),
-            fix="Name the nearest one with no more memory than yours.",
+            fix='Give its memory and compute capability, such as --gpu "11.6GiB sm_86". '
+            "`nvidia-smi --query-gpu=memory.total,compute_cap --format=csv` shows them.",
         )
     if len(matches) > 1:
         others_too = " or ".join(gpu.name for gpu in matches[1:])

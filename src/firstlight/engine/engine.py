@@ -136,11 +136,16 @@ class Engine:
                 return updates
             started, drafted, quota, began, wait = self._under_way.popleft()
             answers = iter(wait())
-        except BaseException:
+        except BaseException as error:
             # The prefix cache now lists blocks that may never have been written.
             self.cache.forget_all()
             self._under_way.clear()
-            raise
+            problem = error.problems[0] if isinstance(error, FirstlightError) else None
+            if not problem or problem.code != "allocation-refused":
+                raise
+            # The device is unharmed, so only the requests that were running are lost.
+            running = {c.request: c for c in map(self._choices.__getitem__, self.scheduler.running)}
+            return updates + [self._fail(choice, problem) for choice in running.values()]
         now = time.monotonic()
         self._speculator.observe(len(started), drafted, now - began)
         if pace and quota:

@@ -38,6 +38,15 @@ def check_build(build: Build | None, present: Present) -> Problem | None:
         )
     if build.cuda is None or gpu.is_stand_in:
         return None
+    if build.lacking and capability >= (8, 0):
+        return Problem(
+            "no-compiler",
+            "Triton cannot build the launchers of its kernels",
+            build.lacking,
+            "a C compiler and Python's headers",
+            "On Debian or Ubuntu, run `apt install gcc python3-dev`. CC may name another compiler.",
+            _ON_THE_CPU,
+        )
     # Volta is in the builds for CUDA 12.6 up to torch 2.14, and in those for 12.8 up to 2.10.
     has_volta = build.cuda < (12, 8) or (build.cuda == (12, 8) and build.torch <= (2, 10))
     expected, fix = "", ""

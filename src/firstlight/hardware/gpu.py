@@ -60,6 +60,8 @@ CATALOGUE = (
     Gpu("RTX 5090", 32, (12, 0), 31.36, 1792),
     Gpu("B200", 180, (10, 0), 178.35, 8000, nvlink=True),
 )
+# Of the gigabytes that a GPU is sold with. No GPU of the catalogue has less.
+_USABLE_SHARE = min(gpu.total_gib / gpu.nominal_gb for gpu in CATALOGUE)
 _NOISE = re.compile(r"nvidia|geforce|tesla|rtx|hbm\d?e?|(?<=sxm)[2-6](?!\d)")
 _FORM = re.compile("sxm|pci-?e")
 
@@ -76,6 +78,18 @@ def matching_gpus(name: str) -> list[Gpu]:
         return bool(match) and (not form or gpu.form.lower() in ("", form))
 
     return list(filter(fits, CATALOGUE))
+
+
+def described_gpu(text: str) -> Gpu | None:
+    """One that is given by its memory and compute capability: "12GB sm_86", "12288 MiB, 8.6"."""
+    size = re.search(r"(?i)(?<![\w.])(\d{1,6}(?:\.\d{1,3})?) ?(mib|gib|gb?)\b", text)
+    rest = text.replace(size[0], "").strip(" ,") if size else ""
+    capability = re.fullmatch(r"(?i)sm_?(\d\d?)(\d)a?|(\d\d?)\.(\d)", rest)
+    if not (size and capability and float(size[1])):
+        return None
+    major, minor = (int(digits) for digits in capability.groups() if digits)
+    gib = float(size[1]) * {"gib": 1, "mib": 2**-10}.get(size[2].lower(), _USABLE_SHARE)
+    return Gpu(f"GPU of {gib:.2f} GiB", 0, (major, minor), gib, 0)
 
 
 @dataclass(frozen=True)

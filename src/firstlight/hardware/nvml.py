@@ -9,6 +9,8 @@ import contextlib
 import importlib.util
 import os
 import re
+import shutil
+import sysconfig
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -99,6 +101,17 @@ class Build:
     torch: tuple[int, int]
     cuda: tuple[int, int] | None
     has_triton: bool
+    lacking: str | None = None  # of what Triton builds its launchers with
+
+
+def _lacking_to_compile() -> str | None:
+    """It looks where Triton does."""
+    named = os.environ.get("CC")
+    if not any(map(shutil.which, ("gcc", "clang") if named is None else [named])):
+        return "no gcc or clang" if named is None else f"no program CC={show(named)}"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    header = Path(sysconfig.get_path("include", scheme), "Python.h")
+    return None if header.exists() else f"no {header}"
 
 
 def installed_build() -> Build | None:
@@ -113,6 +126,5 @@ def installed_build() -> Build | None:
         return (int(found[1]), int(found[2])) if found else None
 
     torch = version("__version__")
-    return (
-        Build(torch, version("cuda"), bool(importlib.util.find_spec("triton"))) if torch else None
-    )
+    has_triton = bool(importlib.util.find_spec("triton"))
+    return Build(torch, version("cuda"), has_triton, _lacking_to_compile()) if torch else None

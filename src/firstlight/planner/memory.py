@@ -29,6 +29,8 @@ _WORTH_A_SMALLER_STEP = 1.1
 _KEPT_FEATURES = 8192
 # A CPU's memory is also its desktop's, so unless it is asked to, the cache takes only this much.
 _CPU_CACHE_SHARE = 1 / 4
+# Of a GPU's memory, left free for what the reserves have underestimated.
+_MARGIN_SHARE = 0.02
 # Beyond a state and a snapshot for each sequence: enough for a lone one's drafts and snapshots.
 _SPARE_STATES = 6
 MIN_MODEL_LEN = 2
@@ -260,7 +262,8 @@ class Fitter:
         most = settings.max_num_seqs * self.wanted
         choices = [min(tokens, most) for tokens in ((given,) if given else _STEP_TOKENS)]
         longest = self.longest(choices[-1], limit)
-        best = min(longest, self.wanted)
+        margin = self._leave_margin(choices[-1])
+        best = self.longest(choices[-1], self.wanted) if margin else min(longest, self.wanted)
         problem = None
         if best < (self.wanted if settings.max_model_len else MIN_MODEL_LEN):
             step_tokens = choices[-1]
@@ -278,8 +281,21 @@ class Fitter:
             self._note_choices(length, step_tokens, choices[0], blocks)
         ranks = self._ranks(length, step_tokens, blocks)
         footprints, notes = tuple(s.footprint for s in self.loads), tuple(dict.fromkeys(self.notes))
-        sizes = (longest, least.total, self.requests)
+        sizes = (longest, least.total - margin, self.requests)
         return Fit(ranks, footprints, self.placement, *sizes, notes, problem)
+
+    def _leave_margin(self, step_tokens: int) -> int:
+        """It takes up to half of what one sequence leaves, so it never costs a start."""
+        if not self.on_gpus or self.settings.kv_cache_memory_bytes is not None:
+            return 0
+        length = self.wanted if self.settings.max_model_len else min(self.wanted, USEFUL_LENGTH)
+        need = self.fullest(step_tokens, blocks_to_run(length, self.graph.windows, step_tokens))
+        unbudgeted = need.device.free_bytes - need.budget
+        wanted = int(_MARGIN_SHARE * need.device.total_bytes) - unbudgeted
+        if (margin := min(wanted, (need.budget - need.total) // 2)) <= 0:
+            return 0
+        self.reserves["margin"], self.costs = margin, cache(self._costs)
+        return margin
 
     def _share_the_rest(self, length: int, step_tokens: int) -> int:
         """Among requests, blocks and states, once one sequence fits. Gives the count of blocks."""

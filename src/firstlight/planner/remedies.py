@@ -82,7 +82,7 @@ class _Search:
         if plan.settings.max_model_len is None:
             summary += f", for a context of {length:,}"
         if gpus:
-            summary = f"on {counted(gpus, 'gpu')}, {summary}"
+            summary = f"on {counted(gpus, 'GPU')}, {summary}"
         return Remedy(summary, plan.settings, length, gpus)
 
     def _accepted(self, changes: Changes, target: Target, shortest: int) -> Plan | None:

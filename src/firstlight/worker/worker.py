@@ -33,6 +33,7 @@ class Worker:
         self.runs_ahead = self.backend.runs_ahead
         self._loader, self._has_weights = Loader(plan, self.backend), True
         self._loader.read()
+        self.backend.warm_up()
 
     def step(self, chunks: list[Chunk]) -> list[Sampled]:
         if self._links is None:

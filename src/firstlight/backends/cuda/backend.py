@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from firstlight.backends import Backend
-from firstlight.backends.cuda import sampler
+from firstlight.backends.cuda import sampler, warm_up
 from firstlight.backends.cuda.batch import Batcher
 from firstlight.backends.cuda.cache import pages, state_slots
 from firstlight.backends.cuda.device import CudaDevice
@@ -56,6 +56,7 @@ class CudaBackend(Backend):
         device.use()
         graph, memory = plan.graph, plan.memory
         self._graph, self._footprint, self._device = graph, footprint, device
+        self._planned = memory
         self._most_padded = min(memory.step_tokens, footprint.sequences, LOGIT_ROWS)
         self._logit_rows = min(memory.step_tokens, LOGIT_ROWS)
         self._weights = CudaWeights(device, footprint, memory.weights_bytes)
@@ -116,6 +117,23 @@ class CudaBackend(Backend):
             "weights": [Releasable([self._weights.memory])],
             "kv_cache": [Releasable([self._cache]), Releasable([working])],
         }
+
+    def warm_up(self) -> None:
+        """The ranks of a stage take the same steps, so their collectives meet."""
+        if not self._device.is_warmed_up:
+            return
+        footprint, most = self._footprint, self._most_padded
+        sizes = {min(_padded(rows), most) for rows in range(1, most + 1)}
+        given = (self._graph, self._planned, footprint.sequences)
+        for adapter in (None, 0) if self._slots else (None,):
+            if adapter is not None:
+                self.clear_adapter(adapter)
+            for chunks in warm_up.steps(
+                *given, sizes if footprint.captures_graphs else [1], adapter
+            ):
+                self.step(chunks)
+        if self._graph.vision and self._vision_buffers:
+            self.encode(warm_up.view(self._graph.vision, self._planned))
 
     def release(self, part: str, keep: bool) -> None:
         self._device.use()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,12 @@ class CudaDevice:
         self.is_real = self.torch.type == "cuda"
         self._staging: list[tuple[torch.Tensor, torch.cuda.Event]] = []
         self._pool: Any = None
+        self._stream: Any = None
+
+    @property
+    def is_warmed_up(self) -> bool:
+        """Whether steps are rehearsed at start. CPU tensors have nothing to compile."""
+        return self.torch.type != "cpu"
 
     def use(self) -> None:
         """Triton launches on the calling thread's current device."""
@@ -84,8 +91,16 @@ class CudaDevice:
         if not self.is_real:
             return work
         graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            work()
+        # Destroying a graph can free the cuBLAS workspace of its stream, so no other engine shares
+        # ours. And the collector must not destroy another engine's graph during a capture.
+        self._stream, collects = self._stream or torch.cuda.Stream(self.torch), gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                work()
+        finally:
+            if collects:
+                gc.enable()
         return graph.replay
 
     def forget_graphs(self) -> None:

@@ -286,6 +286,14 @@ class Program:
 def failure(op: ops.Op, error: Exception) -> Exception:
     weights = (own if isinstance(own, Weight) else own[0] for own in ops.declared_in([op]))
     where = "".join(f" of {weight.parts[0].modules[0]}" for weight in list(weights)[:1])
+    if isinstance(error, torch.OutOfMemoryError):
+        return refusal(
+            "allocation-refused",
+            f"The GPU ran out of memory at the {type(op).__name__} op{where}",
+            found=str(error).partition(" If reserved")[0][:400],
+            expected="a step within the plan's reserves",
+            fix="Lower --gpu-memory-utilization or --max-num-batched-tokens.",
+        )
     return refusal(
         "kernel-failed",
         f"The GPU failed at the {type(op).__name__} op{where}",

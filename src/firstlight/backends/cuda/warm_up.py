@@ -1,0 +1,46 @@
+"""Made-up steps that compile every kernel, capture every graph and reach the peak of memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from firstlight.footprints.cuda import LOGIT_ROWS, SAMPLER_ROWS
+from firstlight.graph.batch import Chunk, Sample, Sampling, View
+from firstlight.graph.cache import blocks_for
+from firstlight.graph.ops import Graph, VisionEncoder
+
+if TYPE_CHECKING:
+    from firstlight.planner.memory import Memory
+
+_COSTLIEST = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1, scores_processed=True)
+_VIEW_SIDE = 8  # in tokens. A larger image would take longer, and launch nothing new.
+
+
+def steps(
+    graph: Graph, memory: Memory, sequences: int, decodes: Iterable[int], adapter: int | None
+) -> Iterator[list[Chunk]]:
+    """The longest step, a short prompt, and a decode of each size. All of them use block 0."""
+
+    def chunk(length: int, samples: list[Sample]) -> Chunk:
+        tables = [[0] * blocks_for(length) for _ in graph.windows]
+        return Chunk([0] * length, 0, tables, samples, adapter=adapter)
+
+    length = min(memory.step_tokens, memory.max_model_len)
+    samples = [Sample(row) for row in range(min(length, LOGIT_ROWS))]
+    for row in range(min(length, SAMPLER_ROWS)):
+        samples[row] = Sample(row, _COSTLIEST, top_logprobs=1, prompt_ids=[0], output_ids=[0])
+    others = min(sequences, memory.step_tokens // length) - 1
+    yield [chunk(length, samples), *(chunk(length, []) for _ in range(others))]
+    if length > 2:
+        yield [chunk(2, [Sample(1)])]
+    # The largest graph comes first, so that the others fit in its memory.
+    for rows in sorted(decodes, reverse=True):
+        yield [chunk(1, [Sample(0)]) for _ in range(rows)]
+
+
+def view(vision: VisionEncoder, memory: Memory) -> View:
+    tokens = math.isqrt(memory.view_tokens)
+    side = vision.patch * vision.merge * (tokens if vision.is_tiled else min(tokens, _VIEW_SIDE))
+    return View(bytes(3 * side**2), side, side, (1, 1, 1), (0, 0, 0))
