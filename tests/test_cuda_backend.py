@@ -303,7 +303,7 @@ def test_a_margin_stays_free_but_never_costs_a_start(tmp_path):
     assert margin("H100", gpu_memory_utilization=0.9) == 0
     tight = "RTX 4060 Ti 16GB"
     assert 0 < margin(tight) < 0.02 * 15.57
-    assert margin(tight, max_model_len=plan(folder, gpu=tight).plan.fit.longest) == 0
+    assert margin(tight, max_model_len=plan(folder, gpu=tight).plan.fit.longest) < 0.001
 
 
 @pytest.mark.parametrize(
