@@ -127,7 +127,9 @@ def test_wide_requests_leave_the_last_places_to_others(tiny, monkeypatch):
         assert short.result().is_success
 
 
-@pytest.mark.parametrize(("seconds_a_token", "longest"), [(1 / 280, 45), (1 / 50_000, 901)])
+@pytest.mark.parametrize(
+    ("seconds_a_token", "longest"), [(1 / 80, 41), (1 / 280, 97), (1 / 50_000, 901)]
+)
 def test_steps_are_as_short_as_the_machine_needs_for_a_stream_to_flow(
     tiny, monkeypatch, seconds_a_token, longest
 ):
