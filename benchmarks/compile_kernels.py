@@ -25,25 +25,26 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks import full_size
-from firstlight.backends.cuda.backend import CudaBackend
-from firstlight.backends.cuda.device import CudaDevice
-from firstlight.checkpoint.source import Source
-from firstlight.cli.plan import plan
+from benchmarks.gpu_counts import QWEN_SAMPLING, Launch, MetaRank
 from firstlight.footprints import tiles
-from firstlight.graph.batch import Chunk, Sample, View
-from firstlight.graph.cache import blocks_for
+from firstlight.graph.batch import View
 from firstlight.hardware.gpu import matching_gpus
-from firstlight.planner.assignment import Assignment
 
 _GPUS = {80: "A100 80", 86: "A40", 89: "L40S", 90: "H100", 100: "B200", 120: "5090"}
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-_TYPES |= {torch.int32: "i32", torch.uint8: "u8"}
+_TYPES |= {
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8e4nv",
+}
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 # The reported models under their own splits, what a refusal may suggest for them, and two hybrids.
 _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.QWEN2_5_7B, {}),
     (full_size.QWEN2_5_7B, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
     (full_size.QWEN2_5_7B, {"quantization": "int8"}),
+    (full_size.QWEN2_5_7B, {"quantization": "fp8", "enforce_eager": True}),
     (full_size.DEEPSEEK_V2_AWQ, {"tensor_parallel_size": 4}),
     (full_size.DEEPSEEK_V2, {"tensor_parallel_size": 16, "dtype": "half", "kv_cache_dtype": "fp8"}),
     (full_size.QWEN3_VL_30B | _FP8, {"tensor_parallel_size": 2}),
@@ -52,6 +53,10 @@ _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.GEMMA_3_27B, {}),
     (full_size.QWEN3_5_27B | {"full_attention_interval": 2}, {}),
 ]
+# For each weight of a decoding product, by BITS. With more, arithmetic would set the pace.
+_MOST_INSTRUCTIONS = {4: 6, 8: 9, 0: 9, 16: 9}
+# Each is so many sequences of so many tokens.
+_STEPS = ((1, 1), (3, 1), (19, 1), (256, 1), (1, 7), (3, 33), (1, 301), (1, 777), (1, 2048))
 
 
 class Variant(NamedTuple):
@@ -68,20 +73,9 @@ class Variant(NamedTuple):
         return f"sm_{self.arch} {self.name} {self.signature[0][1]} {constants}"
 
 
-class _NoGroup:
-    def sum(self, *_: object) -> None: ...
-
-    gather = sum
-
-
-def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(tensor.shape, dtype=tensor.dtype)
-
-
-def _variant(
-    arch: int, kernel: Any, tile: tiles.Tile | None, arguments: Any, constants: Any
-) -> Variant:
+def _variant(arch: int, launch: Launch) -> Variant:
     """Specialised as Triton's launcher does it: on ones, and on multiples of 16."""
+    kernel, _, tile, arguments, constants = launch
     signature, aligned = {}, []
     for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
         is_tensor = isinstance(value, torch.Tensor)
@@ -107,54 +101,52 @@ def _variant(
     )
 
 
-def _launches(arch: int, folder: Path, options: dict[str, Any]) -> Iterator[tuple[Variant, bool]]:
+def _launches(arch: int, config: Any, options: dict[str, Any]) -> Iterator[tuple[Variant, bool]]:
     """Each with whether it came from a step of decoding. Exits at one that warm-up missed."""
-    common = {"load_format": "dummy", "max_model_len": 4096}
-    whole = plan(folder, gpu=_GPUS[arch], **common, **options).plan
-    assert whole and not whole.fit.problem
-    assignment = Assignment.of(whole, 0)
-    assert assignment.cuda
-    device, found = CudaDevice("meta"), list[Variant]()
-    device.download = lambda tensors: lambda: list(map(_zeros_like, tensors))  # type: ignore[method-assign]
-    backend = CudaBackend(assignment.rank_plan(Source(folder)), assignment.cuda, device, _NoGroup())  # type: ignore[arg-type]
-    backend.program.kernels.launch = lambda kernel, grid, tile, *arguments, **constants: (
-        found.append(_variant(arch, kernel, tile, arguments, constants))
-    )
-    backend.warm_up()
-    warm = set(found)
+    rank = MetaRank(config, _GPUS[arch], max_model_len=4096, **options)
+    backend = rank.backend
 
-    def launched(work: Callable[[], object]) -> list[Variant]:
-        found.clear()
-        work()
-        if missed := set(found) - warm:
-            raise SystemExit(f"A request would wait for {', '.join(map(str, missed))} to compile.")
-        return found
+    def launched(work: Callable[[], object]) -> set[Variant]:
+        backend._replays.clear()
+        return {_variant(arch, own) for own in rank.launches(work)}
 
-    for adapter in (None, 0) if whole.adapter_slots else (None,):
-        for sequences, tokens in ((1, 1), (3, 1), (256, 1), (1, 7), (3, 33), (1, 2048)):
-            tables = [[0] * blocks_for(tokens)] * len(whole.graph.windows)
-            chunk = Chunk([0] * tokens, 0, tables, [Sample(tokens - 1)], adapter=adapter)
-            step = partial(backend.start, [chunk] * sequences)
-            yield from ((variant, tokens == 1) for variant in launched(step))
-    if whole.graph.vision:
+    warm, works = launched(backend.warm_up), list[tuple[Callable[[], object], bool]]()
+    for adapter in (None, 0) if rank.plan.adapter_slots else (None,):
+        for sequences, tokens in _STEPS:
+            chunks = rank.chunks(sequences, tokens, 700, QWEN_SAMPLING, adapter=adapter)
+            works.append((partial(backend.start, chunks), tokens == 1))
+    if rank.plan.graph.vision:
         view = View(bytes(3 * 96 * 160), 96, 160, (1, 1, 1), (0, 0, 0))
-        yield from ((variant, False) for variant in launched(partial(backend.encode, view)))
+        works.append((partial(backend.encode, view), False))
+    for work, decodes in works:
+        if missed := (found := launched(work)) - warm:
+            raise SystemExit(f"A request would wait for {', '.join(map(str, missed))} to compile.")
+        yield from ((variant, decodes) for variant in sorted(found, key=str))
 
 
 def variants(architectures: list[int]) -> dict[Variant, bool]:
     found: dict[Variant, bool] = {}
-    with tempfile.TemporaryDirectory() as temporary:
-        for config, options in _CASES:
-            # Later layers launch nothing new.
-            short = {"num_hidden_layers": 2}
-            nested = (
-                {"text_config": config["text_config"] | short} if "text_config" in config else short
-            )
-            folder = full_size.write_config(Path(temporary), config | nested)
-            for arch in architectures:
-                for variant, decodes in _launches(arch, folder, options):
-                    found[variant] = decodes or found.get(variant, False)
+    for config, options in _CASES:
+        short = {"num_hidden_layers": 2}  # later layers launch nothing new
+        nested = (
+            {"text_config": config["text_config"] | short} if "text_config" in config else short
+        )
+        for arch in architectures:
+            for variant, decodes in _launches(arch, config | nested, options):
+                found[variant] = decodes or found.get(variant, False)
     return found
+
+
+def _longest_loop(machine_code: str) -> list[str]:
+    """Its instructions' names."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)([^;]*);", machine_code)
+    jumps = [
+        range(int(rest.rpartition("0x")[2], 16), int(at, 16) + 1)
+        for at, name, rest in lines
+        if name == "BRA" and "0x" in rest
+    ]
+    loop = max(jumps, key=len, default=range(0))
+    return [name for at, name, _ in lines if int(at, 16) in loop]
 
 
 def check(variant: Variant, decodes: bool) -> tuple[str, bool]:
@@ -176,9 +168,8 @@ def check(variant: Variant, decodes: bool) -> tuple[str, bool]:
         return f"{variant}: {error} {error.__cause__}", False
     with tempfile.NamedTemporaryFile() as cubin:
         Path(cubin.name).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        usage = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     registers, spilled = (int(re.findall(rf"{key}:(\d+)", usage)[0]) for key in ("REG", "STACK"))
     shared, limit = (
         compiled.metadata.shared,
@@ -186,6 +177,12 @@ def check(variant: Variant, decodes: bool) -> tuple[str, bool]:
     )
     figures = f"shared {shared} of {variant.shared_bytes}, {registers} registers, {spilled} spilled"
     fits = shared <= variant.shared_bytes <= limit
+    loop = _longest_loop(usage)
+    figures += f", a loop of {len(loop)} with {loop.count('BAR')} barriers"
+    if variant.name == "matmul" and constants["ROWS"] == tiles.LEAST_ROWS:
+        weights = constants["COLUMNS"] * constants["DEPTH"] / (32 * options["num_warps"])
+        figures += f", {len(loop) / weights:.1f} instructions a weight"
+        fits &= len(loop) / weights <= _MOST_INSTRUCTIONS[constants["BITS"]]
     return f"{variant}: {figures}", fits and not (decodes and spilled)
 
 

@@ -86,6 +86,11 @@ QWEN3_VL_30B = {
         "deepstack_visual_indexes": [8, 16, 24],
     },
 }
+QWEN3_30B: dict[str, Any] = {
+    **QWEN3_VL_30B["text_config"],  # type: ignore[dict-item]
+    "model_type": "qwen3_moe",
+    "norm_topk_prob": True,
+}
 GEMMA_3_27B = {
     "model_type": "gemma3_text",
     "torch_dtype": "bfloat16",

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,21 @@ _TOY = is_interpreting()
 _DEVICE = "cpu" if _TOY else "cuda"
 _SECONDS_IN_ALL = 500
 _DUMMY: dict[str, Any] = {"backend": "cuda", "load_format": "dummy", "max_model_len": 4096}
-_MIXTURE = {**full_size.QWEN3_VL_30B["text_config"], "model_type": "qwen3_moe"}  # type: ignore[dict-item]
-_TIMED: dict[str, Any] = {
-    "Qwen2.5-7B": full_size.QWEN2_5_7B,
-    "Qwen3-30B-A3B": _MIXTURE | {"norm_topk_prob": True},
+_TIMED: list[tuple[str, Any, str]] = [
+    *(("Qwen2.5-7B", full_size.QWEN2_5_7B, kind) for kind in ("16-bit", "int4", "fp8")),
+    ("Qwen3-30B-A3B", full_size.QWEN3_30B, "16-bit"),
+]
+# For each kind of weight: prefill as a share of cuBLAS's 16-bit peak, and decode of bandwidth.
+_TARGETS = {"16-bit": (0.7, 0.85), "int4": (None, 0.7), "fp8": (1.05, 0.7)}
+_QWEN_SAMPLING: dict[str, Any] = {
+    "temperature": 0.7,
+    "top_p": 0.8,
+    "top_k": 20,
+    "repetition_penalty": 1.05,
 }
 # Prompt, decoded tokens, clients, and each client's prompt and output.
 _PROMPT, _DECODED, _CLIENTS, _EACH = (8, 3, 2, 2) if _TOY else (2048, 128, 256, 128)
+Generate = Callable[[list[list[int]], int], object]
 
 
 def write_model(folder: Path, config: dict[str, Any]) -> Path:
@@ -79,32 +87,39 @@ def measure_gpu() -> tuple[float, float]:
     return flops, 10 * 4 * count / _best_seconds(lambda: [memory.sum() for _ in range(10)])
 
 
-def rates(generate: Callable[[list[list[int]], int], object]) -> dict[str, float]:
+def _seconds(generate: Generate, clients: int, prompt: int, new: int, rounds: int = 1) -> float:
     rng = random.Random(0)
+    return _best_seconds(
+        lambda: generate([rng.choices(range(256), k=prompt) for _ in range(clients)], new), rounds
+    )
 
-    def seconds(clients: int, prompt: int, new: int, rounds: int) -> float:
-        return _best_seconds(
-            lambda: generate([rng.choices(range(256), k=prompt) for _ in range(clients)], new),
-            rounds,
-        )
 
-    decoding = seconds(1, 4, 1 + _DECODED, 1) - seconds(1, 4, 1, 1)
+def _batch_rate(generate: Generate) -> float:
+    return _CLIENTS * _EACH / _seconds(generate, _CLIENTS, _EACH, _EACH)
+
+
+def rates(generate: Generate) -> dict[str, float]:
+    decoding = _seconds(generate, 1, 4, 1 + _DECODED) - _seconds(generate, 1, 4, 1)
     return {
-        "prefill": _PROMPT / seconds(1, _PROMPT, 1, 2),
+        "prefill": _PROMPT / _seconds(generate, 1, _PROMPT, 1, 2),
         "decode": _DECODED / max(decoding, 1e-9),
-        "batch": _CLIENTS * _EACH / seconds(_CLIENTS, _EACH, _EACH, 1),
+        "batch": _batch_rate(generate),
     }
 
 
-def time_firstlight(folder: Path, launched: float) -> dict[str, float]:
-    llm = start(folder, enable_prefix_caching=False)
+def time_firstlight(folder: Path, kind: str, launched: float) -> dict[str, float]:
+    llm = start(
+        folder, enable_prefix_caching=False, quantization=None if kind == "16-bit" else kind
+    )
 
-    def generate(prompts: list[list[int]], new: int) -> object:
-        params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+    def generate(prompts: list[list[int]], new: int, **sampling: Any) -> object:
+        own: dict[str, Any] = {"temperature": 0} | sampling
+        params = SamplingParams(max_tokens=new, ignore_eos=True, detokenize=False, **own)
         return llm.generate(prompts, params, use_tqdm=False)
 
     generate([[1, 2, 3, 4]], 1)
     figures = {"first token": time.time() - launched, **rates(generate)}
+    figures["sampled"] = _batch_rate(partial(generate, **_QWEN_SAMPLING))
     memory = llm.plan.memory
     # What PyTorch holds, against all that is planned but the context.
     figures["planned"] = memory.total_bytes - memory.reserves["CUDA context"]
@@ -155,7 +170,7 @@ def time_vllm(folder: Path) -> dict[str, float]:
     return rates(generate)
 
 
-def in_a_process(engine: str, folder: Path, seconds: float) -> dict[str, float] | str:
+def in_a_process(engine: str, folder: Path, kind: str, seconds: float) -> dict[str, float] | str:
     """Each engine gets the whole GPU. vLLM gets no network but loopback, as it would use one."""
     command = [
         sys.executable,
@@ -164,6 +179,7 @@ def in_a_process(engine: str, folder: Path, seconds: float) -> dict[str, float] 
         "--time",
         engine,
         str(folder),
+        kind,
         str(time.time()),
     ]
     env = os.environ | {
@@ -197,17 +213,15 @@ def in_a_process(engine: str, folder: Path, seconds: float) -> dict[str, float] 
     return figures
 
 
-def _checks(root: Path) -> dict[str, Callable[[], float]]:
+def _checks(root: Path) -> Mapping[str, Callable[[], float]]:
     probe = prepare(Settings.read({"model": write_model(root / "probe", DENSE), **_DUMMY}))
     gpus = probe.plan.target
     assert isinstance(gpus, Gpus)
     gpu, models = gpus.gpu, gpu_model_checks.CHECKS
     print(f"{gpus.count} x {gpu.name}, torch {torch.__version__}", flush=True)
-    checks: dict[str, Callable[[], float]] = {}
-    if gpu.capability >= (8, 0):
-        dtype = torch.bfloat16 if gpu.has_bfloat16 else torch.float16
-        bench = gpu_kernel_checks.Bench(_DEVICE, dtype, gpu.capability)
-        checks = {own.__name__: partial(own, bench) for own in gpu_kernel_checks.CHECKS}
+    dtype = torch.bfloat16 if gpu.has_bfloat16 else torch.float16
+    bench = gpu_kernel_checks.Bench(_DEVICE, dtype, gpu)
+    checks = {own.__name__: partial(own, bench) for own in gpu_kernel_checks.CHECKS}
     if len(gpus.present) > 1:
         models = models | gpu_model_checks.TWO_GPU_CHECKS
     trial = Trial(root, _DEVICE, *(((5, 9, 2), 4) if _TOY else ((1500, 70, 1), 12)))
@@ -238,20 +252,14 @@ def check_everything(root: Path) -> bool:
     print(f"The GPU does {flops / 1e12:.3g} TFLOP/s and reads {bandwidth / 1e9:,.0f} GB/s.")
     gc.collect()
     torch.cuda.empty_cache()
-    folders = {
-        name: write_model(root / name, config)
-        for name, config in ({"toy": DENSE} if _TOY else _TIMED).items()
-    }
+    timed = [("A toy", DENSE, kind) for *_, kind in _TIMED[:2]] if _TOY else _TIMED
     # The first run of the first model fills the kernel cache.
-    ours = [("firstlight", name) for name in [*list(folders)[: not _TOY], *folders]]
-    peers = [
-        (e, name)
-        for e in ("transformers", "vllm")
-        if importlib.util.find_spec(e)
-        for name in folders
-    ]
-    for engine, name in ours + peers:
-        figures = in_a_process(engine, folders[name], deadline - time.monotonic())
+    runs: list[tuple[Any, ...]] = [("firstlight", *own) for own in [*timed[: not _TOY], *timed]]
+    peers = filter(importlib.util.find_spec, ("transformers", "vllm"))
+    runs += [(peer, *own) for peer in peers for own in timed if own[2] == "16-bit"]
+    for engine, model, config, kind in runs:
+        name, folder = f"{model} in {kind}", write_model(root / model, config)
+        figures = in_a_process(engine, folder, kind, deadline - time.monotonic())
         if isinstance(figures, str):
             failures += engine == "firstlight" and "does not fit" not in figures
             print(f"{name} on {engine} did not run: {figures}", flush=True)
@@ -263,10 +271,13 @@ def check_everything(root: Path) -> bool:
         if engine == "firstlight":
             of_peak = figures["prefill"] * figures["operations"] / flops
             of_bandwidth = figures["decode"] * figures["bytes"] / bandwidth
+            of_greedy = figures["sampled"] / figures["batch"]
+            prefill, decode = (f" (target {own:.0%})" if own else "" for own in _TARGETS[kind])
             print(
                 f"  first token in {figures['first token']:.1f} s (target 10), "
-                f"prefill at {of_peak:.0%} of the peak (70%), "
-                f"decode at {of_bandwidth:.0%} of bandwidth (85%)"
+                f"prefill at {of_peak:.0%} of the 16-bit peak{prefill},\n"
+                f"  decode at {of_bandwidth:.0%} of bandwidth{decode}, "
+                f"a sampled batch at {of_greedy:.0%} of greedy (target 90%)"
             )
             report(
                 f"{name}, peak GiB",
@@ -279,16 +290,19 @@ def check_everything(root: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--time", nargs=3, metavar=("ENGINE", "FOLDER", "LAUNCHED"), help=argparse.SUPPRESS
+        "--time", nargs=4, metavar=("ENGINE", "FOLDER", "KIND", "LAUNCHED"), help=argparse.SUPPRESS
     )
     args = parser.parse_args()
     try:
         if args.time:
-            engine, folder, launched = args.time[0], Path(args.time[1]), float(args.time[2])
+            engine, path, kind, launched = args.time
+            folder = Path(path)
             peers = {"transformers": time_transformers, "vllm": time_vllm}
             print(
                 json.dumps(
-                    peers[engine](folder) if engine in peers else time_firstlight(folder, launched)
+                    peers[engine](folder)
+                    if engine in peers
+                    else time_firstlight(folder, kind, float(launched))
                 )
             )
             return

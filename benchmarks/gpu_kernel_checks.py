@@ -1,4 +1,4 @@
-"""Each Triton kernel against its definition in float32, on a GPU or in the interpreter.
+"""Each kernel against its definition in float32, on a GPU or in the interpreter.
 
 A check returns its error over what the 16-bit type allows, so more than 1 is a failure.
 """
@@ -8,20 +8,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import conv1d, gelu, layer_norm, normalize, rms_norm, silu, softplus
 
-from firstlight.backends.cuda.batch import Batch, Batcher
+from benchmarks import gpu_sampler_check
+from firstlight.backends.cuda.batch import Batch, Batcher, Shape
 from firstlight.backends.cuda.cache import pages, state_slots
 from firstlight.backends.cuda.device import CudaDevice
+from firstlight.backends.cuda.torch_ops import TorchOps
 from firstlight.backends.cuda.triton_ops import TritonOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.reference import attention, routing
 from firstlight.footprints import CudaFootprint
-from firstlight.footprints.tiles import ATTENTION_BLOCKS
 from firstlight.formats.convert import convert
 from firstlight.formats.rows import BlockRows, DenseRows
 from firstlight.graph import ops
@@ -29,7 +31,7 @@ from firstlight.graph.batch import Chunk
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, KVCache, LatentCache, RecurrentState
 from firstlight.graph.kinds import FP8, INT4, INT8, Dense, Kind
 from firstlight.graph.weights import Part, Weight
-from firstlight.hardware.gpu import CATALOGUE
+from firstlight.hardware.gpu import Gpu
 
 Tensor = torch.Tensor
 _BLOCKS = 16
@@ -51,15 +53,15 @@ _STEPS = (
 
 
 class Bench:
-    def __init__(
-        self,
-        device: str,
-        dtype: torch.dtype,
-        capability: tuple[int, int],
-        blocks: int = ATTENTION_BLOCKS,
-    ) -> None:
-        self.device, self.dtype = CudaDevice(device), dtype
-        self.kernels: Any = TritonOps(capability, torch.empty(2**20, device=device), blocks)
+    def __init__(self, device: str, dtype: torch.dtype, gpu: Gpu) -> None:
+        self.device, self.dtype, name = CudaDevice(device), dtype, str(dtype).removeprefix("torch.")
+        self.footprint = CudaFootprint(name, name, gpu, 1, 1, True)
+        # The widened weights take several turns in theirs.
+        sizes = {"split sums": 2**23, "widened": 2**15, "rounded": 2**18, "candidates": 2**24}
+        buffers = {name: self.device.allocate(name, size) for name, size in sizes.items()}
+        self.kernels: Any = TorchOps(self.device)
+        if self.footprint.uses_triton:
+            self.kernels = TritonOps(self.device, self.footprint, buffers)
         self._random = torch.Generator().manual_seed(0)
 
     def noise(self, *shape: int, precise: bool = False) -> Tensor:
@@ -74,9 +76,9 @@ class Bench:
         rounding = torch.finfo(dtype or self.dtype).eps / 2
         return float(worst / (truth.abs().max().cpu() * roundings * rounding))
 
-    def batch(self, chunks: list[Chunk], caches: list[Cache], padding: int = 0) -> Batch:
+    def batch(self, chunks: list[Chunk], caches: list[Cache], shape: Shape | None = None) -> Batch:
         memory = self.device.allocate("step", 2**16)
-        return Batcher(self.device, memory, caches).upload(chunks, padding)
+        return Batcher(self.device, memory, caches, self.footprint.key_pieces).upload(chunks, shape)
 
     def cache(self, kind: Cache, is_float8: bool) -> tuple[Tensor, Tensor]:
         """Ours, full of NaN and between two other layers', and the reference's."""
@@ -89,7 +91,7 @@ class Bench:
     def stack(self, kind: Kind, count: int, outputs: int, inputs: int) -> tuple[Stack, Tensor]:
         """With what its matrices stand for."""
         weight = Weight((Part(("w",), "weight", (outputs, inputs)),))
-        footprint = CudaFootprint("float16", "float16", CATALOGUE[0], 1, 1, True)
+        footprint = self.footprint
         weights = CudaWeights(self.device, footprint, count * footprint.weight_bytes(weight, kind))
         stack, matrices = weights.allocate(weight, kind, count), []
         for matrix in range(count):
@@ -188,7 +190,7 @@ def grouped_queries_with_norms(bench: Bench) -> float:
 
 
 def sliding_window(bench: Bench) -> float:
-    return _paged_attention(bench, KVCache(1, 16, window=70, group=1), 20, 0)
+    return _paged_attention(bench, KVCache(1, 16, window=130, group=1), 20, 0)
 
 
 def float8_cache(bench: Bench) -> float:
@@ -276,7 +278,11 @@ def _delta_net(bench: Bench, state: RecurrentState, interleaved: bool, long: int
     for chunks in steps:
         padding = int(all(len(own.token_ids) == 1 for own in chunks))
         index = [token for own in chunks for token in range(own.start, own.end)]
-        padded, batch = index + [0] * padding, bench.batch(chunks, [], padding)
+        rows = len(index) + padding
+        padded, batch = (
+            index + [0] * padding,
+            bench.batch(chunks, [], Shape(rows, len(chunks) + 1, bool(padding))),
+        )
         mixed = bench.noise(len(padded), state.channels, precise=True)
         out = bench.noise(len(padded), truth.shape[1])
         bench.kernels.delta_net(op, qkvz[padded], ba[padded], weights, batch, slots, mixed, out)
@@ -319,31 +325,42 @@ _KINDS: list[Kind] = [
 ]
 
 
+def _coarse(bench: Bench, *shape: int) -> Tensor:
+    """Inputs that E4M3 holds exactly under each row's scale, so that no rounding is in doubt."""
+    x = (100 * bench.noise(*shape).float()).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    x[:, 0] = 448
+    return (x * 2.0 ** -(7 + torch.arange(len(x), device=x.device)[:, None] % 3)).to(bench.dtype)
+
+
 def packed_products(bench: Bench) -> float:
+    """With few rows and a split depth, with more, and with so many that the product is cuBLAS's."""
     errors = []
-    for kind, rows in zip(_KINDS * 2, [1] * 5 + [140] * 5, strict=True):
-        (stack, [matrix]), x, out = (
-            bench.stack(kind, 1, 70, 202),
-            bench.noise(rows, 202),
-            bench.noise(rows, 70),
-        )
+    for (rows, outputs, depth), kind in product(
+        ((1, 70, 810), (70, 70, 202), (260, 144, 208)), _KINDS
+    ):
+        stack, [matrix] = bench.stack(kind, 1, outputs, depth)
+        x, out = _coarse(bench, rows, depth), bench.noise(rows, outputs, precise=kind == INT8)
         bench.kernels.matmul(x, stack, out)
-        errors.append(bench.error(out, x.float().cpu() @ matrix.T))
+        is_scaled = rows > 256 and bench.footprint.rounds_inputs(kind)  # which gives bfloat16
+        errors.append(
+            bench.error(out, x.float().cpu() @ matrix.T, 4, torch.bfloat16 if is_scaled else None)
+        )
     return max(errors)
 
 
 def experts(bench: Bench) -> float:
     """Sorting, the stacked product and the weighted sum, for a rank with some of the experts."""
     errors, dense = [], Dense(str(bench.dtype).removeprefix("torch."))
-    for kind, rows, among in [(dense, 1, 160), (_KINDS[1], 40, 9), (_KINDS[4], 600, 7)]:
-        (stack, matrices), own = bench.stack(kind, 5, 20, 64), range(2, 7)
+    cases = [(dense, 1, 160, 600), (_KINDS[1], 40, 9, 64), (_KINDS[4], 300, 7, 160)]
+    for kind, rows, among, depth in cases:
+        (stack, matrices), own = bench.stack(kind, 5, 20, depth), range(2, 7)
         weights, chosen = bench.noise(rows, 7, precise=True).topk(2)
-        routes, x = torch.cat([chosen.float(), weights], 1), bench.noise(rows, 64)
+        routes, x = torch.cat([chosen.float(), weights], 1), _coarse(bench, rows, depth)
         results, out = (
             torch.full((2 * rows, 20), torch.nan, device=x.device),
             bench.noise(rows, 20, precise=True),
         )
-        every = torch.cat([torch.zeros(2, 20, 64), matrices])[chosen.cpu()]
+        every = torch.cat([torch.zeros(2, 20, depth), matrices])[chosen.cpu()]
         truth = out.cpu() + torch.einsum("rk,rkoi,ri->ro", weights.cpu(), every, x.float().cpu())
         scratch = torch.full((8 * rows + 4,), -7, dtype=torch.int32, device=x.device)
         bench.kernels.matmul(
@@ -352,6 +369,10 @@ def experts(bench: Bench) -> float:
         bench.kernels.combine(results, routes, own, out)
         errors.append(bench.error(out, truth))
     return max(errors)
+
+
+def sampling(bench: Bench) -> float:
+    return gpu_sampler_check.error(bench.device, bench.kernels)
 
 
 CHECKS: list[Callable[[Bench], float]] = [
@@ -367,4 +388,5 @@ CHECKS: list[Callable[[Bench], float]] = [
     route,
     packed_products,
     experts,
+    sampling,
 ]

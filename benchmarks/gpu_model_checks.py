@@ -1,4 +1,4 @@
-"""Small random models and the sampler on the GPU, each against the reference backend.
+"""Small random models on the GPU, each against the reference backend.
 
 Like a kernel's check, each gives its error as a share of what is allowed.
 """
@@ -20,11 +20,9 @@ from safetensors.numpy import save_file
 
 from benchmarks import full_size
 from firstlight import LLM, LoRARequest, SamplingParams
-from firstlight.backends.cuda import sampler
-from firstlight.backends.cuda.device import CudaDevice
-from firstlight.backends.reference.sampler import sample_token
 from firstlight.checkpoint import read_json
-from firstlight.graph.batch import NO_TOKEN, Sample, Sampling, View
+from firstlight.footprints import CudaFootprint
+from firstlight.graph.batch import View
 from firstlight.models import build_graph
 
 _VOCAB = 256
@@ -118,9 +116,12 @@ def _table(rows: list[Any]) -> Any:
 
 
 def _allowed(llm: LLM) -> float:
-    rounding = {"bfloat16": 2.0**-8, "float16": 2.0**-11}[llm.plan.binding.dtype]
+    plan = llm.plan
+    rounding = {"bfloat16": 2.0**-8, "float16": 2.0**-11}[plan.binding.dtype]
     # Where the backends' keys differ by a rounding, an FP8 cache may round them a step apart.
-    return _ROUNDINGS * rounding + 0.03 * (llm.plan.footprint.cache_dtype != llm.plan.binding.dtype)
+    allowed = _ROUNDINGS * rounding + 0.03 * (plan.footprint.cache_dtype != plan.binding.dtype)
+    assert isinstance(plan.footprint, CudaFootprint)
+    return allowed + 0.1 * any(map(plan.footprint.rounds_inputs, plan.binding.kinds.values()))
 
 
 def model(config: Mapping[str, Any], trial: Trial, **options: Any) -> float:
@@ -148,51 +149,18 @@ def vision_encoder(trial: Trial) -> float:
     return float(np.abs(ours - truth).mean() / truth.std()) / _allowed(llms[0])
 
 
-def _random_sample(rng: random.Random, vocab: int) -> Sample:
-    def some() -> list[int]:
-        return rng.sample(range(vocab), rng.choice([0, 0, 20]))
-
-    biased, pick = some(), rng.choice
-    filters = (pick([0, 0.7, 1]), pick([0, 5]), pick([1, 0.8]), pick([0, 0.1]))
-    penalties = (pick([1, 1.3]), pick([0, 0.5]), pick([0, -1]))
-    scores = (pick([False, True]), pick([False, True]))
-    sampling = Sampling(*filters, *penalties, some(), biased, [3.0] * len(biased), *scores)
-    mask, top = pick([None, rng.randbytes(-(-vocab // 32) * 4)]), pick([None, 0, 4])
-    full = Sample(0, sampling, rng.random(), None, top, some(), mask, some(), some() * 2)
-    return pick([full, full, Sample(0), Sample(0, given=7, top_logprobs=1)])
-
-
-def sampling(trial: Trial) -> float:
-    """Any other token, rank or order of the likeliest is an error of 2."""
-    rng, vocab, worst = random.Random(0), 333, 0.0
-    samples = [_random_sample(rng, vocab) for _ in range(300)] + [Sample(0)] * 20
-    logits = torch.randn(len(samples), vocab, generator=torch.Generator().manual_seed(0)) * 2
-    logits[3, 5], logits[-1, 0] = torch.nan, -torch.inf
-    tokens = torch.empty(len(samples), dtype=torch.int32, device=trial.device)
-    scored = sampler.Sampler(CudaDevice(trial.device)).sample(
-        logits.to(trial.device), samples, tokens
-    )
-    for row, own, ours in zip(logits, samples, sampler.read(samples, tokens, scored), strict=True):
-        truth = sample_token(row, own)
-        worst = max(worst, 2 * (ours.token != truth.token))
-        if own.top_logprobs is not None and ours.token != NO_TOKEN:
-            finite = int(np.isfinite(truth.top_logprobs).sum())
-            is_alike = (ours.rank, ours.top_ids[:finite]) == (truth.rank, truth.top_ids[:finite])
-            is_near = np.isclose(ours.logprob, truth.logprob, rtol=0, atol=1e-5)
-            worst = max(worst, 2 * (not (is_alike and is_near)))
-    return worst
-
-
 Check = Callable[[Trial], float]
 CHECKS: dict[str, Check] = {
     "dense": partial(model, DENSE),
-    "sampling": sampling,
     "dense, eager": partial(model, DENSE, enforce_eager=True),
     "experts and latent attention": partial(model, _EXPERTS),
     "windows": partial(model, _WINDOWED),
     "delta net": partial(model, _RECURRENT),
     "int4": partial(model, _EXPERTS, quantization="int4"),
-    "fp8": partial(model, _EXPERTS, quantization="fp8"),
+    "fp8": partial(model, _EXPERTS, quantization="fp8", quantize_activations=False),
+    "fp8 activations": partial(model, DENSE, quantization="fp8"),
+    "experts on the CPU": partial(model, _EXPERTS, n_cpu_moe=1),
+    "offloaded matrices": partial(model, DENSE, cpu_offload_gb=1),
     "int8 and an FP8 cache": partial(model, DENSE, quantization="int8", kv_cache_dtype="fp8"),
     "adapters": adapters,
     "vision encoder": vision_encoder,

@@ -149,8 +149,8 @@ def test_a_key_is_never_printed(tiny, capsys, monkeypatch):
         ("serve ./m -q bitsandbytes", ["'bitsandbytes'"]),
         ("serve ./m --tool-call-parser gemma4 --kv-cache-dtype fp8_e5m2", ["gemma4", "e5m2"]),
         (
-            "serve ./m --cpu-offload-gb 4 --task embed",
-            ["support --cpu-offload-gb", "support --task"],
+            "serve ./m --offload-group-size 4 --task embed",
+            ["support --offload-group-size", "support --task"],
         ),
         ("serve ./m --lora-modules a", ["name=path"]),
         ("run-batch --model m -i x", ["two files"]),

@@ -1,7 +1,9 @@
 """The GPU backend on CPU tensors: in Triton's interpreter, and on the path for older GPUs."""
 
 import random
+import socket
 import sys
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,8 +13,12 @@ import torch
 
 from benchmarks import full_size
 from firstlight import LLM, FirstlightError, SamplingParams, StructuredOutputsParams, plan
-from firstlight.graph.batch import Chunk, Sample
+from firstlight.comm.links import Descriptors
+from firstlight.executor import messages
+from firstlight.executor.rank import _Rank
+from firstlight.graph.batch import Chunk, Sample, Sampled
 from firstlight.hardware import nvml
+from firstlight.hardware.gpu import Gpu
 from tests.support import oracle, quantized
 from tests.support.checkpoints import VARIANTS, copy_checkpoint, edit_tensors
 from tests.support.matrix import cases, rest
@@ -174,7 +180,43 @@ def test_padded_steps_give_what_eager_ones_do(variant):
         for llm in llms
     )
     assert padded == pytest.approx(eager, abs=0.01)
-    assert [list(llm.llm_engine.core.runner.backend._replays) for llm in llms] == [[(4, False)], []]
+    shapes = [[own for own, _ in llm.llm_engine.core.runner.backend._replays] for llm in llms]
+    assert shapes == [[(64, 8, False), (4, 4, True)], []]
+
+
+def test_bfloat16_ranks_exchange_16_bits_and_lose_only_a_rounding(variant, old_gpu, monkeypatch):
+    monkeypatch.setattr(Gpu, "has_bfloat16", True)
+    options = {"dtype": "bfloat16", "tensor_parallel_size": 2}
+    assert 4 < error_against_the_cpu(variant("qwen2-moe"), **options) < 8 * 12
+
+
+@pytest.mark.parametrize("length", [20, rest(270)])
+def test_fp8_tensor_cores_take_rounded_activations_unless_told_not_to(tiny, monkeypatch, length):
+    monkeypatch.setattr(Gpu, "has_float8", True)
+    options = {"quantization": "fp8", "length": length, "max_model_len": 300, "enforce_eager": True}
+    assert error_against_the_cpu(tiny, quantize_activations=False, **options) < 12
+    assert 24 < error_against_the_cpu(tiny, **options) < 2**7 * 4  # fp8 has 7 bits fewer
+    assert "round activations to fp8" in " ".join(plan(tiny, gpu="L4", quantization="fp8").notes)
+
+
+def test_a_rank_starts_a_step_before_the_last_one_has_ended():
+    started, both = [], threading.Event()
+
+    def start(chunks):
+        started.append(chunks)
+        if len(started) == 2:
+            both.set()
+        return lambda: [Sampled(chunks[0].start if both.wait(20) else -1, 0.0, 0, [], [])]
+
+    ours, theirs = map(messages.Channel, socket.socketpair())
+    rank = _Rank(theirs, Descriptors())
+    rank._worker = SimpleNamespace(runs_ahead=True, start=start, wake=lambda *_: None)
+    threading.Thread(target=rank.run, daemon=True).start()
+    for order in [*(messages.Step([Chunk([0], n, [])]) for n in (3, 4)), messages.Wake([], 0)]:
+        ours.send(messages.encode(order))
+    answers = [messages.decode_event(ours.receive()).sampled for _ in range(3)]
+    ours.close()
+    assert [[own.token for own in one] for one in answers] == [[3], [4], []]
 
 
 def test_embeddings_and_positions(tiny):

@@ -112,7 +112,10 @@ def test_every_refusal_has_a_reason_and_advice_that_names_working_flags():
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("--cpu-offload-gb 42", "found --cpu-offload-gb 42; expected no --cpu-offload-gb, or its"),
+        (
+            "--offload-group-size 42",
+            "found --offload-group-size 42; expected no --offload-group-size, or its",
+        ),
         ("--max-num-seqs many", "expected a whole number, at least 1. Correct"),
         ("--max-num-seqs 9t", "from 1 to 2,147,483,647"),
         ("--kv-cache-memory-bytes 4GB", "no suffix but one letter, as in 32k or 4G"),
@@ -141,7 +144,7 @@ def test_a_refusal_reads_plainly(line, said):
             "--dtype float16 --max-model-len 512",
         ),
         ("--no-enable-prefix-cachng", "--no-enable-prefix-caching"),
-        ("--enforce-eagr --cpu-offload-gb 4 --trust-remote-cod1", "--enforce-eager"),
+        ("--enforce-eagr --offload-group-size 4 --trust-remote-cod1", "--enforce-eager"),
         ("--api-kye k", '--api-key "$VLLM_API_KEY"'),
         ("--allowed-media-domians a.example", "--allowed-media-domains a.example"),
         ("--hf-token k -dp 2", '--hf-token "$HF_TOKEN"'),

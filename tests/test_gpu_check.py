@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
+from benchmarks import gpu_sampler_check
 from benchmarks.gpu_model_checks import CHECKS, TWO_GPU_CHECKS, Trial
+from firstlight.backends.cuda import sampler
 from firstlight.backends.cuda.device import CudaDevice
+from firstlight.backends.cuda.offload import Offloaded
 from firstlight.backends.cuda.program import Program
-from firstlight.backends.cuda.sampler import Sampler
+from firstlight.backends.cuda.torch_ops import TorchOps
 from firstlight.backends.storage import Releasable
 from firstlight.graph import ops
 from tests.support.matrix import cases
@@ -24,7 +26,7 @@ def trial(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    cases(CHECKS | TWO_GPU_CHECKS, quick=["dense", "sampling", "adapters", "vision encoder"]),
+    cases(CHECKS | TWO_GPU_CHECKS, quick=["dense", "adapters", "vision encoder"]),
 )
 def test_sound_code_passes(trial, old_gpu, name):
     assert (CHECKS | TWO_GPU_CHECKS)[name](trial) < 0.5
@@ -68,6 +70,7 @@ FAULTS = {
         "vision encoder",
         changing(ops.Attention, lambda op, _: replace(op, rotary=None)),
     ),
+    "no experts on the CPU": ("experts on the CPU", (Offloaded, "run", lambda *_: None)),
     "weights lost in sleep": ("sleep", (Releasable, "restore", restore_zeros)),
 }
 
@@ -84,6 +87,14 @@ def test_a_replay_that_does_nothing_fails(tmp_path, monkeypatch):
     assert CHECKS["dense"](Trial(tmp_path, "cpu", (2,), 5)) > CAUGHT
 
 
-def test_a_sampler_that_filters_nothing_fails(trial, monkeypatch):
-    monkeypatch.setattr(Sampler, "_floors", lambda *_: torch.zeros(1))
-    assert CHECKS["sampling"](trial) > 1
+@pytest.mark.parametrize("fault", ["no filters", "no history", "no tokens ahead"])
+def test_a_faulty_sampler_fails(monkeypatch, fault):
+    filters, rules = sampler._filters, sampler.Rules
+    patches = {
+        "no filters": (sampler, "_filters", lambda own: filters(own)._replace(top_k=0, top_p=1)),
+        "no history": (sampler.Sampler, "_remember", lambda *_: None),
+        "no tokens ahead": (sampler, "Rules", lambda *own: rules(*own)._replace(end_ahead=0)),
+    }
+    monkeypatch.setattr(*patches[fault])
+    device = CudaDevice("cpu")
+    assert gpu_sampler_check.error(device, TorchOps(device)) > 1

@@ -129,7 +129,12 @@ def test_half_a_description_is_no_gpu(tiny, text):
         ("H200", "H200 141GB"),
         ("A10", "A10 24GB"),
         ("L4", "L4 24GB"),
-        *((unknown, None) for unknown in ("L40", "A100 60GB", "RTX 3090 Ti", "4060", "")),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti Super 16GB"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada 48GB"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000 96GB"),
+        ("NVIDIA A800-SXM4-80GB", "A800 80GB"),
+        ("NVIDIA H100 NVL", "H100 NVL 94GB"),
+        *((unknown, None) for unknown in ("L2", "A100 60GB", "RTX 3080 Ti", "406", "")),
     ],
 )
 def test_gpu_names(name, gpu):

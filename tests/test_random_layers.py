@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 from firstlight import _native, plan
@@ -118,9 +119,8 @@ class ThreadGroup:
     def sum(self, rows):
         rows.copy_(sum(self._everyones(rows)))
 
-    def gather(self, own, pieces):
-        for piece, theirs in zip(pieces, self._everyones(own), strict=True):
-            piece.copy_(theirs)
+    def gather(self, own, whole):
+        whole.copy_(torch.cat(self._everyones(own)))
 
 
 def steps(groups):

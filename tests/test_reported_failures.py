@@ -76,7 +76,8 @@ def test_many_experts(tmp_path, planned):
 
     two = planned(command, "--gpu", "A40", "--gpus", 2)
     assert codes(two) == ["too-few-gpus"] and two["command"] is None
-    assert [remedy["gpus"] for remedy in two["alternatives"]] == [4]
+    assert [remedy["gpus"] for remedy in two["alternatives"]] == [4, None]
+    assert "--n-cpu-moe auto" in two["alternatives"][1]["command"]
 
 
 def test_two_nodes(tmp_path, planned):

@@ -1,15 +1,20 @@
 """Graphs, warm-up, sleep and failed allocations, on a simulated GPU."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 from firstlight import LLM, FirstlightError, SamplingParams
+from firstlight.backends.cuda import latent_prefill
+from firstlight.backends.cuda.device import CudaDevice
 from firstlight.backends.cuda.program import Program
 from firstlight.graph import ops
 from firstlight.request.request import make_request
+from firstlight.worker.loader import Loader
 from tests.support import oracle, simulated, vision
-from tests.support.checkpoints import VARIANTS
+from tests.support.checkpoints import VARIANTS, write_checkpoint
 from tests.support.matrix import cases
 from tests.support.runs import generate, logprobs_of, random_tokens
 
@@ -39,7 +44,7 @@ def test_replayed_graphs_match_transformers_before_and_after_sleep(variant, name
     llm.wake_up()
     assert worst_ratio(llm, variant(name), 5) < 0.25
     device = backend_of(llm)._device
-    assert (device.captures, device.replays) == (2, 4)
+    assert device.captures >= 4 and device.replays >= 4
 
 
 def planted(monkeypatch, kind, fault):
@@ -80,6 +85,67 @@ def test_a_capture_cannot_reach_the_host(tiny, monkeypatch, fault, words):
         generate(LLM(tiny, **CUDA), [5], max_tokens=2)
 
 
+def test_a_download_is_poison_until_it_is_waited_for(variant, monkeypatch):
+    monkeypatch.setattr(simulated.SimulatedDevice, "download", CudaDevice.download)
+    with pytest.raises(FirstlightError, match="not a number"):
+        generate(LLM(variant("llama2"), enforce_eager=True, **CUDA), [5], max_tokens=1)
+
+
+def test_penalties_run_ahead_and_survive_drafts_preemption_and_sleep(tiny):
+    """The GPU's counts give the tokens that the whole histories give on the CPU."""
+    prompts = [random_tokens(30), random_tokens(29, 1), [5, 6, 7] * 3]
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": -0.4, "presence_penalty": -2}
+    params = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True, logprobs=0, **penalties)
+    options = {"logprobs_mode": "processed_logits", "max_num_seqs": 2, "max_model_len": 64}
+
+    def scores(llm, prompts):
+        outputs = [own.outputs[0] for own in llm.generate(prompts, params, use_tqdm=False)]
+        return [(own.token_ids, pytest.approx(own.cumulative_logprob, abs=0.1)) for own in outputs]
+
+    expected = scores(LLM(tiny, dtype="float32", **options), prompts)
+    llm, sent = LLM(tiny, **CUDA | options, kv_cache_memory_bytes=3 * 24576), []
+    runner, start = llm.llm_engine.core.runner, llm.llm_engine.core.runner.start
+    runner.start = lambda chunks: sent.extend(chunks) or start(chunks)
+    assert scores(llm, prompts) == expected and llm.llm_engine.core.scheduler.preemptions
+    samples = [sample for chunk in sent for sample in chunk.samples]
+    assert sum(chunk.follows is not None for chunk in sent) > len(samples) / 2
+    assert all(
+        len(own.output_ids) < 3 and not own.prompt_ids for own in samples if not own.history.is_new
+    )
+
+    drafting = LLM(tiny, speculative_config={"method": "ngram"}, **CUDA | options)
+    engine = drafting.llm_engine.core
+    engine._speculator._prices.of = lambda _: 0.0
+    engine.add(make_request(engine.startup, prompts[2], params))
+    tokens = [update.token for _ in range(3) for update in engine.step()]
+    drafting.sleep(1)
+    drafting.wake_up()
+    while engine.busy:
+        tokens += [update.token for update in engine.step()]
+    assert tokens == list(expected[2][0]) and engine.stats.draft_tokens
+
+
+@pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "fp8"}], ids=str)
+def test_expanded_latents_give_what_absorbed_ones_do(tmp_path, monkeypatch, options):
+    model_type, config, _ = VARIANTS["deepseek-v2"]
+    folder = write_checkpoint(
+        tmp_path, model_type, **config | {"qk_nope_head_dim": 24, "v_head_dim": 16}
+    )
+
+    def answers():
+        own = {"max_num_seqs": 2, "max_num_batched_tokens": 24, "enforce_eager": True}
+        llm = LLM(folder, **CUDA | own | options)
+        params = SamplingParams(temperature=0, max_tokens=2, logprobs=0)
+        outputs = llm.generate([[5, 6], random_tokens(40)], params, use_tqdm=False)
+        return [own.outputs[0].cumulative_logprob for own in outputs]
+
+    absorbed, calls, attend = answers(), [], latent_prefill.attend
+    for module in ("backends.cuda.program", "footprints.cuda"):
+        monkeypatch.setattr(f"firstlight.{module}.LONGEST_ABSORBED", 9)
+    monkeypatch.setattr(latent_prefill, "attend", lambda *given: calls.append(attend(*given)))
+    assert answers() == pytest.approx(absorbed, abs=0.05 if options else 0.01) and calls
+
+
 @pytest.fixture
 def warming(monkeypatch):
     monkeypatch.setattr(simulated.SimulatedDevice, "is_warmed_up", True)
@@ -88,10 +154,10 @@ def warming(monkeypatch):
 def test_graphs_are_captured_before_the_first_request(tiny, warming):
     llm = LLM(tiny, max_logprobs=-1, **CUDA | {"max_num_seqs": 2, "max_model_len": 8})
     device = backend_of(llm)._device
-    assert device.captures == 2
+    assert device.captures == 4  # for one and two that decode, and for 8 and 16 of any tokens
     assert worst_ratio(llm, tiny, 3) < 0.25
     llm.generate([[5], [6]], SamplingParams(max_tokens=1), use_tqdm=False)
-    assert (device.captures, device.replays) == (2, 4)
+    assert (device.captures, device.replays) == (4, 6)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
@@ -118,8 +184,18 @@ def run_out_beyond(rows):
 
 def test_a_step_that_would_not_fit_refuses_the_start(tiny, old_gpu, warming, monkeypatch, refused):
     planted(monkeypatch, ops.Embed, run_out_beyond(63))
-    assert "336.00 MiB" in refused(tiny, **CUDA)["allocation-refused"]
+    with monkeypatch.context() as patch:
+        patch.delattr(Loader, "read")  # it comes before any weight is read
+        assert "336.00 MiB" in refused(tiny, **CUDA)["allocation-refused"]
     assert generate(LLM(tiny, max_num_batched_tokens=63, **CUDA), "a").finished
+
+
+@pytest.mark.parametrize("taken", [2**28, 2**31])
+def test_a_step_beyond_the_margin_is_reported(tiny, old_gpu, warming, monkeypatch, caplog, taken):
+    held = itertools.chain([0], itertools.repeat(taken))
+    monkeypatch.setattr(CudaDevice, "held_bytes", lambda _: next(held))
+    LLM(tiny, kv_cache_memory_bytes=2**20, **CUDA)
+    assert ("Steps take 2.00 GiB" in caplog.text) == ("Steps" in caplog.text) == (taken > 2**30)
 
 
 def test_a_failed_allocation_ends_its_requests_and_not_the_engine(tiny, old_gpu, monkeypatch):

@@ -1,17 +1,21 @@
 """CPU tensors that behave as a GPU's do where that can hide a fault.
 
-Fresh memory is full of NaN. A capture runs nothing: it records each op with its very tensors and
-arguments, so a replay knows only what is on the device.
+Fresh memory is full of NaN. A step's ops, launches and copies wait in a queue until the host waits
+for a download. A capture records them with their very tensors and arguments, so a replay knows only
+what is on the device.
 """
 
+import contextlib
 import functools
+from collections import deque
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firstlight.backends.cuda import device
+from firstlight.backends.cuda.backend import CudaBackend
 from firstlight.backends.cuda.triton_ops import TritonOps
 
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "nonzero"}
@@ -25,78 +29,117 @@ class _NoHostReads(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-class _Graph(TorchDispatchMode):
+def _poisoned(like):
+    tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+    tensor.untyped_storage().fill_(1 if like.dtype == torch.bool else 0xFF)
+    return tensor
+
+
+class _Recorder(TorchDispatchMode):
+    active = None
+
     def __init__(self):
         super().__init__()
-        self._calls, self._addresses = [], []
+        self.calls = deque()
 
     def record(self, function, *arguments, **options):
-        self._calls.append(functools.partial(function, *arguments, **options))
-        tensors = (own for own in tree_leaves((arguments, options)) if torch.is_tensor(own))
-        self._addresses += [(own, own.data_ptr()) for own in tensors]
+        tensors = [own for own in tree_leaves((arguments, options)) if torch.is_tensor(own)]
+        addresses = [own.data_ptr() for own in tensors]
+
+        def call():
+            if [own.data_ptr() for own in tensors] != addresses:
+                raise RuntimeError("an op ran after its memory had moved")
+            function(*arguments, **options)
+
+        self.calls.append(call)
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         options = options or {}
-        if op.is_view:
+        if op.is_view or op is torch.ops.aten._local_scalar_dense.default:
             return op(*arguments, **options)
         if op._schema.is_mutable:
             self.record(op, *arguments, **options)
             return options.get("out", arguments[0])
-        result = op(*arguments, **options)
+        shapes = tree_map_only(torch.Tensor, lambda own: own.to("meta"), arguments)
+        where = {"device": "meta"} if "device" in options else {}
+        result = tree_map_only(torch.Tensor, _poisoned, op(*shapes, **options | where))
 
-        def refill(*arguments, **options):
+        def fill(*arguments, **options):
             fresh = tree_leaves(op(*arguments, **options))
             for held, own in zip(tree_leaves(result), fresh, strict=True):
                 held.copy_(own)
 
-        self.record(refill, *arguments, **options)
+        self.record(fill, *arguments, **options)
         return result
 
-    def replay(self):
-        if any(own.data_ptr() != address for own, address in self._addresses):
-            raise RuntimeError("a graph was replayed after its memory had moved")
-        for call in self._calls:
-            call()
+
+@contextlib.contextmanager
+def _recording(recorder):
+    """With None, ops run at once."""
+    outer, _Recorder.active = _Recorder.active, recorder
+    try:
+        with _disable_current_modes(), recorder or contextlib.nullcontext():
+            yield
+    finally:
+        _Recorder.active = outer
 
 
 class SimulatedDevice(device.CudaDevice):
-    capturing = None
-
     def __init__(self, name):
         super().__init__(name)
         self.captures = self.replays = 0
+        self.queue = _Recorder()
+
+    def _catch_up(self, is_far_enough=lambda: False):
+        with _recording(None):
+            while self.queue.calls and not is_far_enough():
+                self.queue.calls.popleft()()
+
+    def use(self):
+        if not _Recorder.active:  # what is not a step is not queued, so it must come after them
+            self._catch_up()
 
     def allocate(self, purpose, size):
         return super().allocate(purpose, size).fill_(0xFF)
 
     def upload(self, array, into=None):
-        if self.capturing:
+        if _Recorder.active not in (None, self.queue):
             raise RuntimeError("a graph would upload the same host memory at each replay")
-        return super().upload(array, into)
+        return super().upload(array.copy(), into)  # as pinning does
+
+    def download(self, tensors):
+        copies, arrived = super().download(tensors), []
+        self.queue.record(lambda: arrived.append(True))
+        return lambda: self._catch_up(lambda: arrived) or copies()
 
     def capture(self, work):
+        self._catch_up()
         self.captures += 1
-        graph = SimulatedDevice.capturing = _Graph()
-        try:
-            with _NoHostReads(), graph:
-                work()
-        finally:
-            SimulatedDevice.capturing = None
+        with _recording(graph := _Recorder()), _NoHostReads():
+            work()
 
         def replay():
             self.replays += 1
-            graph.replay()
+            self.queue.calls += graph.calls
 
         return replay
 
 
 def install(monkeypatch):
     """For the engines that this process starts."""
-    launch = TritonOps.launch
+    launch, start = TritonOps.launch, CudaBackend.start
 
     def launch_or_record(*arguments, **constants):
-        graph = SimulatedDevice.capturing
-        (functools.partial(graph.record, launch) if graph else launch)(*arguments, **constants)
+        recorder = _Recorder.active
+        (functools.partial(recorder.record, launch) if recorder else launch)(
+            *arguments, **constants
+        )
+
+    def start_queued(backend, chunks):
+        """PyTorch's path waits for the GPU by design."""
+        with _recording(backend._device.queue if backend._footprint.uses_triton else None):
+            return start(backend, chunks)
 
     monkeypatch.setattr(TritonOps, "launch", launch_or_record)
+    monkeypatch.setattr(CudaBackend, "start", start_queued)
     monkeypatch.setattr(device, "CudaDevice", SimulatedDevice)

@@ -30,7 +30,7 @@ class Backend(Protocol):
         return None
 
     def warm_up(self) -> None:
-        """Does now what a first request would wait for. The cache must be empty."""
+        """Does now what a first request would wait for. No weight has been loaded yet."""
         return
 
     def release(self, part: str, keep: bool) -> None:

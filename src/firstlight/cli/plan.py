@@ -35,6 +35,7 @@ _OPTIONS = {
         values.integer(1, MAX_RANKS), "How many GPUs there are. Default: what the command uses."
     ),
     "gpu_memory_used": Option(values.size, "What others hold on each GPU, such as 1317MiB."),
+    "host_memory": Option(values.size, "The RAM beside those GPUs, for offloading, such as 64GiB."),
     "json": Option(values.boolean, "Print the verdict as JSON."),
 }
 _MIB = 2**20
@@ -53,7 +54,8 @@ def usage() -> str:
 def plan(model: str | os.PathLike[str], /, **options: Any) -> Verdict:
     """Says whether `LLM(model, **options)` would start. `model` may also be a whole command.
 
-    It also takes `gpu`, `gpus` and `gpu_memory_used`. A refusal is returned, not raised.
+    It also takes `gpu`, `gpus`, `gpu_memory_used` and `host_memory`. A refusal is returned, not
+    raised.
     """
     serves = bool({"host", "port"} & options.keys())
     return _plan(os.fspath(model), options, str, serves)
@@ -114,7 +116,7 @@ def _plan(
 
 def _gpus(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) -> Gpus | None:
     if "gpu" not in own:
-        if others := [flag_name(name) for name in ("gpus", "gpu_memory_used") if name in own]:
+        if others := [flag_name(name) for name in own]:
             what, fix = "No GPU was named", 'Add --gpu, such as --gpu "RTX 3090".'
             found = f"{' and '.join(others)} without --gpu"
             raise refusal("bad-option", what, found=found, expected="both", fix=fix)
@@ -134,7 +136,9 @@ def _gpus(own: Mapping[str, Any], pasted_count: int | None, notes: list[str]) ->
     if len(matches) > 1:
         others_too = " or ".join(gpu.name for gpu in matches[1:])
         notes.append(f"{show(own['gpu'])} is taken as the {matches[0].name}, not the {others_too}.")
-    gpus = Gpus(matches[0], own.get("gpus", pasted_count), own.get("gpu_memory_used", 0))
+    host = Cpu((), 1, own["host_memory"], own["host_memory"]) if "host_memory" in own else None
+    count, used = own.get("gpus", pasted_count), own.get("gpu_memory_used", 0)
+    gpus = Gpus(matches[0], count, used, host=host)
     if not gpus.free_bytes:
         raise refusal(
             "bad-option",

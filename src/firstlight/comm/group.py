@@ -74,8 +74,9 @@ class Group:
     def sum(self, rows: torch.Tensor) -> None:
         self._stage.allreduce([rows]).wait()
 
-    def gather(self, own: torch.Tensor, pieces: list[torch.Tensor]) -> None:
-        self._stage.allgather([pieces], [own]).wait()
+    def gather(self, own: torch.Tensor, whole: torch.Tensor) -> None:
+        """For a list of pieces, NCCL's group would make a flat copy of them all."""
+        self._stage._allgather_base(whole, own).wait()
 
     def swap(self, memory: NDArray[Any]) -> Callable[[int, int], None]:
         """For a CPU's exchange. Gathering keeps the order of its sums fixed whatever the batch."""
@@ -85,6 +86,6 @@ class Group:
 
         def swap(which: int, floats: int) -> None:
             filled = list(slots[which, :, :floats])
-            self.gather(filled[self._place], filled)
+            self._stage.allgather([filled], [filled[self._place]]).wait()
 
         return swap

@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 
 from firstlight.cache import Sequence
 from firstlight.engine.drafts import Drafter
+from firstlight.engine.histories import Histories
 from firstlight.engine.logprobs import FlatLogprobs, Spell, logprobs_of
 from firstlight.engine.outputs import Update
 from firstlight.engine.stats import Times
@@ -16,7 +17,7 @@ from firstlight.engine.text import Detokenizer, StopStrings
 from firstlight.engine.thinking_budget import ThinkingBudget
 from firstlight.errors import FirstlightError, Problem
 from firstlight.grammar import Constraint
-from firstlight.graph.batch import Chunk, Sample, Sampled
+from firstlight.graph.batch import Chunk, History, Sample, Sampled
 from firstlight.inputs.chat import THINK_OPEN
 from firstlight.request.request import Request
 from firstlight.scheduler import Work
@@ -50,11 +51,13 @@ class Choice:
         seed: int,
         startup: Startup,
         may_run_ahead: bool,
+        histories: Histories | None,
         sequence: Sequence,
     ) -> None:
         self.request, self.index, self.sequence = request, index, sequence
         self._rules, self._startup, self._seed = request.rules, startup, seed
         self._drafter: Drafter | None = None
+        self._histories = histories
         self._may_run_ahead = may_run_ahead and not startup.plan.lookup
         self.last_sample = 0  # its place among the samples of its latest step
         self.times = Times(request.arrived)
@@ -153,13 +156,10 @@ class Choice:
         except FirstlightError as error:
             self.failure, sample = error.problems[0], Sample(offset)
         # The next sample can be described without this one's token, unless it depends on the text.
-        sampling, bad_words = self._rules.sampling, self._rules.bad_words
-        penalised = sampling.frequency_penalty or sampling.presence_penalty or sample.prompt_ids
+        bad_words = self._rules.bad_words
         is_last = self.written + len(ahead) + 1 >= self.request.max_tokens
         follows_text = self._constraint or self._thinking or (bad_words and bad_words.reach)
-        self.sequence.runs_ahead = self._may_run_ahead and not (
-            penalised or follows_text or is_last
-        )
+        self.sequence.runs_ahead = self._may_run_ahead and not (follows_text or is_last)
         return sample
 
     def _sample(self, offset: int, ahead: Tokens, constraint: Constraint | None) -> Sample:
@@ -181,11 +181,22 @@ class Choice:
             sample.mask = constraint.mask(self._startup.plan.graph.vocab_size, banned)
         else:
             sample.banned = banned
-        if sampling.repetition_penalty != 1:
-            sample.prompt_ids = self.request.prompt_token_ids
-        if sample.prompt_ids or sampling.frequency_penalty or sampling.presence_penalty:
-            sample.output_ids = [*tokens[self.prompt_length :], *ahead]
+        if (
+            sampling.repetition_penalty != 1
+            or sampling.frequency_penalty
+            or sampling.presence_penalty
+        ):
+            self._penalise(sample, ahead)
         return sample
+
+    def _penalise(self, sample: Sample, ahead: Tokens) -> None:
+        counted = None
+        if self._histories:
+            slot, counted = self._histories.advance(self, self.written)
+            sample.history, ahead = History(slot, counted is None, len(ahead)), ()
+        if counted is None and sample.sampling.repetition_penalty != 1:
+            sample.prompt_ids = self.request.prompt_token_ids
+        sample.output_ids = [*self.sequence.tokens[self.prompt_length + (counted or 0) :], *ahead]
 
     def _is_eos(self, token: int) -> bool:
         is_heeded = bool(self._constraint) or not self.request.params.ignore_eos

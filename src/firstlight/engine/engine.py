@@ -14,6 +14,7 @@ from firstlight.cache import CacheManager, Sequence
 from firstlight.engine.adapter_slots import Slots
 from firstlight.engine.choice import Choice
 from firstlight.engine.encoder_cache import Features
+from firstlight.engine.histories import Histories
 from firstlight.engine.outputs import Update
 from firstlight.engine.pace import Pace
 from firstlight.engine.sleep_state import SleepState
@@ -21,6 +22,7 @@ from firstlight.engine.speculator import Speculator
 from firstlight.engine.stats import Stats
 from firstlight.errors import FirstlightError, Problem, bad_field, show
 from firstlight.executor import Runner, launch
+from firstlight.footprints import CudaFootprint
 from firstlight.formats.targets import Destination
 from firstlight.graph.batch import NO_TOKEN, Chunk, Sample, Sampled
 from firstlight.request.request import Request
@@ -63,6 +65,8 @@ class Engine:
         self.stats = Stats(plan.memory.max_model_len)
         self._slots = Slots(slots, runner.load_adapter)
         self.features = Features(runner.encode, plan.memory.kept_tokens)
+        at_once = min(plan.settings.max_num_seqs, plan.memory.step_tokens)
+        self._histories = Histories(at_once) if isinstance(plan.footprint, CudaFootprint) else None
         self._seeds = random.Random(plan.settings.seed)
         self._choices: dict[Sequence, Choice] = {}
         self._unfinished: dict[Request, dict[Choice, None]] = {}
@@ -99,7 +103,7 @@ class Engine:
             shared |= {"marks": images.marks, "images": images.firsts}
         for index in range(request.params.n):
             sequence = Sequence(request.prompt_token_ids, **shared)
-            given = (seed + index, self.startup, self.runner.runs_ahead, sequence)
+            given = (seed + index, self.startup, self.runner.runs_ahead, self._histories, sequence)
             choice = self._choices[sequence] = Choice(request, index, *given)
             self._unfinished[request][choice] = None
             self.scheduler.add(sequence)
@@ -139,6 +143,7 @@ class Engine:
         except BaseException as error:
             # The prefix cache now lists blocks that may never have been written.
             self.cache.forget_all()
+            self._forget_histories()
             self._under_way.clear()
             problem = error.problems[0] if isinstance(error, FirstlightError) else None
             if not problem or problem.code != "allocation-refused":
@@ -179,6 +184,7 @@ class Engine:
         self._drain()
         self.scheduler.forget_all()
         self.features.forget_all()
+        self._forget_histories()
 
     def sleep(self, level: int) -> None:
         if level not in (1, 2):
@@ -237,6 +243,10 @@ class Engine:
                 [sampled] = self.runner.start([Chunk([token], 0, tables, [Sample(0)])])()
                 self.sleep_state.record_trial(sampled.token != NO_TOKEN)
 
+    def _forget_histories(self) -> None:
+        if self._histories:
+            self._histories.forget_all()
+
     def _drain(self) -> None:
         while self._under_way:
             self._under_way.popleft().wait()
@@ -271,6 +281,8 @@ class Engine:
         request = choice.request
         self.scheduler.remove(choice.sequence)
         del self._choices[choice.sequence]
+        if self._histories:
+            self._histories.release(choice)
         self.stats.finish(reason, choice.times, choice.prompt_length, choice.written)
         self._longest[request] = max(self._longest[request], choice.written)
         del self._unfinished[request][choice]

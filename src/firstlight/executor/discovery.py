@@ -52,7 +52,7 @@ def find_target(settings: Settings, problems: Problems, notes: list[str]) -> Tar
                 fix="In a container, add `--gpus all`. Or use --backend cpu.",
                 changes={"backend": "cpu"},
             )
-    return Gpus.of(gpus) if gpus else cpu
+    return Gpus.of(gpus, host=cpu) if gpus else cpu
 
 
 def find_job_target(settings: Settings, problems: Problems, notes: list[str]) -> Target:
@@ -70,7 +70,7 @@ def find_job_target(settings: Settings, problems: Problems, notes: list[str]) ->
         gpus = target.present if isinstance(target, Gpus) else ()
         gpu = gpus[job.local_rank % len(gpus)] if gpus else None
         if job.size == 1:
-            return Gpus.of([gpu]) if gpu else cpu
+            return Gpus.of([gpu], host=cpu) if gpu else cpu
         node = Node(socket.gethostname(), *find_link(os.environ["MASTER_ADDR"]), cpu, slots=1)
         own = msgspec.json.encode((node, gpu and replace(gpu, node=job.rank)))
         told = [

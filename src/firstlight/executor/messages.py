@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from firstlight.checkpoint import HubAccess
-from firstlight.graph.batch import Chunk, Sample, Sampled, Sampling, View
+from firstlight.graph.batch import Chunk, History, Sample, Sampled, Sampling, View
 from firstlight.planner.assignment import Assignment
 
 
@@ -121,8 +121,13 @@ decode_event = msgspec.msgpack.Decoder(Event).decode
 
 
 def chunks_of(step: Step) -> list[Chunk]:
+    def sample(fields: dict[str, Any]) -> Sample:
+        history = fields["history"] and History(*fields["history"])
+        fields.update(sampling=Sampling(**fields["sampling"]), history=history)
+        return Sample(**fields)
+
     def chunk(fields: dict[str, Any]) -> Chunk:
-        samples = [Sample(**d | {"sampling": Sampling(**d["sampling"])}) for d in fields["samples"]]
+        samples = list(map(sample, fields["samples"]))
         embeddings = [
             (offset, np.frombuffer(bytearray(data), np.float32).reshape(rows, -1))
             for offset, (rows, data) in fields["embeddings"]

@@ -10,6 +10,9 @@ import socket
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,6 +24,7 @@ from firstlight.errors import FirstlightError
 from firstlight.executor import messages
 from firstlight.formats.lora import read_adapter
 from firstlight.formats.rows import DenseRows
+from firstlight.graph.batch import Sampled
 from firstlight.worker import Worker
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -38,24 +42,47 @@ class _Rank:
         self._links: Links | None = None
         self._worker: Worker | None = None
         self._listeners: list[socket.socket] = []
-        self._orders_done = 0
+        self._orders_done, self._has_crashed = 0, False
 
     def run(self) -> None:
+        """A GPU's step is awaited on a second thread, while this one reads and starts the next."""
+        waiter, awaited = ThreadPoolExecutor(1), Future[None]()
+        awaited.set_result(None)
+        # After a crash its peers must not see it go, or they would all report that instead.
         while data := self._channel.receive():
-            try:
-                self._say(self._obey(messages.decode_order(data)))
-            except FirstlightError as error:
-                texts = [[p.code, p.what, p.found, p.expected, p.fix] for p in error.problems]
-                self._say(messages.Refused([[_plain(text) for text in own] for own in texts]))
-            except Exception as error:
-                if not isinstance(error, OSError | RuntimeError):  # a link's failure is no bug
-                    traceback.print_exc()
-                peer = error.peer if isinstance(error, _Unreachable) else None
-                self._say(messages.Crashed(_plain(str(error) or repr(error))[:800], peer))
-                # Its peers must not see it go, or they would all report that instead.
-                while self._channel.receive():
-                    pass
-            self._orders_done += 1
+            if self._has_crashed:
+                continue
+            order = messages.decode_order(data)
+            if isinstance(order, messages.Step) and self._worker and self._worker.runs_ahead:
+                awaited = waiter.submit(self._answer, self._started(self._worker, order))
+            else:
+                awaited.result()
+                self._answer(partial(self._obey, order))
+
+    def _started(self, worker: Worker, order: messages.Step) -> Callable[[], messages.Done]:
+        """Any error is raised in its turn."""
+        started = Future[Callable[[], list[Sampled]]]()
+        try:
+            started.set_result(worker.start(messages.chunks_of(order)))
+        except Exception as error:
+            started.set_exception(error)
+            self._has_crashed = (
+                True  # a later step's collectives would meet the others' of this one
+            )
+        return partial(_fatally, lambda: messages.Done(started.result()()))
+
+    def _answer(self, work: Callable[[], messages.Done]) -> None:
+        try:
+            self._say(work())
+        except FirstlightError as error:
+            texts = [[p.code, p.what, p.found, p.expected, p.fix] for p in error.problems]
+            self._say(messages.Refused([[_plain(text) for text in own] for own in texts]))
+        except Exception as error:
+            if not isinstance(error, OSError | RuntimeError):  # a link's failure is no bug
+                traceback.print_exc()
+            peer, self._has_crashed = error.peer if isinstance(error, _Unreachable) else None, True
+            self._say(messages.Crashed(_plain(str(error) or repr(error))[:800], peer))
+        self._orders_done += 1
 
     def _say(self, event: messages.Event) -> None:
         with self._sending:
@@ -90,10 +117,7 @@ class _Rank:
                 self._worker = Worker(self._plan, self._links, order.crowd)
                 return messages.Done(allocated_bytes=self._worker.backend.allocated_bytes())
             case messages.Step() | messages.Encode():
-                try:
-                    return self._compute(order)
-                except FirstlightError as error:  # the other ranks cannot go on without this step
-                    raise RuntimeError(error.problems[0].one_line()) from None
+                return _fatally(partial(self._compute, order))
             case _:
                 assert self._worker
                 self._change(self._worker, order)
@@ -159,6 +183,13 @@ class _Rank:
         self._links.try_out()
         for listener in self._listeners:
             listener.close()
+
+
+def _fatally(work: Callable[[], messages.Done]) -> messages.Done:
+    try:
+        return work()
+    except FirstlightError as error:  # the other ranks cannot go on without this step
+        raise RuntimeError(error.problems[0].one_line()) from None
 
 
 def _plain(text: str) -> str:

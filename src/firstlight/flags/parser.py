@@ -81,7 +81,8 @@ def is_flag(word: str) -> bool:
 def _resolve(name: str, known: Collection[str]) -> str:
     """Takes an unambiguous prefix for the whole name."""
     matches = [other for other in known if other.startswith(name)]
-    matches = [m for m in matches if m in _FIRST_OPTIONS or m not in EVERY_OPTION] or matches
+    later = {*EVERY_OPTION, "host_memory"}  # the commands' other options are all as old
+    matches = [m for m in matches if m in _FIRST_OPTIONS or m not in later] or matches
     return matches[0] if name not in known and len(matches) == 1 else name
 
 

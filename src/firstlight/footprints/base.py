@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from firstlight.graph.cache import Cache, RecurrentState, blocks_for
 from firstlight.graph.kinds import Kind
-from firstlight.graph.ops import Buffer
-from firstlight.graph.weights import Weight
+from firstlight.graph.ops import Buffer, Experts, Op, buffers_in
+from firstlight.graph.weights import Declared, Weight
 
 # Logits are made this many rows at a time: enough that arithmetic, not memory, sets the pace.
 LOGIT_ROWS = 96
@@ -28,6 +28,33 @@ class WeightSet:
 
 
 @dataclass(frozen=True, eq=False)
+class Mixture:
+    """One layer's routed experts, of which a token reads that `share`."""
+
+    weights: tuple[WeightSet, ...]
+    buffers: tuple[Buffer, ...]
+    share: float
+
+    @classmethod
+    def each_in(
+        cls, ops: Iterable[Op], held: Mapping[Declared, Sequence[tuple[Weight, range, Kind]]]
+    ) -> dict[Experts, Mixture]:
+        """A mixture of one is a shared expert, which every token reads."""
+        return {
+            op: cls(
+                tuple(
+                    WeightSet(weight, kind, len(experts), 0)
+                    for weight, experts, kind in (*held[op.gate_up], *held[op.down])
+                ),
+                buffers_in([op]),
+                op.hidden.rows_per_token / op.among,
+            )
+            for op in ops
+            if isinstance(op, Experts) and op.among > 1
+        }
+
+
+@dataclass(frozen=True, eq=False)
 class RankShard:
     """One rank's shard of the model, as far as sizes go."""
 
@@ -39,6 +66,7 @@ class RankShard:
     vocab_size: int  # 0 on a rank that makes no logits
     vision: RankShard | None = None  # whose weights are also among the above
     states: Sequence[tuple[RecurrentState, int]] = ()  # counted as the caches are
+    mixtures: Sequence[tuple[Mixture, int]] = ()  # likewise
 
 
 def process_reserves(reading_bytes: int) -> dict[str, int]:

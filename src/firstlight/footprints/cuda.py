@@ -10,22 +10,37 @@ from firstlight.footprints import tiles
 from firstlight.footprints.base import RankShard, round_up
 from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.batch import MOST_SAVES
-from firstlight.graph.cache import Cache, blocks_for
-from firstlight.graph.kinds import DTYPE_BYTES, FP8, INT4, INT8, Dense, Kind
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, blocks_for
+from firstlight.graph.kinds import DTYPE_BYTES, FP8, INT4, INT8, BlockQuant, Dense, Kind
 from firstlight.graph.weights import Weight
 from firstlight.hardware.gpu import Gpu
 
 _MIB = 2**20
 ALIGNMENT = 256
-# Logits are made this many rows at a time, and filtered this many.
+# Logits are made this many rows at a time, and scored this many.
 LOGIT_ROWS = 256
-SAMPLER_ROWS = 16
-# For each row: its token, the sample that it follows, three positions and its adapter.
-ROW_FIELDS = 6
+SCORED_ROWS = 16
+# Steps of up to this many tokens replay a graph. A longer one hides the time of its launches.
+MOST_CAPTURED_ROWS = 512
+# Latent attention expands the keys of a chunk longer than this, in a context no longer than that.
+LONGEST_ABSORBED, MOST_EXPANDED_KEYS = 256, 65536
+# For each row: its token, the sample that it follows, three positions, its adapter, and the row
+# that takes its place once only the sampled ones are kept.
+ROW_FIELDS = 7
 # For each chunk: its first row, the position of that row, its state slot and its saves.
 CHUNK_FIELDS = 3 + 2 * MOST_SAVES
 # What PyTorch's own ops may hold at once on a GPU that has no Triton path.
 TORCH_OPS_BYTES = 512 * _MIB
+_WORKSPACE_BYTES = 64 * _MIB
+
+
+def is_float8(kind: Kind) -> bool:
+    return not isinstance(kind, Dense) and kind.element == FP8.element
+
+
+def code_bytes(kind: BlockQuant, depth: int) -> int:
+    """Of one row, as the kernels read it."""
+    return round_up(kind.code_bytes(depth), tiles.INT4_BLOCK // 2 if kind.element.bits == 4 else 4)
 
 
 def matmul_bits(kind: Kind) -> int:
@@ -46,6 +61,7 @@ class CudaFootprint:
     sequences: int
     eager: bool
     threads: int = 4  # that quantise weights as they load
+    quantize_activations: bool = True
 
     @property
     def uses_triton(self) -> bool:
@@ -55,6 +71,20 @@ class CudaFootprint:
     @property
     def captures_graphs(self) -> bool:
         return self.uses_triton and not self.eager
+
+    @property
+    def key_pieces(self) -> int:
+        """The most pieces that a step's long contexts are split into: one a multiprocessor."""
+        return 4 if self.gpu.is_stand_in else 128  # the interpreter runs one block at a time
+
+    @property
+    def busy_warps(self) -> int:
+        """A product's depth is split until it has this many, which keep the GPU busy."""
+        return 16 * self.key_pieces
+
+    def rounds_inputs(self, kind: Kind) -> bool:
+        """Whether products of many rows run on FP8 tensor cores."""
+        return self.quantize_activations and self.gpu.has_float8 and is_float8(kind)
 
     def describe(self) -> str:
         kernels = "Triton" if self.uses_triton else "PyTorch's ops"
@@ -69,7 +99,7 @@ class CudaFootprint:
             return round_up(math.prod(weight.shape) * DTYPE_BYTES[kind.dtype], ALIGNMENT), 0, 0
         rows, depth = weight.shape
         matmul_bits(kind)  # the plan refuses what has no kernel
-        codes, words = round_up(kind.code_bytes(depth), 4), kind.scale_bytes(depth)
+        codes, words = code_bytes(kind, depth), kind.scale_bytes(depth)
         sizes = (rows * codes, rows * words, 4 * depth * kind.ordered)
         a, b, c = (round_up(size, ALIGNMENT) for size in sizes)
         return a, b, c
@@ -86,25 +116,56 @@ class CudaFootprint:
         sizes = {b.name: b.rows(tokens) * b.width * (4 if b.precise else 2) for b in buffers}
         hidden = max(buffer.width for buffer in buffers if buffer.name == "residual")
         pairs, chunks = tokens * max(b.rows_per_token for b in buffers), min(tokens, self.sequences)
-        values = max((tiles.value_width(cache) for cache, _ in shard.caches), default=0)
+        widest = max(buffer.width for buffer in buffers)
         logits = 4 * min(tokens, LOGIT_ROWS) * shard.vocab_size
         channels = max((state.channels for state, _ in shard.states), default=0)
         # For each cache group, a row has its place, and a chunk its table and where that begins.
         groups = len({cache.group for cache, _ in shard.caches})
         by_row, by_chunk = ROW_FIELDS + groups, CHUNK_FIELDS + groups * (1 + blocks_for(length))
+        pieces = min(tokens, tiles.SHORT_CHUNK * chunks) + self.key_pieces
+        is_quantised = any(not isinstance(own.kind, Dense) for own in shard.weights)
+        has_tiles = bool(is_quantised or shard.experts or "shrunk" in sizes)
         sizes |= {
             "products": tokens * max(4 * hidden, 4 * channels, 2 * shard.ungated_width),
-            "step": 4 * (by_row * (tokens + 4) + by_chunk * (chunks + 4)),
+            "step": 4 * (by_row * (tokens + 4) + by_chunk * (chunks + 4) + 4 * groups * pieces),
             "sampled": 4 * tokens,
             # For each pair, its place when sorted; and at most one tile of three numbers.
             "expert groups": 4 * 4 * (pairs + 1),
             "adapter groups": 4 * 4 * (tokens + 1),
-            "split keys": 4 * tiles.ATTENTION_BLOCKS * tiles.LEAST_ROWS * (values + 1),
+            # A piece of keys leaves a sum and its weight for each head; a piece of depth, a tile.
+            "split sums": self.key_pieces * max(5 * widest, 1024 * min(tokens, 128) * has_tiles),
             "logits": logits,
         }
-        if logits and self.ranks > 1:  # one rank's share, and then all the shares
-            sizes["gathered"] = 2 * logits + 4 * LOGIT_ROWS * 32 * self.ranks
+        if shard.vocab_size:
+            candidates = min(shard.vocab_size, tiles.MOST_CANDIDATES)
+            sizes["candidates"] = 8 * min(tokens, LOGIT_ROWS) * candidates
+            sizes["histories"] = 4 * chunks * shard.vocab_size
+        if logits and self.ranks > 1:  # in float16: one rank's share, and then all the shares
+            sizes["gathered"] = logits + 2 * LOGIT_ROWS * 32 * self.ranks
+        if self.uses_triton:
+            sizes |= self._workspaces(shard, tokens, length)
         return {name: round_up(size, ALIGNMENT) for name, size in sizes.items()}
+
+    def _workspaces(self, shard: RankShard, tokens: int, length: int) -> dict[str, int]:
+        """What only long steps use, and only of some models."""
+        packed = [own for own in shard.weights if not isinstance(own.kind, Dense)]
+        sizes = {}
+        if packed and tokens > tiles.MOST_PACKED_ROWS:
+            shapes = [own.weight.shape for own in packed]
+            whole = max(2 * round_up(outputs, 16) * max(depth, 16) for outputs, depth in shapes)
+            sizes["widened"] = max(min(whole, _WORKSPACE_BYTES), 32 * max(d for _, d in shapes))
+        if any(self.rounds_inputs(own.kind) for own in packed):
+            inputs = (b.rows(tokens) * (b.width + 4) for b in shard.buffers if not b.precise)
+            sizes["rounded"] = 16 + max(inputs)
+        latents = [cache for cache, _ in shard.caches if isinstance(cache, LatentCache)]
+        maps = next((own.weight.absorbed for own in shard.weights if own.weight.absorbed), None)
+        if maps and tokens > LONGEST_ABSORBED:
+            rope, entry = latents[0].rope_dim, latents[0].head_dim
+            key, value = maps.key_dim + rope, maps.value_dim
+            if value <= key <= 256 and not (key % 8 or value % 8):  # as flash attention needs
+                keys = round_up(min(length, MOST_EXPANDED_KEYS), BLOCK_TOKENS)
+                sizes["expanded keys"] = 2 * keys * (entry + max(entry, 2 * (key + value)))
+        return sizes
 
     def reserves(self, reading_bytes: int) -> dict[str, int]:
         """The first three are sized from what public logs of PyTorch and vLLM report."""
@@ -113,6 +174,6 @@ class CudaFootprint:
             sizes["NCCL"] = (2048 if self.gpu.nvlink else 512) * _MIB
         if self.captures_graphs:
             sizes["CUDA graphs"] = 256 * _MIB
-        # cuBLAS's workspace, the sampler's sort, and the window that is being loaded.
+        # cuBLAS's workspace, ops' temporaries, and the window that is being loaded.
         sizes["PyTorch"] = 256 * _MIB if self.uses_triton else TORCH_OPS_BYTES
         return sizes

@@ -21,9 +21,16 @@ _BOOKKEEPING_BYTES = 2 * _KIB
 ROWWISE_SHARED_BYTES = 32 * _KIB
 # The fewest rows that tensor cores take.
 LEAST_ROWS = 16
-# Decoding splits its keys until it has about this many blocks: two for each multiprocessor.
-ATTENTION_BLOCKS = 256
-MOST_KEY_SPLITS = 32
+# A product's tile has the fewest of these rows that will do. A stack's has one of the first two.
+MATMUL_ROWS = (LEAST_ROWS, 64, 128)
+# Beyond this many rows, weights are widened once and the product goes to cuBLAS.
+MOST_PACKED_ROWS = 256
+# 4-bit codes are held in blocks of this many inputs, as 32 words whose nibble j is input 32 j + i.
+INT4_BLOCK = 128
+# Each token of a chunk this short attends as in decoding, where long contexts are split.
+SHORT_CHUNK = 8
+# The sampler narrows a row to the tokens that its filters might keep, if they are this few.
+MOST_CANDIDATES = 8192
 
 
 @dataclass(frozen=True)
@@ -54,24 +61,45 @@ def _first_that_fits(tiles: list[Tile], capability: tuple[int, int]) -> Tile:
     return next((t for t in tiles if t.shared_bytes <= shared_limit(capability)), tiles[-1])
 
 
-def stack_rows(few_rows: bool) -> int:
-    """Pairs are cut into tiles once, for all of a layer's stacks of experts."""
-    return LEAST_ROWS if few_rows else 64
+def _reads_shared(capability: tuple[int, int]) -> bool:
+    """Whether tensor cores take operands straight from shared memory."""
+    return capability[0] in (9, 10)
 
 
-def matmul_tile(kind: Kind, few_rows: bool, stacked: bool, capability: tuple[int, int]) -> Tile:
-    """Few rows are bound by reading the weights, so they get narrow tiles and many of them."""
+def _buffers(stages: int, capability: tuple[int, int]) -> int:
+    """Otherwise registers hold one of the stages."""
+    return stages if _reads_shared(capability) else max(1, stages - 1)
+
+
+def _is_int4(kind: Kind) -> bool:
+    return not isinstance(kind, Dense) and kind.element.bits == 4
+
+
+def matmul_slice(kind: Kind, depth: int) -> int:
+    """Of a tile's inputs, those that are multiplied at once. They share a scale."""
     group = 0 if isinstance(kind, Dense) else kind.group or 0
+    return INT4_BLOCK // 4 if _is_int4(kind) else math.gcd(depth, group)
 
-    def tile(rows: int, columns: int, depth: int, warps: int, stages: int) -> Tile:
-        depth = math.gcd(depth, group)  # a step has one scale for each column
-        operands = 2 * depth * (rows + columns) * stages
-        need = max(operands, 4 * rows * columns) + _BOOKKEEPING_BYTES
-        return Tile(rows, columns, depth, warps, stages, need)
 
-    rows = stack_rows(few_rows) if stacked or few_rows else 128
-    shapes = [(rows, 64, 128, 4, 3)] if few_rows else [(rows, 128, 64, 8, 3), (rows, 128, 64, 8, 1)]
-    return _first_that_fits([tile(*shape) for shape in shapes], capability)
+def matmul_tile(kind: Kind, rows: int, capability: tuple[int, int]) -> Tile:
+    bits = 16 if isinstance(kind, Dense) else kind.element.bits
+    has_few = rows == LEAST_ROWS
+    depth = 128 if has_few or bits == 4 or (bits == 8 and _reads_shared(capability)) else 64
+    is_narrow = bits == 16 if has_few else rows > 64 and capability >= (12, 0)  # or it would spill
+    columns = 64 if is_narrow else 128
+
+    def tile(stages: int) -> Tile:
+        scales = 4 * columns * (depth // matmul_slice(kind, depth)) * (bits < 16)
+        operands = depth * (2 * rows + columns * bits // 8) + scales
+        # Operands that cannot be loaded in their product's layout pass through memory once more.
+        staged = 2 * matmul_slice(kind, depth) * max(rows, columns)
+        need = (
+            max(operands * _buffers(stages, capability) + staged, 4 * rows * columns)
+            + _BOOKKEEPING_BYTES
+        )
+        return Tile(rows, columns, depth, 4 if has_few else 8, stages, need)
+
+    return _first_that_fits([tile(3), tile(2), tile(1)], capability)
 
 
 def value_width(cache: Cache) -> int:
@@ -87,12 +115,14 @@ def attention_tile(cache: Cache, decoding: bool, capability: tuple[int, int]) ->
         entry = depth + rotated if is_latent else 2 * depth
         # Even unpipelined, keys and values each get a copy in the layout of their own product.
         need = 2 * (rows * (depth + rotated + keys) + keys * entry * max(stages, 1 + is_latent))
+        if not is_latent:
+            need = 2 * (rows * (depth + keys) + keys * entry * _buffers(stages, capability))
         warps = 8 if (rows + keys) * depth >= 128 * 128 else 4
         return Tile(rows, keys, depth, warps, stages, need + _BOOKKEEPING_BYTES)
 
     # The sums of a tile's rows stay in registers.
     most_rows = LEAST_ROWS if decoding else max(LEAST_ROWS, min(128, 128 * 128 // depth))
-    keys = 64 if depth <= 128 else 32
+    keys = 64 if depth <= (128 if decoding or _reads_shared(capability) else 64) else 32
     shapes = [(most_rows, keys, 2), (min(most_rows, 64), keys, 2), (min(most_rows, 64), 32, 2)]
     shapes += [(min(most_rows, 32), 32, 2), (LEAST_ROWS, 32, 1), (LEAST_ROWS, 16, 1)]
     return _first_that_fits([tile(*shape) for shape in shapes], capability)

@@ -1,7 +1,7 @@
 """What goes into one step, and what comes out.
 
-A step is a list of chunks. It carries all that a backend needs, so the cache is all that a
-backend keeps, and tokens are rolled back by starting the next chunk earlier, from a saved state.
+A step is a list of chunks. It carries all that a backend needs, so a backend keeps only the cache
+and any `History`. Tokens are rolled back by starting the next chunk earlier, from a saved state.
 """
 
 from __future__ import annotations
@@ -40,6 +40,18 @@ class Sampling:
 GREEDY = Sampling()
 
 
+class History(NamedTuple):
+    """Where a GPU keeps count of a sequence's tokens, so that each is sent only once.
+
+    The sample's `prompt_ids` and `output_ids` are added to the slot, which is first emptied if it
+    `is_new`. The chunk's last `ahead` tokens up to the sample's row count for this sample alone.
+    """
+
+    slot: int
+    is_new: bool
+    ahead: int
+
+
 @dataclass(slots=True)
 class Sample:
     """Chooses the token after the chunk's row `offset`, or scores the `given` one.
@@ -57,6 +69,7 @@ class Sample:
     mask: bytes | None = None
     prompt_ids: Sequence[int] = ()
     output_ids: Sequence[int] = ()
+    history: History | None = None
 
 
 @dataclass(slots=True)

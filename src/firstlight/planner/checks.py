@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator
-from itertools import product
 
 from firstlight.errors import Problem, counted, show, size_text
 from firstlight.footprints import Footprint, tiles
@@ -67,11 +66,10 @@ def _check_gpu(settings: Settings, gpus: Gpus) -> Iterator[Problem]:
             fix=f"Use --dtype {best}.",
             changes={"dtype": best},
         )
-    if (
-        settings.backend not in ("auto", "cuda")
-        or settings.cpu_isa != "auto"
-        or settings.cpu_threads
-    ):
+    tunes_the_cpu = settings.cpu_isa != "auto" or settings.cpu_threads
+    if settings.offloads and gpus.host and gpus.host.isas:
+        yield from _check_isa(settings, gpus.host)
+    if settings.backend not in ("auto", "cuda") or (tunes_the_cpu and not settings.offloads):
         yield Problem(
             "bad-option",
             "The plan is for GPUs, but some options are for the CPU",
@@ -95,11 +93,9 @@ def check_tiles(graph: Graph, binding: Binding, gpu: Gpu) -> Iterator[Problem]:
         )
         for cache in {cache.head_dim: cache for cache in caches}.values()
     }
-    for kind, few, stacked in product(kinds, sizes, sizes):
-        needs[f"a product of {kind}"] = max(
-            needs.get(f"a product of {kind}", 0),
-            tiles.matmul_tile(kind, few, stacked, gpu.capability).shared_bytes,
-        )
+    for kind in kinds:
+        every = (tiles.matmul_tile(kind, rows, gpu.capability) for rows in tiles.MATMUL_ROWS)
+        needs[f"a product of {kind}"] = max(tile.shared_bytes for tile in every)
     for kernel, need in needs.items():
         if need > limit:
             what, fix = (
@@ -115,17 +111,21 @@ def check_tiles(graph: Graph, binding: Binding, gpu: Gpu) -> Iterator[Problem]:
             )
 
 
+def _check_isa(settings: Settings, cpu: Cpu | Cluster) -> Iterator[Problem]:
+    if settings.cpu_isa not in ("auto", *cpu.isas):
+        yield Problem(
+            "unsupported-isa",
+            "This processor cannot run those kernels",
+            found=f"--cpu-isa {settings.cpu_isa}",
+            expected=f"one of {', '.join(cpu.isas)}",
+            fix="Leave --cpu-isa out.",
+            changes={"cpu_isa": None},
+        )
+
+
 def _check_cpu(settings: Settings, cpu: Cpu | Cluster) -> Iterator[Problem]:
     if settings.backend != "reference":
-        if settings.cpu_isa not in ("auto", *cpu.isas):
-            yield Problem(
-                "unsupported-isa",
-                "This processor cannot run those kernels",
-                found=f"--cpu-isa {settings.cpu_isa}",
-                expected=f"one of {', '.join(cpu.isas)}",
-                fix="Leave --cpu-isa out.",
-                changes={"cpu_isa": None},
-            )
+        yield from _check_isa(settings, cpu)
     elif settings.cpu_isa != "auto" or settings.cpu_threads:
         yield Problem(
             "bad-option",

@@ -18,7 +18,8 @@ def parameter_count(plan: Plan) -> int:
 
 
 def bits_per_weight(plan: Plan) -> float:
-    return 8 * sum(rank.weights_bytes for rank in plan.fit.ranks) / parameter_count(plan)
+    held = (r.weights_bytes + (r.offload.freed_bytes if r.offload else 0) for r in plan.fit.ranks)
+    return 8 * sum(held) / parameter_count(plan)
 
 
 def matrix_kinds(plan: Plan) -> list[str]:

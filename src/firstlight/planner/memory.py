@@ -13,17 +13,20 @@ from typing import NamedTuple
 from firstlight.errors import Problem, size_text
 from firstlight.footprints import CudaFootprint, Footprint
 from firstlight.footprints.base import RankShard, vision_bytes
+from firstlight.footprints.offload import Offload
 from firstlight.footprints.requests import grammar_reserve, least_request_bytes, usual_request_bytes
 from firstlight.formats import Binding
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph
+from firstlight.hardware import Cpu
 from firstlight.inputs.image_sizes import Preprocessing
 from firstlight.planner.placement import Device, Placement
 from firstlight.settings import Settings
 from firstlight.settings.constraints import grammar_bytes
 
 # vLLM's default, and then smaller steps, which free memory for the cache.
-_STEP_TOKENS = (2048, 1024, 512, 256, 128, 64, 32)
+USUAL_STEP = 2048
+_STEP_TOKENS = (USUAL_STEP, 1024, 512, 256, 128, 64, 32)
 # Smaller steps are slower, so a context that nobody asked for must gain this much from one.
 _WORTH_A_SMALLER_STEP = 1.1
 _KEPT_FEATURES = 8192
@@ -58,6 +61,7 @@ class Memory:
     kept_tokens: int  # of its features, which the engine keeps for reuse
     states: int = 0  # slots, which lie after the blocks in the cache
     state_bytes: int = 0  # of each
+    offload: Offload | None = None  # which none of the above counts
 
     @property
     def cache_bytes(self) -> int:
@@ -76,6 +80,13 @@ class Memory:
         return self.weights_bytes + self.cache_bytes + self.activation_bytes + self.reserve_bytes
 
 
+class Host(NamedTuple):
+    """A machine whose GPUs offload weights to it. `cpu` is None if it was not described."""
+
+    cpu: Cpu | None
+    used_bytes: int
+
+
 @dataclass(frozen=True)
 class Fit:
     """With a `problem`, the ranks show what would be needed."""
@@ -88,6 +99,7 @@ class Fit:
     request_bytes: int  # on a CPU, they are among the first rank's reserves
     notes: tuple[str, ...]
     problem: Problem | None
+    hosts: tuple[Host, ...] = ()
 
 
 def blocks_to_run(length: int, windows: Sequence[int | None], step_tokens: int) -> int:
@@ -111,6 +123,7 @@ class RankLoad:
 
     shard: RankShard
     footprint: Footprint
+    offload: Offload | None = None
 
 
 class _Need(NamedTuple):
@@ -145,8 +158,13 @@ class Fitter:
         self.reserves = footprint.reserves(binding.contents.reading_bytes) | dict(links)
         self.may_quantize = not (settings.quantization or binding.contents.format.quantized)
         size = cache(footprint.weight_bytes)
-        self.weights = {h: sum(s.count * size(s.weight, s.kind) for s in h.weights) for h in shards}
-        self.read = {h: sum(s.read * size(s.weight, s.kind) for s in h.weights) for h in shards}
+        self.weights, self.read = dict[RankLoad, int](), dict[RankLoad, float]()
+        for load in set(loads):
+            sets, gone = load.shard.weights, load.offload
+            held = sum(s.count * size(s.weight, s.kind) for s in sets)
+            self.weights[load] = held - (gone.freed_bytes if gone else 0)
+            read = sum(s.read * size(s.weight, s.kind) for s in sets)
+            self.read[load] = read - (gone.token_bytes if gone else 0)
         self.block = {h: _block_bytes(h, footprint) for h in shards}
         self.state = {h: sum(n * own.size for own, n in h.states) for h in shards}
         self.states = 1 if graph.states else 0  # slots, until it is known how many fit
@@ -210,7 +228,7 @@ class Fitter:
     def _need(self, device: Device, step_tokens: int, blocks: int) -> _Need:
         loads = self.loads_on[device].items()
         return _Need(
-            sum(ranks * self.weights[load.shard] for load, ranks in loads),
+            sum(ranks * self.weights[load] for load, ranks in loads),
             sum(ranks * self._working(load, step_tokens) for load, ranks in loads)
             + (self.requests + self.grammars) * self._serves(device),
             sum(ranks * self.block[load.shard] for load, ranks in loads) * blocks,
@@ -351,23 +369,24 @@ class Fitter:
             sizes = {"requests": self.requests, "grammars": self.grammars}
             is_host = rank == 0 and not self.on_gpus
             requests = {name: size for name, size in sizes.items() if size and is_host}
-            total = self.weights[own] + blocks * self.block[own] + self._working(load, step_tokens)
+            total = self.weights[load] + blocks * self.block[own] + self._working(load, step_tokens)
             total += sum(requests.values()) + self.states * self.state[own]
             return Memory(
                 max_model_len=length,
                 step_tokens=step_tokens,
                 blocks=blocks,
                 block_bytes=self.block[own],
-                weights_bytes=self.weights[own],
+                weights_bytes=self.weights[load],
                 activations=self.activations(load, step_tokens),
                 reserves=self.reserves | requests,
                 budget_bytes=max(0, total + spare[self.placement.devices[device]]),
-                token_bytes=float(self.read[own]),
+                token_bytes=float(self.read[load]),
                 encoder=self.encoder(load),
                 view_tokens=self.view_tokens,
                 kept_tokens=self.kept_tokens,
                 states=self.states,
                 state_bytes=self.state[own],
+                offload=load.offload,
             )
 
         return tuple(map(memory, range(len(self.loads)), self.loads, self.placement.of_rank))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -21,6 +22,7 @@ from firstlight.inputs.image_sizes import Preprocessing, read_preprocessing
 from firstlight.models import without_vision
 from firstlight.planner import checks
 from firstlight.planner.memory import Fit, Fitter, Memory, RankLoad
+from firstlight.planner.offload import fit_with_offload
 from firstlight.planner.partition import Ranks, has_ordered_inputs
 from firstlight.planner.placement import Placement, placements
 from firstlight.planner.sharding import Sharder, with_adapters
@@ -137,7 +139,14 @@ class Planner:
             footprint = cache(lambda cores: _footprint(settings, dtype, target, max(1, cores)))
             loads = list(map(RankLoad, shards, map(footprint, shares)))
             links = _link_reserves(graph, ranks, target, len(crowds))
-            return Fitter(settings, graph, binding, loads, placement, links, preprocessing).fit()
+
+            def fit(asked: Settings, own: Sequence[RankLoad]) -> Fit:
+                return Fitter(asked, graph, binding, own, placement, links, preprocessing).fit()
+
+            if not (settings.offloads and isinstance(target, Gpus)):
+                return fit(settings, loads)
+            sizes = (graph.max_positions, contents.reading_bytes)
+            return fit_with_offload(settings, target, placement, loads, *sizes, fit)
 
         if not (fits := list(map(fitted, placements(target, ranks)))):
             return Outcome(None, (*mismatches, *problems))
@@ -210,6 +219,7 @@ def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Fo
             settings.ranks,
             settings.max_num_seqs,
             settings.enforce_eager,
+            quantize_activations=settings.quantize_activations,
         )
     threads = settings.cpu_threads or cores
     if settings.backend == "reference":
@@ -221,13 +231,24 @@ def _footprint(settings: Settings, dtype: str, target: Target, cores: int) -> Fo
 def _notes(settings: Settings, binding: Binding, fit: Fit, slots: AdapterSlots | None) -> list[str]:
     footprint, devices = fit.footprints[0], fit.placement.devices
     kinds = {held.kind for runs in binding.held.values() for held in runs}
-    rounded = {str(kind): footprint.input_bits(kind) for kind in kinds}
+    offloads = (rank.offload for rank in fit.ranks)
+    rounder = next((own.cpu for own in offloads if own and own.expert_layers), footprint)
+    rounded = {str(kind): rounder.input_bits(kind) for kind in kinds}
     notes = []
     if uses := [f"int{bits} for {kind} weights" for kind, bits in sorted(rounded.items()) if bits]:
         notes.append(
             f"For speed, activations are rounded to {' and '.join(uses)}. "
             "--no-quantize-activations keeps them in float32."
         )
+    if isinstance(footprint, CudaFootprint) and any(map(footprint.rounds_inputs, kinds)):
+        notes.append(
+            "For speed, steps of many tokens round activations to fp8 for fp8 weights. "
+            f"--no-quantize-activations keeps them in {binding.dtype}."
+        )
+    if settings.offloads and not isinstance(footprint, CudaFootprint):
+        notes.append("On a CPU there is nothing to offload: all the weights are in RAM.")
+    elif settings.n_cpu_moe and not any(r.offload and r.offload.expert_layers for r in fit.ranks):
+        notes.append("--n-cpu-moe has no effect: there are no routed experts that need to move.")
     if slots:
         room = f"{counted(slots.count, 'adapter')} of rank {slots.rank}"
         notes.append(f"The weights include room for {room}.")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
-from firstlight.errors import counted
+from firstlight.errors import counted, size_text
 from firstlight.hardware import Gpus, Target
 from firstlight.planner.memory import MEMORY_CODES, MIN_MODEL_LEN, USEFUL_LENGTH
 from firstlight.planner.plan import Outcome, Plan
@@ -37,6 +38,7 @@ class Remedy:
     settings: Settings
     max_model_len: int
     gpus: int | None = None
+    assumes_a_host: bool = False  # whose memory is not known
 
     @property
     def command(self) -> str:
@@ -75,15 +77,35 @@ class _Search:
     def run(self) -> list[Remedy]:
         found = self._on_this_hardware(self._useful)[:_MOST_REMEDIES]
         found = found or self._on_this_hardware(MIN_MODEL_LEN)[:1]
-        return [*map(self.remedy, found), *self._on_more_gpus()]
+        offloaded = self._offloaded(may_quantize=not found)
+        here = [plan for plan in offloaded if plan.fit.hosts[0].cpu]
+        # Without a host to hold it to, it is only what could be done.
+        elsewhere = [plan for plan in offloaded if plan not in here]
+        more_gpus = self._on_more_gpus()
+        return [*map(self.remedy, [*found, *here]), *more_gpus, *map(self.remedy, elsewhere)]
+
+    def _offloaded(self, may_quantize: bool) -> list[Plan]:
+        """It loses nothing but speed, and so much of that that it comes after the others."""
+        if not isinstance(self._target, Gpus) or self._base.n_cpu_moe == "auto":
+            return []
+        may_quantize &= not self._plan.binding.contents.format.quantized
+        for loss, lift in product([{}, _INT8, _INT4] if may_quantize else [{}], self._lifts()):
+            plan = self._accepted({**lift, **loss, "n_cpu_moe": "auto"}, self._target, self._useful)
+            if plan and any(rank.offload and rank.offload.expert_layers for rank in plan.fit.ranks):
+                return [plan]
+        return []
 
     def remedy(self, plan: Plan, gpus: int | None = None) -> Remedy:
         length, summary = plan.memory.max_model_len, differences(self._asked, plan.settings)
         if plan.settings.max_model_len is None:
             summary += f", for a context of {length:,}"
+        if hosts := plan.fit.hosts:
+            summary += (
+                f", in {size_text(max(own.used_bytes for own in hosts))} of the host's memory"
+            )
         if gpus:
             summary = f"on {counted(gpus, 'GPU')}, {summary}"
-        return Remedy(summary, plan.settings, length, gpus)
+        return Remedy(summary, plan.settings, length, gpus, not all(own.cpu for own in hosts))
 
     def _accepted(self, changes: Changes, target: Target, shortest: int) -> Plan | None:
         settings = self._base.changed(changes)

@@ -154,6 +154,20 @@ def _requests(plan: Plan) -> str:
     return f"up to {total}{where}: {listed}, and {sizes.connections:,} connections"
 
 
+def _offloaded(plan: Plan) -> str:
+    offloads = [rank.offload for rank in plan.fit.ranks if rank.offload]
+    parts, each = [], " a rank" * (len(plan.fit.ranks) > 1)
+    if layers := max(own.expert_layers for own in offloads):
+        size = _span(own.expert_bytes for own in offloads)
+        parts.append(f"the CPU runs the experts of {counted(layers, 'layer')}, {size}{each}")
+    if count := max(own.matrices for own in offloads):
+        size = _span(own.matrix_bytes for own in offloads)
+        matrices = f"{count:,} matrices" if count > 1 else "1 matrix"
+        parts.append(f"each step copies in {matrices}, {size}{each}")
+    total = _span(host.used_bytes for host in plan.fit.hosts)
+    return f"{'; '.join(parts)}. In all, the host holds {total}"
+
+
 def _span(sizes: Iterable[int]) -> str:
     every = list(sizes)
     low, high = size_text(min(every)), size_text(max(every))
@@ -217,13 +231,21 @@ class _Page:
             yield lines
 
     def bars(self, plan: Plan) -> list[str]:
-        """One scale for all. A bar that passes the device's size is marked where it does."""
+        """Devices share one scale. A bar that passes its device's size is marked where it does."""
         devices, lines = _devices(plan), []
+        hosts = [(cpu, used) for cpu, used in plan.fit.hosts if cpu]
+        offloads = [rank.offload for rank in plan.fit.ranks if rank.offload]
+        offloaded = sum(own.expert_bytes + own.matrix_bytes for own in offloads) // max(
+            1, len(hosts)
+        )
         scale = max(max(device.total_bytes, sum(use)) for device, use in devices.items())
 
+        def drawn_at(use: _Device, size: int) -> str:
+            bar = self._bar(use, size, max(scale, size, sum(use)))
+            return f"{bar} {sum(use) / 2**30:.1f}/{size / 2**30:.1f} GiB"
+
         def drawn(device: Device) -> str:
-            use, size = devices[device], device.total_bytes
-            return f"{self._bar(use, size, scale)} {sum(use) / 2**30:.1f}/{size / 2**30:.1f} GiB"
+            return drawn_at(devices[device], device.total_bytes)
 
         placement = plan.fit.placement
         for host, ranks in placement.by_host().items() if nodes_of(plan.target) else ():
@@ -239,6 +261,10 @@ class _Page:
             first, *others = (device.name for device in alike)
             name = f"{first.replace(' ', 's ')}-{others[-1].split()[1]}" if others else first
             lines.append(f"  {name}".ljust(_LABEL - 1) + f" {bar}")
+        for cpu, used in hosts:
+            use = _Device(cpu.total_bytes - cpu.free_bytes, min(offloaded, used), *[0] * 5)
+            use = use._replace(reserves=used - use.weights)
+            lines.append("  RAM".ljust(_LABEL) + drawn_at(use, cpu.total_bytes))
         return lines
 
     def _bar(self, device: _Device, size: int, scale: int) -> str:
@@ -294,8 +320,9 @@ class _Page:
             "least",
             f"{size_text(fit.least_bytes)}{each} would do, for one request of {length:,} tokens",
         )
+        offload = row("offload", _offloaded(plan)) if fit.hosts else []
         if fit.problem:
-            return least
+            return least + offload
         at_once = figures.full_requests_at_once(plan)
         context = f"{length:,} tokens, with room for {counted(at_once, 'such request')} at once"
         if fit.longest > length:
@@ -304,13 +331,16 @@ class _Page:
         speed = f"reads {size_text(round(read))} of weights for each token"
         if isinstance(plan.target, Gpus):
             bytes_per_second = plan.target.gpu.gb_per_second * 1e9
-        if bytes_per_second:
+        if fit.hosts:  # the host sets the pace, and its speed is not known
+            there = sum(rank.offload.token_bytes for rank in fit.ranks if rank.offload)
+            speed += f" on the GPU, and {size_text(round(there))} in the host's memory"
+        elif bytes_per_second:
             rate = bytes_per_second / read
             speed = (
                 f"at most {rate:,.{int(rate < 10)}f} tokens/s for one request: "
                 f"{size_text(round(read))} a token at {bytes_per_second / 1e9:,.0f} GB/s"
             )
-        rows = (row("context", context), least, row("requests", _requests(plan)))
+        rows = (row("context", context), least, offload, row("requests", _requests(plan)))
         return [*chain(*rows), *row("decode", speed)]
 
     def alternatives(self, verdict: Report) -> Iterator[list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from firstlight.footprints.base import RankShard, WeightSet
+from firstlight.footprints.base import Mixture, RankShard, WeightSet
 from firstlight.formats.binding import Binding
 from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
@@ -171,6 +171,11 @@ class Sharder:
             ],
             states=[
                 (own, n) for piece, n in pieces.items() for own in ops.states_in(piece.every_op)
+            ],
+            mixtures=[
+                (own, n)
+                for piece, n in pieces.items()
+                for own in Mixture.each_in(piece.every_op, piece.held).values()
             ],
             buffers=_widest([self._graph.residual, *ops.buffers_in(every_op)]),
             experts=max((op.among for op in every_op if isinstance(op, ops.Experts)), default=0),

@@ -30,7 +30,8 @@ class Verdict(Report):
         if self.ok:
             return serve_command(self.settings)
         count_is_open = isinstance(self.target, Gpus) and self.target.count is None
-        return next((a.command for a in self.alternatives if count_is_open or not a.gpus), None)
+        sure = (own for own in self.alternatives if not own.assumes_a_host)
+        return next((own.command for own in sure if count_is_open or not own.gpus), None)
 
     @property
     def max_model_len(self) -> int | None:
@@ -43,6 +44,10 @@ class Verdict(Report):
     @property
     def state_bytes(self) -> int | None:
         return sum(rank.state_bytes for rank in self.plan.fit.ranks) if self.plan else None
+
+    @property
+    def host_bytes(self) -> list[int]:
+        return [host.used_bytes for host in self.plan.fit.hosts] if self.plan else []
 
     @property
     def ranks(self) -> list[Rank]:
@@ -74,6 +79,7 @@ class Verdict(Report):
             "max_model_len": self.max_model_len,
             "kv_cache_tokens": self.kv_cache_tokens,
             "state_bytes": self.state_bytes,
+            "host_bytes": self.host_bytes,
             "ranks": [rank._asdict() for rank in self.ranks],
         }
 

@@ -86,7 +86,7 @@ class Settings:
         fix="Leave it out for a checkpoint that is stored quantised, or use int8, int4 or fp8.",
     )
     quantize_activations: bool = _option(
-        True, values.boolean, "Round activations to integers for integer weights, which is faster."
+        True, values.boolean, "Round activations for integer and FP8 weights, where that is faster."
     )
     kv_cache_dtype: str = _option(
         "auto",
@@ -115,6 +115,17 @@ class Settings:
         None,
         values.integer(1, 2**50),
         "The size of the cache, such as 4G. It overrides the share above.",
+    )
+    n_cpu_moe: int | str = _option(
+        0,
+        values.count_or_auto,
+        "With a GPU, run this many layers' routed experts on the CPU; auto for as few as will do.",
+    )
+    cpu_offload_gb: float = _option(
+        0,
+        values.not_negative,
+        "Keep this many GiB of each GPU's weights in the host's memory: routed experts first, and "
+        "then matrices, which are copied in at each step.",
     )
     enable_prefix_caching: bool = _option(
         True, values.boolean, "Reuse the cache of prompts that begin alike."
@@ -309,6 +320,10 @@ class Settings:
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.n_cpu_moe or self.cpu_offload_gb)
 
     @property
     def wants_images(self) -> bool:

@@ -98,6 +98,19 @@ def length_or_auto(value: Any) -> int | None:
         raise ValueError(f"auto, or {error}") from None
 
 
+def count_or_auto(value: Any) -> int | str:
+    try:
+        return "auto" if value == "auto" else int(integer(0)(value))
+    except ValueError as error:
+        raise ValueError(f"auto, or {error}") from None
+
+
+def not_negative(value: Any) -> float:
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        return 0 if float(value) == 0 else positive(value)
+    raise ValueError("a number, 0 or more")
+
+
 def share(value: Any) -> float:
     with contextlib.suppress(ValueError):
         if (number := positive(value)) <= 1:

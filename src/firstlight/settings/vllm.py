@@ -290,10 +290,10 @@ REFUSED_OPTIONS: dict[str, Refused] = {
         essential=True,
     ),
     **_refused(
-        "weights stay on the device that uses them",
-        "Leave it out. To need less memory, use --quantization int8 or int4, or more GPUs.",
-        """cpu_offload_gb=0 cpu_offload_params... offload_backend=auto offload_group_size=0
-        offload_num_in_group=1 offload_prefetch_step=1 offload_params...""",
+        "the plan chooses which weights to offload, and how",
+        "Leave it out, and use --cpu-offload-gb or --n-cpu-moe.",
+        """cpu_offload_params... offload_backend=auto offload_group_size=0 offload_num_in_group=1
+        offload_prefetch_step=1 offload_params...""",
     ),
     **_refused(
         "a cache stays with its engine",

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from firstlight.backends import create_backend
 from firstlight.errors import FirstlightError, Problem, refusal, size_text
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from firstlight.planner import Plan
     from firstlight.planner.assignment import RankPlan
 
+T = TypeVar("T")
+
 
 class Worker:
     """Without links it holds the whole model, and is the engine's runner.
@@ -32,20 +34,25 @@ class Worker:
         self.backend = create_backend(plan, links)
         self.runs_ahead = self.backend.runs_ahead
         self._loader, self._has_weights = Loader(plan, self.backend), True
+        self.backend.warm_up()  # first, so that a step that cannot run costs no minutes of loading
         self._loader.read()
-        self.backend.warm_up()
 
     def step(self, chunks: list[Chunk]) -> list[Sampled]:
-        if self._links is None:
-            return self.backend.step(chunks)
-        residual = self.backend.residual(sum(len(chunk.token_ids) for chunk in chunks))
-        self._links.take_over(residual)
-        sampled = self.backend.step(chunks)
-        self._links.hand_on(residual)
-        return sampled
+        return self._linked(self.backend.step, chunks)
 
     def start(self, chunks: list[Chunk]) -> Callable[[], list[Sampled]]:
-        return self.backend.start(chunks) if self.runs_ahead else lambda: self.step(chunks)
+        if self.runs_ahead:
+            return self._linked(self.backend.start, chunks)
+        return lambda: self.step(chunks)
+
+    def _linked(self, run: Callable[[list[Chunk]], T], chunks: list[Chunk]) -> T:
+        if self._links is None:
+            return run(chunks)
+        residual = self.backend.residual(sum(len(chunk.token_ids) for chunk in chunks))
+        self._links.take_over(residual)
+        result = run(chunks)
+        self._links.hand_on(residual)
+        return result
 
     def encode(self, view: View) -> Floats:
         return self.backend.encode(view)

@@ -41,7 +41,7 @@ class CpuBackend(Backend):
         }
         take = self.arenas["activations"].take
         self.buffers = {name: take(size) for name, size in memory.activations.items()}
-        self._device = self._start_threads()
+        self._device = start_threads(footprint, self.buffers["scratch"])
 
         self._weights = CpuWeights(self._device, footprint, self.arenas["weights"])
         for weight, kind in plan.binding.kinds.items():
@@ -137,15 +137,15 @@ class CpuBackend(Backend):
             **{state: saved[:, ends[i] : ends[i + 1]] for i, state in enumerate(states)},
         }
 
-    def _start_threads(self) -> _native.Device:
-        threads = self._footprint.threads
-        try:
-            return _native.Device(self._footprint.isa, self.buffers["scratch"].reshape(threads, -1))
-        except RuntimeError as error:
-            raise refusal(
-                "threads-refused",
-                "The system refused to start the kernels' threads",
-                found=str(error).lower(),
-                expected=f"{threads} threads",
-                fix="Raise the limit on processes, or lower --cpu-threads.",
-            ) from None
+
+def start_threads(footprint: CpuFootprint, scratch: NDArray[np.uint8]) -> _native.Device:
+    try:
+        return _native.Device(footprint.isa, scratch.reshape(footprint.threads, -1))
+    except RuntimeError as error:
+        raise refusal(
+            "threads-refused",
+            "The system refused to start the kernels' threads",
+            found=str(error).lower(),
+            expected=f"{footprint.threads} threads",
+            fix="Raise the limit on processes, or lower --cpu-threads.",
+        ) from None

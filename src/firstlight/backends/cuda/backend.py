@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
+from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,16 +13,17 @@ import torch
 
 from firstlight.backends import Backend
 from firstlight.backends.cuda import sampler, warm_up
-from firstlight.backends.cuda.batch import Batcher
+from firstlight.backends.cuda.batch import Batch, Batcher, Shape
 from firstlight.backends.cuda.cache import pages, state_slots
 from firstlight.backends.cuda.device import CudaDevice
+from firstlight.backends.cuda.offload import Offloaded
 from firstlight.backends.cuda.program import Pass, Program, failure
 from firstlight.backends.cuda.torch_ops import TorchOps
 from firstlight.backends.cuda.weights import CudaWeights, Stack
 from firstlight.backends.patches import Patches
 from firstlight.backends.storage import Releasable
-from firstlight.footprints.cuda import LOGIT_ROWS, CudaFootprint
-from firstlight.footprints.tiles import ATTENTION_BLOCKS
+from firstlight.errors import size_text
+from firstlight.footprints.cuda import LOGIT_ROWS, MOST_CAPTURED_ROWS, CudaFootprint
 from firstlight.formats.rows import Floats, Rows
 from firstlight.graph import ops
 from firstlight.graph.batch import Chunk, Sample, Sampled, View
@@ -34,13 +38,18 @@ if TYPE_CHECKING:
     from firstlight.planner.assignment import RankPlan
 
 
-def _padded(rows: int) -> int:
-    """Decode steps come in a few sizes, so that few graphs are captured."""
-    return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
+def _padded(rows: int, is_decoding: bool) -> int:
+    """Steps come in a few sizes, so that few graphs are captured."""
+    unit, least = (16, 1) if is_decoding else (64, 8)
+    return max(least, 1 << (rows - 1).bit_length()) if rows <= unit else -(-rows // unit) * unit
 
 
 def _table(memory: torch.Tensor, dtype: torch.dtype, rows: int) -> torch.Tensor:
     return memory.view(dtype).view(rows, len(memory) // dtype.itemsize // max(rows, 1))
+
+
+def _run_again(program: Program, step: Pass, stretch: tuple[ops.Op, ...]) -> None:
+    program.run(copy(step), stretch)
 
 
 class CudaBackend(Backend):
@@ -57,7 +66,6 @@ class CudaBackend(Backend):
         graph, memory = plan.graph, plan.memory
         self._graph, self._footprint, self._device = graph, footprint, device
         self._planned = memory
-        self._most_padded = min(memory.step_tokens, footprint.sequences, LOGIT_ROWS)
         self._logit_rows = min(memory.step_tokens, LOGIT_ROWS)
         self._weights = CudaWeights(device, footprint, memory.weights_bytes)
         self._cache = device.allocate("cache", memory.cache_bytes)
@@ -66,8 +74,11 @@ class CudaBackend(Backend):
         self._buffers = {name: next(pieces) for name in memory.activations}
         self._vision_buffers = {name: next(pieces) for name in memory.encoder}
 
-        self._stacks: dict[Declared, list[Stack]] = {}
+        self._offloaded = offloaded = Offloaded(plan, footprint, device, self._weights)
+        self._stacks: dict[Declared, list[Stack]] = dict(offloaded.stacks)
         for declared, runs in plan.binding.held.items():
+            if declared in offloaded.declared:
+                continue
             number = declared.number if isinstance(declared, ExpertWeights) else 0
             self._stacks[declared] = [
                 self._weights.allocate(weight, kind, len(experts), number + experts.start)
@@ -90,7 +101,7 @@ class CudaBackend(Backend):
         self.program = Program(
             graph,
             device,
-            self._kernels(),
+            self._kernels(self._buffers),
             getattr(torch, footprint.dtype),
             self._buffers,
             self._stacks,
@@ -98,6 +109,7 @@ class CudaBackend(Backend):
             pages(graph.caches, _table(blocks, held, memory.blocks)),
             state_slots(graph.states, _table(slots, torch.float32, memory.states)),
             group,
+            offloaded.streamed,
         )
         if graph.vision and (own := self._vision_buffers):
             dtype, count = (
@@ -108,32 +120,59 @@ class CudaBackend(Backend):
             for cache in graph.vision.graph.caches:  # the layers take turns with the same memory
                 size = count * cache.block_elements() * dtype.itemsize
                 keys |= pages([cache], _table(own["keys"][:size], dtype, count))
-            given = (device, self.program.kernels, dtype, own, self._stacks)
-            self._encoder = Program(graph.vision.graph, *given, {}, keys, {}, group)
-        self._batcher = Batcher(device, self._buffers["step"], graph.caches)
-        self._sampler = sampler.Sampler(device)
-        self._replays: dict[tuple[int, bool], Callable[[], None]] = {}
+            given = (device, self._kernels(own), dtype, own, self._stacks)
+            self._encoder = Program(graph.vision.graph, *given, {}, keys, {}, group, {})
+        self._batcher = Batcher(device, self._buffers["step"], graph.caches, footprint.key_pieces)
+        histories = self._buffers.get("histories", working[:0]).view(torch.int32)
+        histories = histories[: len(histories) // graph.vocab_size * graph.vocab_size]
+        histories = histories.view(-1, graph.vocab_size)
+        self._sampler = sampler.Sampler(device, self.program.kernels, histories)
+        self._replays: dict[tuple[Shape, bool], list[Callable[[], None]]] = {}
         self._memory = {
             "weights": [Releasable([self._weights.memory])],
             "kv_cache": [Releasable([self._cache]), Releasable([working])],
         }
 
     def warm_up(self) -> None:
-        """The ranks of a stage take the same steps, so their collectives meet."""
+        """It runs on weights of zero. The ranks of a stage take the same steps, so their
+        collectives meet."""
         if not self._device.is_warmed_up:
             return
-        footprint, most = self._footprint, self._most_padded
-        sizes = {min(_padded(rows), most) for rows in range(1, most + 1)}
-        given = (self._graph, self._planned, footprint.sequences)
+        self._weights.memory.zero_()
+        held = held_most = self._device.held_bytes()
+        self._offloaded.is_idle = True
+        shapes = {
+            self._shape(rows, is_decoding)
+            for is_decoding in (False, True)
+            for rows in range(1, 1 + self._most_rows(is_decoding))
+        }
+        given = (self._graph, self._planned, self._footprint.sequences, shapes)
         for adapter in (None, 0) if self._slots else (None,):
-            if adapter is not None:
-                self.clear_adapter(adapter)
-            for chunks in warm_up.steps(
-                *given, sizes if footprint.captures_graphs else [1], adapter
-            ):
+            for chunks in warm_up.steps(*given, adapter):
                 self.step(chunks)
+                held_most = max(held_most, self._device.held_bytes())
         if self._graph.vision and self._vision_buffers:
             self.encode(warm_up.view(self._graph.vision, self._planned))
+        self._device.download([])()
+        self._offloaded.is_idle = False
+        reserves = self._planned.reserves
+        allowed = sum(reserves.get(name, 0) for name in ("PyTorch", "CUDA graphs", "margin"))
+        if held_most - held > allowed:
+            logging.getLogger("firstlight").warning(
+                "Steps take %s of the GPU beyond their buffers, and the plan left %s. They fit "
+                "now, but a trainer or another engine on this GPU has that much less.",
+                size_text(held_most - held),
+                size_text(allowed),
+            )
+
+    def _most_rows(self, is_decoding: bool) -> int:
+        most = min(self._footprint.sequences, LOGIT_ROWS) if is_decoding else MOST_CAPTURED_ROWS
+        return min(most, self._planned.step_tokens)
+
+    def _shape(self, rows: int, is_decoding: bool) -> Shape:
+        is_decoding &= rows <= self._most_rows(True)
+        rows = min(_padded(rows, is_decoding), self._most_rows(is_decoding))
+        return Shape(rows, min(rows, self._footprint.sequences), is_decoding)
 
     def release(self, part: str, keep: bool) -> None:
         self._device.use()
@@ -141,25 +180,29 @@ class CudaBackend(Backend):
         self._device.forget_graphs()
         for memory in self._memory[part]:
             memory.release(keep)
+        if part == "weights" and not keep:
+            self._offloaded.release()
 
     def restore(self, part: str) -> None:
         self._device.use()
         for index, memory in enumerate(self._memory[part]):
             memory.restore(zeroed=index > 0)
 
-    def _kernels(self) -> TritonOps | TorchOps:
+    def _kernels(self, buffers: dict[str, torch.Tensor]) -> TritonOps | TorchOps:
         if self._footprint.uses_triton:
             from firstlight.backends.cuda.triton_ops import TritonOps
 
-            gpu, partial = self._footprint.gpu, self._buffers["split keys"].view(torch.float32)
-            # The interpreter runs one block at a time.
-            return TritonOps(gpu.capability, partial, 4 if gpu.is_stand_in else ATTENTION_BLOCKS)
+            return TritonOps(self._device, self._footprint, buffers)
         return TorchOps(self._device)
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
+        if self._offloaded.holds(weight):
+            return self._offloaded.load(weight, part, first, rows)
         return self._weights.load(*self._place(weight), weight.first_row(part) + first, rows)
 
-    def load_tensor(self, weight: Weight, part: int, values: torch.Tensor) -> int:
+    def load_tensor(self, weight: Weight, part: int, values: torch.Tensor) -> int | None:
+        if self._offloaded.holds(weight):
+            return None
         return self._weights.copy(*self._place(weight), weight.first_row(part), values.detach())
 
     def _place(self, weight: Weight) -> tuple[Stack, int]:
@@ -208,9 +251,9 @@ class CudaBackend(Backend):
         for buffer, first, values in patches.inputs():
             rows = encoder.rows(buffer, patches.count)[first : first + len(values)]
             rows.copy_(self._device.upload(values))
-        batcher = Batcher(self._device, self._vision_buffers["step"], vision.graph.caches)
+        batcher = Batcher(self._device, self._vision_buffers["step"], vision.graph.caches, 1)
         batch = batcher.upload([patches.chunk])
-        encoder.run(Pass(batch, patches.count, None, 0, False))
+        encoder.run(Pass(batch, patches.count, False, False), vision.graph.ops)
         features = [encoder.rows(own, patches.count) for own in vision.features]
         return np.hstack([own.numpy() for own in self._device.download(features)()])
 
@@ -225,32 +268,38 @@ class CudaBackend(Backend):
             samples += chunk.samples
             sampled_rows += [rows + sample.offset for sample in chunk.samples]
             rows += len(chunk.token_ids)
-        has_adapters = any(chunk.adapter is not None for chunk in chunks)
-        is_replayed = (
+        shape = None
+        if (
             self._footprint.captures_graphs
-            and rows == len(chunks) == len(samples) <= self._most_padded
+            and rows <= MOST_CAPTURED_ROWS
             and not any(chunk.embeddings for chunk in chunks)
-        )
-        size = min(_padded(rows), self._most_padded) if is_replayed else rows
-        batch = self._batcher.upload(chunks, size - rows)
-        kept = (
-            None if len(samples) == rows else self._device.upload(np.array(sampled_rows, np.int64))
-        )
+        ):
+            shape = self._shape(rows, rows == len(chunks) == len(samples))
+        batch = self._batcher.upload(chunks, shape)
+        self._run(batch, shape, rows, len(samples))
+        return self._sample(samples, sampled_rows, batch.tokens)
 
-        def work() -> None:
-            self.program.run(Pass(batch, size, kept, len(samples), has_adapters))
+    def _run(self, batch: Batch, shape: Shape | None, rows: int, samples: int) -> None:
+        """Experts on the CPU divide the ops into stretches, each with a graph of its own."""
+        has_adapters = any(chunk.adapter is not None for chunk in batch.source)
+        step, program = Pass(batch, len(batch.tokens), bool(shape), has_adapters), self.program
+        replays, captured = shape and self._replays.get((shape, has_adapters)), []
+        for number, stretch in enumerate(self._offloaded.stretches):
+            if replays:
+                program.ops_begun += 1
+                replays[number]()
+            else:
+                again = partial(_run_again, program, copy(step), stretch.on_gpu)
+                program.run(step, stretch.on_gpu)
+                captured += [self._device.capture(again)] if shape else []
+            if stretch.on_cpu:
+                self._offloaded.run(stretch.on_cpu, program, samples if stretch.is_late else rows)
+        if shape and not replays:
+            self._replays[shape, has_adapters] = captured
 
-        if not is_replayed:
-            work()
-        elif replay := self._replays.get((size, has_adapters)):
-            self.program.ops_begun += 1
-            replay()
-        else:
-            work()
-            self._replays[size, has_adapters] = self._device.capture(work)
-        return self._sample(samples)
-
-    def _sample(self, samples: list[Sample]) -> Callable[[], list[Sampled]]:
+    def _sample(
+        self, samples: list[Sample], rows: list[int], inputs: torch.Tensor
+    ) -> Callable[[], list[Sampled]]:
         if not (self._graph.closing and isinstance(op := self._graph.closing[-1], ops.Logits)):
             return list
         # The tokens stay here as well, where the next step can take them before the host has them.
@@ -259,7 +308,8 @@ class CudaBackend(Backend):
             for first in range(0, len(samples), self._logit_rows):
                 own = samples[first : first + self._logit_rows]
                 chosen = tokens[first : first + len(own)]
-                scored = self._sampler.sample(self.program.logits(op, first, len(own)), own, chosen)
+                logits, places = self.program.logits(op, first, len(own)), rows[first:][: len(own)]
+                scored = self._sampler.sample(logits, own, places, inputs, chosen)
                 pieces.append((own, self._device.download([chosen, *scored])))
         except Exception as error:
             raise failure(op, error) from error

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from firstlight.errors import refusal, size_text
 
 _STAGING_BYTES = 16 * 2**20
+_SEGMENT_BYTES = 2 * 2**20
 
 
 class CudaDevice:
@@ -34,8 +36,11 @@ class CudaDevice:
             torch.cuda.set_device(self.torch)
 
     def allocate(self, purpose: str, size: int) -> torch.Tensor:
+        """In whole segments of PyTorch's allocator. A trainer's tensor could settle in what was
+        left of one, and keep all of it from being freed in sleep."""
         try:
-            return torch.empty(size, dtype=torch.uint8, device=self.torch)
+            whole = -(-size // _SEGMENT_BYTES) * _SEGMENT_BYTES
+            return torch.empty(whole, dtype=torch.uint8, device=self.torch)[:size]
         except RuntimeError as error:
             raise refusal(
                 "allocation-refused",
@@ -45,6 +50,24 @@ class CudaDevice:
                 fix="Something has taken memory since the plan was made. Start again, or lower "
                 "--gpu-memory-utilization.",
             ) from None
+
+    def pin(self, memory: torch.Tensor) -> None:
+        """In place, as PyTorch's own pinned memory comes in powers of two."""
+        if self.is_real and len(memory):
+            runtime, address = cast(Any, torch.cuda).cudart(), memory.data_ptr()
+            if status := int(runtime.cudaHostRegister(address, len(memory), 0)):
+                raise refusal(
+                    "allocation-refused",
+                    "The driver refused to pin the offloaded weights",
+                    found=f"CUDA error {status}",
+                    expected=f"{size_text(len(memory))} of pinned memory",
+                    fix="Lower --cpu-offload-gb.",
+                )
+            weakref.finalize(self, lambda _: runtime.cudaHostUnregister(address), memory)
+
+    def held_bytes(self) -> int:
+        """By PyTorch, in use or cached."""
+        return torch.cuda.memory_reserved(self.torch) if self.is_real else 0
 
     def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
         """It does not wait. PyTorch keeps the pinned copy until the transfer is over."""
@@ -115,3 +138,29 @@ class CudaDevice:
             torch.mm(x, weight.T, out=out)
         else:
             torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> Any:
+        """Flash attention on [1, head, token, dimension]. The queries are the last of the keys.
+
+        The public function would align its causal mask with the first.
+        """
+        if self.torch.type != "cpu":
+            flash = torch.ops.aten._scaled_dot_product_flash_attention
+            return flash(q, k, v, is_causal=True, scale=scale)[0]
+        seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        scores = (scale * q.float() @ k.float().mT).masked_fill(~seen, -torch.inf)
+        return scores.softmax(3) @ v.float()
+
+    def multiply_float8(
+        self,
+        x: torch.Tensor,
+        row_scales: torch.Tensor,
+        weight: torch.Tensor,
+        scales: torch.Tensor,
+        out: torch.Tensor,
+    ) -> None:
+        """`scales` are [1, output], and `out` is bfloat16."""
+        if self.torch.type == "cpu":
+            out.copy_(x.float() @ weight.float().T * row_scales[:, None] * scales)
+        else:
+            torch._scaled_mm(x, weight.T, row_scales[:, None], scales, out_dtype=out.dtype, out=out)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from firstlight.backends.cuda import latent_prefill
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import CudaDevice
-from firstlight.backends.cuda.torch_ops import ACTIVATIONS, TorchOps
+from firstlight.backends.cuda.torch_ops import ACTIVATIONS, TorchOps, pieces
 from firstlight.backends.cuda.weights import Stack
 from firstlight.errors import refusal
+from firstlight.footprints.cuda import LONGEST_ABSORBED, MOST_EXPANDED_KEYS
 from firstlight.graph import ops
 from firstlight.graph.batch import given_rows
 from firstlight.graph.cache import Cache, RecurrentState
@@ -30,19 +33,26 @@ Tensor = torch.Tensor
 
 @dataclass
 class Pass:
-    """One run through the ops. `sampled_rows` is None where every row is sampled from."""
+    """One run through the ops. If it `is_captured`, nothing may depend on the batch's source."""
 
     batch: Batch
     rows: int
-    sampled_rows: Tensor | None
-    samples: int
+    is_captured: bool
     has_adapters: bool
     adapter_groups: Any = None
     # A product that is still to be added to a buffer, so that the next norm can do it in passing.
     pending: tuple[ops.Buffer, float] | None = None
 
 
+def _view(
+    buffers: Mapping[str, Tensor], name: str, dtype: torch.dtype, rows: int, width: int
+) -> Tensor:
+    return buffers[name].view(dtype)[: rows * width].view(rows, width)
+
+
 class Program:
+    """`streamed` has the bytes, in the host's memory, of stacks that are fetched for each use."""
+
     def __init__(
         self,
         graph: ops.Graph,
@@ -55,11 +65,13 @@ class Program:
         caches: Mapping[Cache, Tensor],
         states: Mapping[RecurrentState, StateSlots],
         group: Group | None,
+        streamed: Mapping[Weight, Tensor],
     ) -> None:
         self._graph, self._device, self.dtype, self._group = graph, device, dtype, group
         self.kernels: Any = kernels
         self._buffers, self._stacks, self._adapters = buffers, stacks, adapters
-        self._caches, self._states = caches, states
+        self._caches, self._states, self._streamed = caches, states, streamed
+        self.view = lru_cache(256)(partial(_view, buffers))  # every layer asks for the same ones
         self._constants = {
             op: (device.upload(np.array(op.axes)), device.upload(np.array(op.frequencies, "f4")))
             for op in graph.ops
@@ -67,15 +79,12 @@ class Program:
         }
         self.ops_begun = 0
 
-    def view(self, name: str, dtype: torch.dtype, rows: int, width: int) -> Tensor:
-        return self._buffers[name].view(dtype)[: rows * width].view(rows, width)
-
     def rows(self, buffer: ops.Buffer, count: int) -> Tensor:
         dtype = torch.float32 if buffer.precise else self.dtype
         return self.view(buffer.name, dtype, buffer.rows(count), buffer.width)
 
-    def run(self, step: Pass) -> None:
-        for op in self._graph.ops:
+    def run(self, step: Pass, stretch: Sequence[ops.Op]) -> None:
+        for op in stretch:
             if not step.rows:
                 break
             self.ops_begun += 1
@@ -91,14 +100,14 @@ class Program:
         if not (self._group and op.ends):
             self._multiply(x, head, logits)
         else:
-            # A gather takes equal pieces, so each rank's is padded to the widest.
-            widths = np.diff([0, *op.ends]).tolist()
-            own, *pieces = self.view(
-                "gathered", torch.float32, 1 + len(widths), count * max(widths)
-            )
-            self._multiply(x, head, own[: count * head.shape[0]].view(count, head.shape[0]))
-            self._group.gather(own, pieces)
-            for piece, width, end in zip(pieces, widths, op.ends, strict=True):
+            # A gather takes equal pieces, so each rank's is padded to the widest. They travel as
+            # float16, which has the range for logits, and three more bits than bfloat16.
+            widths, width = np.diff([0, *op.ends]).tolist(), head.shape[0]
+            gathered = self.view("gathered", torch.float16, 1 + len(widths), count * max(widths))
+            self._multiply(x, head, own := self.view("logits", torch.float32, count, width))
+            gathered[0, : count * width] = own.view(-1)
+            self._group.gather(gathered[0], gathered[1:].view(-1))
+            for piece, width, end in zip(gathered[1:], widths, op.ends, strict=True):
                 logits[:, end - width : end] = piece[: count * width].view(count, width)
         return logits if op.scale == 1 else logits.mul_(op.scale)
 
@@ -169,32 +178,38 @@ class Program:
             case ops.Experts():
                 self._experts(op, step)
             case ops.AllReduce():
-                assert self._group
-                partial, out = rows(op.x), rows(op.out)
-                self._group.sum(partial)
-                (out.add_ if op.add else out.copy_)(partial)
-                partial.zero_()
+                self._all_reduce(op, rows(op.x), rows(op.out))
             case ops.KeepSampled():
-                if step.sampled_rows is not None:
-                    for own in (*map(rows, op.buffers), batch.adapters):
-                        own[: step.samples] = own.index_select(0, step.sampled_rows)
-                    step.rows, step.adapter_groups = step.samples, None
+                if (kept := batch.sampled_rows) is not None:
+                    for own in (*map(rows, op.buffers), batch.adapters[:, None]):
+                        for piece in pieces(own.shape[1], len(kept)):
+                            own[: len(kept), piece] = own[:, piece].index_select(0, kept)
+                    step.rows, step.adapter_groups = len(kept), None
             case ops.Logits():
                 pass  # `logits` makes them a few rows at a time, outside any CUDA graph
             case _:
                 raise NotImplementedError("this backend has no such op")
 
+    def _all_reduce(self, op: ops.AllReduce, terms: Tensor, out: Tensor) -> None:
+        """In 16 bits if they are bfloat16. A sum can be beyond the range of float16."""
+        assert self._group
+        total = terms
+        if self.dtype == torch.bfloat16:
+            total = self.view("products", self.dtype, *terms.shape).copy_(terms)
+        self._group.sum(total)
+        (out.add_ if op.add else out.copy_)(total)
+        terms.zero_()
+
     def _embed(self, op: ops.Embed, batch: Batch, out: Tensor) -> None:
-        sampled = (
-            self._buffers["sampled"].view(torch.int32).index_select(0, batch.follows.clamp(min=0))
-        )
-        own, [table] = (
-            torch.where(batch.follows >= 0, sampled, batch.tokens) - op.first,
-            self._stacks[op.table],
-        )
-        if count := table.shape[0]:
-            is_held = (own >= 0) & (own < count)
-            torch.mul(table.widen(0, own.clamp(0, count - 1)), is_held[:, None] * op.scale, out=out)
+        sampled = self._buffers["sampled"].view(torch.int32)
+        followed = sampled.index_select(0, batch.follows.clamp(min=0)).clamp_(min=0)
+        # Penalties read these too.
+        batch.tokens.copy_(torch.where(batch.follows >= 0, followed, batch.tokens))
+        [table] = self._stacks[op.table]
+        for rows in pieces(*out.shape) if table.shape[0] else ():
+            own = batch.tokens[rows] - op.first
+            held = own.clamp(0, table.shape[0] - 1)
+            torch.mul(table.widen(0, held), (held == own)[:, None] * op.scale, out=out[rows])
         for first, given in given_rows(batch.source, 0, op.out.width):
             self._device.upload(given * (op.first == 0), out[first : first + len(given)])
 
@@ -210,6 +225,8 @@ class Program:
 
     def _linear(self, op: ops.Linear, step: Pass) -> None:
         x, [stack] = self.rows(op.x, step.rows), self._stacks[op.weight]
+        if op.weight in self._streamed:
+            stack.memory.copy_(self._streamed[op.weight], non_blocking=True)
         y = out = self.rows(op.out, step.rows)
         scale = op.scale
         if op.weight.gated:
@@ -263,8 +280,23 @@ class Program:
         self.kernels.write_latent(
             op, queries, latent, rotary, step.batch, cache, self._vector(op.norm), absorbed
         )
-        self.kernels.attend(op.cache, op.scale, absorbed, cache, step.batch, absorbed)
+        batch, expands = step.batch, "expanded keys" in self._buffers and not step.is_captured
+        ends = (chunk.end for chunk in batch.source if len(chunk.token_ids) > LONGEST_ABSORBED)
+        expands = expands and 0 < max(ends, default=0) <= MOST_EXPANDED_KEYS
+        longest = [LONGEST_ABSORBED] * expands
+        self.kernels.attend(op.cache, op.scale, absorbed, cache, batch, absorbed, *longest)
         torch.bmm(by_head, maps[:, nope:].mT, out=out.transpose(0, 1))
+        if expands:
+            given = (
+                queries[..., :nope],
+                absorbed[..., rank:],
+                maps,
+                cache,
+                batch,
+                LONGEST_ABSORBED,
+            )
+            memory = self._buffers["expanded keys"].view(self.dtype)
+            latent_prefill.attend(self._device, op, *given, memory, out)
 
     def _experts(self, op: ops.Experts, step: Pass) -> None:
         x, routes, hidden, results, out = (

@@ -2,165 +2,211 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from firstlight.backends.cuda.device import CudaDevice
-from firstlight.footprints.cuda import SAMPLER_ROWS
+from firstlight.footprints.cuda import SCORED_ROWS
 from firstlight.graph.batch import NO_TOKEN, Sample, Sampled
+
+if TYPE_CHECKING:
+    from firstlight.backends.cuda.torch_ops import TorchOps
+    from firstlight.backends.cuda.triton_ops import TritonOps
 
 Tensor = torch.Tensor
 _LARGEST = torch.finfo(torch.float32).max
+_MOST_IDS = 2**21  # in one upload
 
 
-def _is_plain(sample: Sample) -> bool:
-    """Greedy and unscored, which all the rows can be at once."""
-    sampling = sample.sampling
-    return (
-        sample.top_logprobs is None
-        and sample.given is None
-        and not sampling.temperature
-        and not _is_adjusted(sample)
-    )
+class Rules(NamedTuple):
+    """What `adjust` does to a row. A history or a mask of -1 is none."""
+
+    history: int
+    mask: int
+    # The step's rows whose tokens count as written, though the history does not have them yet.
+    first_ahead: int
+    end_ahead: int
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+
+
+class Filters(NamedTuple):
+    """How `draw` samples a row."""
+
+    scale: float  # one over the temperature, or 0 if it is greedy
+    floor: float  # the log of min_p
+    top_k: int
+    top_p: float
+    uniform: float
+
+
+_GREEDY = Filters(0, -math.inf, 0, 1, 0)
+
+
+def _filters(sample: Sample) -> Filters:
+    own = sample.sampling
+    if not own.temperature:
+        return _GREEDY
+    # A scale of zero or infinity would turn some tokens into NaN.
+    scale = min(max(1 / own.temperature, 1e-30), 1e30)
+    floor = math.log(own.min_p) if own.min_p else -math.inf
+    return Filters(scale, floor, own.top_k, own.top_p, sample.uniform)
 
 
 def _is_adjusted(sample: Sample) -> bool:
-    sampling = sample.sampling
-    return any(
-        (
-            sampling.allowed,
-            sampling.bias_ids,
-            sample.banned,
-            sample.mask,
-            sample.prompt_ids,
-            sample.output_ids,
-        )
-    )
+    own = sample.sampling
+    return bool(sample.history or sample.mask or sample.banned or own.allowed or own.bias_ids)
 
 
 class Sampler:
-    def __init__(self, device: CudaDevice) -> None:
-        self._device = device
+    """A row of `histories` has, for each token, twice how often it was written, plus one if it is
+    in the prompt."""
 
-    def sample(self, logits: Tensor, samples: Sequence[Sample], tokens: Tensor) -> list[Tensor]:
-        """Fills in `tokens`. Gives what `read` needs for the samples that want logprobs."""
+    def __init__(
+        self, device: CudaDevice, kernels: TritonOps | TorchOps, histories: Tensor
+    ) -> None:
+        self._device, self._kernels, self._histories = device, kernels, histories
+
+    def sample(
+        self,
+        logits: Tensor,
+        samples: Sequence[Sample],
+        rows: Sequence[int],
+        inputs: Tensor,
+        tokens: Tensor,
+    ) -> list[Tensor]:
+        """Fills in `tokens`, and gives what `read` needs for the samples that want logprobs.
+
+        `inputs` are the step's tokens, and the samples have these `rows`. `logits` are lost.
+        """
         lowest, highest = logits.aminmax(dim=1)
-        tokens.copy_(logits.argmax(dim=1))
+        self._remember(samples)
+        # Raw logprobs need their logits unchanged, so such steps work on copies of a few rows.
+        copies = any(
+            own.top_logprobs is not None and not own.sampling.scores_processed and _is_adjusted(own)
+            for own in samples
+        )
         scored = []
-        for rows in _blocks(len(samples)):
-            if not all(map(_is_plain, own := samples[rows])):
-                tokens[rows], shown = self._choose(logits[rows], own)
-                if (top := _most_logprobs(own)) is not None:
-                    scored += self._score(
-                        shown, tokens[rows].long().clamp(min=0)[:, None], own, top
-                    )
+        for block in _blocks(len(samples)) if copies else [slice(None)]:
+            own, raw, chosen = samples[block], logits[block], tokens[block]
+            x = raw.clone() if copies else raw
+            if any(map(_is_adjusted, own)):
+                self._adjust(x, own, rows[block], inputs)
+            floors = self._choose(x, own, chosen)
+            for part in _blocks(len(own)):
+                if (top := _most_logprobs(own[part])) is not None:
+                    shown = self._shown(raw[part], x[part], floors[part], own[part])
+                    scored += self._score(shown, chosen[part].long()[:, None], own[part], top)
         tokens.masked_fill_(~(lowest.isfinite() & highest.isfinite()), NO_TOKEN)
         return scored
 
-    def _column(self, values: Iterable[float], dtype: type = np.float32) -> Tensor:
-        return self._device.upload(np.array(list(values), dtype))[:, None]
+    def _table(self, values: Iterable[Any], dtype: type = np.float32) -> Tensor:
+        return self._device.upload(np.array(list(values), dtype))
 
-    def _places(
-        self, samples: Sequence[Sample], vocab: int, ids: Callable[[Sample], Sequence[int]]
-    ) -> Tensor:
-        """Indices into the flattened rows."""
-        rows = [
-            np.asarray(ids(sample), np.int64) + row * vocab for row, sample in enumerate(samples)
-        ]
-        return self._device.upload(np.concatenate(rows))
+    def _places(self, ids: Iterable[tuple[int, Sequence[int]]]) -> Iterator[Tensor]:
+        """Of each row's tokens, in flattened rows."""
+        vocab = self._histories.shape[1]
+        return self._joined(np.asarray(own, np.int64) + row * vocab for row, own in ids if own)
 
-    def _adjust(self, logits: Tensor, samples: Sequence[Sample]) -> Tensor:
-        x, vocab = logits.clone(), logits.shape[1]
+    def _joined(self, arrays: Iterable[NDArray[Any]]) -> Iterator[Tensor]:
+        """In few uploads, none of them very large."""
+        waiting, size = [], 0
+        for array in arrays:
+            waiting.append(array)
+            if (size := size + len(array)) > _MOST_IDS:
+                yield self._device.upload(np.concatenate(waiting))
+                waiting, size = [], 0
+        if waiting:
+            yield self._device.upload(np.concatenate(waiting))
 
-        def counts(ids: Callable[[Sample], Sequence[int]]) -> Tensor:
-            places = self._places(samples, vocab, ids)
-            return x.new_zeros(x.numel()).index_add_(0, places, x.new_ones(len(places))).view_as(x)
+    def _remember(self, samples: Sequence[Sample]) -> None:
+        if any(not own.history and (own.prompt_ids or own.output_ids) for own in samples):
+            raise ValueError("penalties need a history on this backend")
+        kept, counts = [(own.history, own) for own in samples if own.history], self._histories
+        if new := [history.slot for history, _ in kept if history.is_new]:
+            counts.index_fill_(0, self._table(new, np.int64), 0)
+        for places in self._places([(history.slot, own.prompt_ids) for history, own in kept]):
+            counts.view(-1).index_fill_(0, places, 1)
+        for places in self._places([(history.slot, own.output_ids) for history, own in kept]):
+            counts.view(-1).index_add_(0, places, counts.new_full(places.shape, 2))
 
-        samplings = [sample.sampling for sample in samples]
-        if any(s.bias_ids for s in samplings):
-            biases = np.clip(
-                list(chain.from_iterable(s.bias_values for s in samplings)), -_LARGEST, _LARGEST
+    def _adjust(
+        self, x: Tensor, samples: Sequence[Sample], rows: Sequence[int], inputs: Tensor
+    ) -> None:
+        vocab, rules, masks = x.shape[1], [], list[NDArray[np.uint8]]()
+        biased = [(n, own.sampling) for n, own in enumerate(samples) if own.sampling.bias_ids]
+        ids = self._places((n, own.bias_ids) for n, own in biased)
+        values = (np.clip(own.bias_values, -_LARGEST, _LARGEST).astype("f4") for _, own in biased)
+        for places, biases in zip(ids, self._joined(values), strict=True):
+            x.view(-1).index_add_(0, places, biases)
+        for sample, row in zip(samples, rows, strict=True):
+            own, history, mask = sample.sampling, sample.history, _mask(sample, vocab)
+            rules.append(
+                Rules(
+                    history.slot if history else -1,
+                    -1 if mask is None else len(masks),
+                    row + 1 - (history.ahead if history else 0),
+                    row + 1,
+                    min(max(own.repetition_penalty, 1e-30), 1e30),
+                    own.frequency_penalty,
+                    own.presence_penalty,
+                )
             )
-            x.view(-1).index_add_(
-                0,
-                self._places(samples, vocab, lambda d: d.sampling.bias_ids),
-                self._column(biases)[:, 0],
-            )
-        if any(sample.prompt_ids or sample.output_ids for sample in samples):
-            written = counts(lambda sample: sample.output_ids)
-            penalty = self._column(min(max(s.repetition_penalty, 1e-30), 1e30) for s in samplings)
-            seen = written + counts(lambda sample: sample.prompt_ids) > 0
-            x = torch.where(seen, torch.where(x > 0, x / penalty, x * penalty), x)
-            x -= written * self._column(s.frequency_penalty for s in samplings)
-            x -= (written > 0) * self._column(s.presence_penalty for s in samplings)
-        x.clamp_(-_LARGEST, _LARGEST)
-        if any(s.allowed for s in samplings):
-            restricted = self._column((bool(s.allowed) for s in samplings), np.bool_)
-            x.masked_fill_(restricted & (counts(lambda d: d.sampling.allowed) == 0), -torch.inf)
-        if any(sample.mask for sample in samples):
-            size = -(-vocab // 8)
-            masks = b"".join((sample.mask or b"\xff" * size)[:size] for sample in samples)
-            packed = self._device.upload(np.frombuffer(bytearray(masks), np.uint8)).view(
-                len(samples), size, 1
-            )
-            bits = packed >> torch.arange(8, dtype=torch.uint8, device=x.device) & 1
-            x.masked_fill_(bits.flatten(1)[:, :vocab] == 0, -torch.inf)
-        if any(sample.banned for sample in samples):
-            x.view(-1).index_fill_(0, self._places(samples, vocab, lambda d: d.banned), -torch.inf)
-        return x
+            masks += [] if mask is None else [mask]
+        bits = self._table(masks or [[0]], np.uint8)
+        self._kernels.adjust(x, self._table(rules), self._histories, bits, inputs)
+        for places in self._places([(n, own.banned) for n, own in enumerate(samples)]):
+            x.view(-1).index_fill_(0, places, -torch.inf)
 
-    def _choose(self, logits: Tensor, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-        """With the logits that are to be scored."""
-        x = self._adjust(logits, samples) if any(map(_is_adjusted, samples)) else logits
-        peak, tokens = x.max(dim=1, keepdim=True)
-        keeps = [d.sampling.scores_processed and d.top_logprobs is not None for d in samples]
-        if any(sample.sampling.temperature for sample in samples):
-            is_random = self._column((bool(d.sampling.temperature) for d in samples), np.bool_)
-            # A scale of zero would turn forbidden tokens into NaN.
-            scales = self._column(max(1 / (d.sampling.temperature or 1), 1e-30) for d in samples)
-            weights = (x - peak).mul_(scales).exp_()
-            is_out = weights < self._floors(weights, samples)
-            mass = weights.masked_fill_(is_out, 0).cumsum(1, dtype=torch.float64)
-            point = mass[:, -1:] * self._column((sample.uniform for sample in samples), np.float64)
-            picked = torch.searchsorted(mass, point, right=True).clamp_(max=x.shape[1] - 1)
-            tokens = torch.where(is_random, picked, tokens)
-            if any(keeps):
-                x = (x * scales).clamp_(max=_LARGEST).masked_fill_(is_out & is_random, -torch.inf)
+    def _choose(self, x: Tensor, samples: Sequence[Sample], tokens: Tensor) -> Tensor:
+        """Gives the log of the least weight that each row's filters keep."""
+        filters, floors = list(map(_filters, samples)), x.new_full((len(x),), -torch.inf)
+        if _GREEDY in filters:
+            tokens.copy_(x.argmax(dim=1))
+        if any(own.scale for own in filters):
+            self._kernels.draw(x, self._table(filters), tokens, floors)
         if any(sample.given is not None for sample in samples):
-            given = self._column((-1 if d.given is None else d.given for d in samples), np.int64)
-            tokens = torch.where(given >= 0, given, tokens)
-        shown = torch.where(self._column(keeps, np.bool_), x, logits) if any(keeps) else logits
-        return tokens[:, 0], shown
+            given = self._table((-1 if d.given is None else d.given for d in samples), np.int32)
+            tokens.copy_(torch.where(given >= 0, given, tokens))
+        return floors
 
-    def _floors(self, weights: Tensor, samples: Sequence[Sample]) -> Tensor:
-        """The least weight that each row's filters let through."""
-        samplings, vocab = [sample.sampling for sample in samples], weights.shape[1]
-        floor = self._column(s.min_p for s in samplings)
-        if not any(s.top_k or s.top_p < 1 for s in samplings):
-            return floor
-        falling = weights.sort(dim=1, descending=True).values
-        kth = falling.gather(1, self._column(((s.top_k or vocab) - 1 for s in samplings), np.int64))
-        floor = torch.maximum(floor, kth)
-        mass = falling.masked_fill_(falling < floor, 0).cumsum(1, dtype=torch.float64)
-        shares = self._column((s.top_p for s in samplings), np.float64)
-        last = torch.searchsorted(mass, mass[:, -1:] * shares).clamp_(max=vocab - 1)
-        return torch.maximum(floor, falling.gather(1, last) * (shares < 1))
+    def _shown(self, raw: Tensor, x: Tensor, floors: Tensor, samples: Sequence[Sample]) -> Tensor:
+        """The logits that logprobs are of."""
+        if not any(keeps := [own.sampling.scores_processed for own in samples]):
+            return raw
+        scales = self._table(_filters(own).scale or 1 for own in samples)[:, None]
+        is_out = (x - x.amax(dim=1, keepdim=True)).mul_(scales) < floors[:, None]
+        x = (x * scales).clamp_(max=_LARGEST).masked_fill_(is_out, -torch.inf)
+        return torch.where(self._table(keeps, np.bool_)[:, None], x, raw)
 
     def _score(
         self, logits: Tensor, tokens: Tensor, samples: Sequence[Sample], top: int
     ) -> list[Tensor]:
         scores = logits.log_softmax(dim=1)
         if any(as_logits := [sample.sampling.scores_logits for sample in samples]):
-            scores = torch.where(self._column(as_logits, np.bool_), logits, scores)
+            scores = torch.where(self._table(as_logits, np.bool_)[:, None], logits, scores)
         ranks = 1 + (logits > logits.gather(1, tokens)).sum(dim=1)
         return [scores.gather(1, tokens)[:, 0], ranks, *scores.topk(min(top, logits.shape[1]))]
 
 
+def _mask(sample: Sample, vocab: int) -> NDArray[np.uint8] | None:
+    mask = np.frombuffer(sample.mask, np.uint8)[: -(-vocab // 8)] if sample.mask else None
+    if not sample.sampling.allowed:
+        return mask
+    allowed = np.zeros(vocab, np.bool_)
+    allowed[np.asarray(sample.sampling.allowed)] = True
+    bits = np.packbits(allowed, bitorder="little")
+    return bits if mask is None else bits & mask
+
+
 def _blocks(count: int) -> list[slice]:
-    return [slice(first, first + SAMPLER_ROWS) for first in range(0, count, SAMPLER_ROWS)]
+    return [slice(first, first + SCORED_ROWS) for first in range(0, count, SCORED_ROWS)]
 
 
 def _most_logprobs(samples: Sequence[Sample]) -> int | None:

@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 from torch.nn.functional import layer_norm, rms_norm, silu
 
+from firstlight.backends.cuda import torch_sampling
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import CudaDevice
@@ -43,7 +44,7 @@ class Groups:
     bounds: list[int]  # where each choice's pairs begin, and where the last one's end
 
 
-def _pieces(rows: int, width: int) -> list[slice]:
+def pieces(rows: int, width: int) -> list[slice]:
     step = max(1, _MOST_ELEMENTS // max(1, width))
     return [slice(first, min(rows, first + step)) for first in range(0, rows, step)]
 
@@ -56,6 +57,8 @@ def _remember(cache: Tensor, entries: Tensor, slots: Tensor) -> None:
 
 
 class TorchOps:
+    adjust, draw = staticmethod(torch_sampling.adjust), staticmethod(torch_sampling.draw)
+
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
 
@@ -72,7 +75,7 @@ class TorchOps:
         if addend is not None:
             x.add_(addend, alpha=scale)
         weight = weight + op.offset if op.offset else weight
-        for rows in _pieces(*x.shape):
+        for rows in pieces(*x.shape):
             given = (x[rows].float(), weight.shape, weight)
             normed = rms_norm(*given, op.eps) if bias is None else layer_norm(*given, bias, op.eps)
             (out[rows].add_ if op.add else out[rows].copy_)(normed)
@@ -107,7 +110,7 @@ class TorchOps:
         heads, key_heads = qkv.unflatten(1, (-1, op.cache.head_dim)), op.cache.heads
         queries, keys, values = heads.split([op.heads * (1 + op.gated), key_heads, key_heads], 1)
         queries = queries[:, :: 1 + op.gated]
-        for rows in _pieces(*qkv.shape):
+        for rows in pieces(*qkv.shape):
             queries[rows] = turned(queries, norms[0], rows)
             entries = torch.cat([turned(keys, norms[1], rows), values[rows].float()], dim=2)
             _remember(cache, entries, batch.slots[op.cache.group][rows])
@@ -124,7 +127,7 @@ class TorchOps:
         absorbed: Tensor,
     ) -> None:
         rank, rope = op.cache.rank, op.cache.rope_dim
-        for rows in _pieces(len(queries), queries.shape[1] * rope):
+        for rows in pieces(len(queries), queries.shape[1] * rope):
             absorbed[rows, :, rank:] = rotate(
                 queries[rows, :, -rope:].float(), rotary[rows], op.interleaved
             )
@@ -200,7 +203,7 @@ class TorchOps:
         for matrix, (first, end) in enumerate(
             pairwise(groups.bounds[stack.first :][: len(stack) + 1])
         ):
-            for piece in _pieces(end - first, max(stack.shape)):
+            for piece in pieces(end - first, max(stack.shape)):
                 pairs = groups.pairs[first:end][piece]
                 result = out.new_empty(len(pairs), out.shape[1])
                 self._multiply(x[pairs // (len(out) // len(x))], stack, matrix, result)
@@ -211,7 +214,7 @@ class TorchOps:
         if isinstance(stack.kind, Dense):
             return self._device.multiply(x, stack.values[matrix], out)
         x = x[:, stack.orders[matrix]] if stack.orders.numel() else x
-        for own in _pieces(stack.shape[0], max(stack.shape[1], len(x))):
+        for own in pieces(stack.shape[0], max(stack.shape[1], len(x))):
             result = out.new_empty(len(x), own.stop - own.start)
             self._device.multiply(x, stack.widen(matrix, own).to(x.dtype), result)
             out[:, own] = result
@@ -243,7 +246,7 @@ def _attend(
     )
     peak = torch.full((*grouped.shape[:3], 1), -1e30, device=queries.device)
     total, sums = torch.zeros_like(peak), peak.new_zeros((*grouped.shape[:3], dim))
-    for piece in _pieces(len(keys), count * max(key_heads * entry, length * heads)):
+    for piece in pieces(len(keys), count * max(key_heads * entry, length * heads)):
         index = torch.arange(keys.start + piece.start, keys.start + piece.stop, device=peak.device)
         # A place outside a sequence may hold anything, so its nearest own key stands in, unseen.
         own = index.clamp((positions[:, :1] + 1 - window).clamp(min=0), positions[:, -1:])

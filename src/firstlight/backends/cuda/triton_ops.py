@@ -3,64 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from triton import cdiv
 
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
-from firstlight.backends.cuda.kernels import attention, delta_net, experts, matmul, rowwise
-from firstlight.backends.cuda.weights import Stack
+from firstlight.backends.cuda.kernels import attention, delta_net, experts, rowwise, sampling
+from firstlight.backends.cuda.triton_products import BLOCK, TritonProducts
 from firstlight.footprints import tiles
-from firstlight.footprints.cuda import matmul_bits
-from firstlight.footprints.tiles import Tile, power_of_two
+from firstlight.footprints.tiles import power_of_two
 from firstlight.graph import ops
 from firstlight.graph.batch import MOST_SAVES
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
 
 Tensor = torch.Tensor
 
-_BLOCK = 1024
 _HEADS = 8
-# Up to this many rows for each matrix, a product is bound by reading the weights.
-_FEW_ROWS = 32
 _NO_WINDOW = 2**30
 _FILTERED_TOKENS = 16
 # Of a delta net's matrix, one warp keeps this many elements in its registers.
 _STATE_ELEMENTS = 2048
 
 
-@dataclass(frozen=True)
-class Groups:
-    """(row, choice) pairs sorted by what was chosen, and cut into tiles."""
-
-    pairs: Tensor
-    tiles: Tensor
-    few_rows: bool
-
-
-class TritonOps:
-    def __init__(
-        self, capability: tuple[int, int], partial: Tensor, blocks: int = tiles.ATTENTION_BLOCKS
-    ) -> None:
-        """`blocks` is how many keep the GPU busy."""
-        self._capability, self._partial, self._blocks = capability, partial, blocks
-
-    def launch(
-        self,
-        kernel: Any,
-        grid: tuple[int, ...],
-        tile: Tile | None,
-        *arguments: Any,
-        **constants: Any,
-    ) -> None:
-        if tile:
-            constants |= tile.options
-        if all(grid):
-            kernel[grid](*arguments, **constants)
-
+class TritonOps(TritonProducts):
     def norm(
         self,
         op: ops.Norm,
@@ -88,8 +54,8 @@ class TritonOps:
         self, both: Tensor, out: Tensor, activation: str | None = None, adds: bool = False
     ) -> None:
         rows, width = out.shape
-        constants = {"ACTIVATION": activation or "silu", "ADDS": adds, "BLOCK": _BLOCK}
-        self.launch(rowwise.gate, (rows, cdiv(width, _BLOCK)), None, both, out, width, **constants)
+        constants = {"ACTIVATION": activation or "silu", "ADDS": adds, "BLOCK": BLOCK}
+        self.launch(rowwise.gate, (rows, cdiv(width, BLOCK)), None, both, out, width, **constants)
 
     def write_keys(
         self,
@@ -144,43 +110,48 @@ class TritonOps:
         )
 
     def attend(
-        self, kind: Cache, scale: float, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor
+        self,
+        kind: Cache,
+        scale: float,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+        longest: int | None = None,
     ) -> None:
-        """`queries` and `out` are [row, head, dimension]. For a latent they are the same memory."""
-        rows, heads, _ = queries.shape
-        key_heads, chunks = cache.shape[1], len(batch.starts) - 1
-        tile = tiles.attention_tile(kind, batch.is_decoding, self._capability)
-        group = heads // key_heads
-        across = key_heads * cdiv(group, tile.rows)
-        splits, along = 1, rows // max(1, tile.rows // group) + chunks
-        if batch.is_decoding:
-            # It goes by the rows alone, so that a graph holds for contexts of any length.
-            along, splits = (
-                rows,
-                max(1, min(tiles.MOST_KEY_SPLITS, self._blocks // (rows * across))),
-            )
+        """`queries` and `out` are [row, head, dimension]. For a latent they are the same memory.
+
+        Chunks of more than `longest` tokens are left out.
+        """
+        (rows, heads, _), key_heads, chunks = queries.shape, cache.shape[1], len(batch.starts) - 1
         dim, rope = tiles.value_width(kind), kind.rope_dim if isinstance(kind, LatentCache) else 0
-        self.launch(
-            attention.attend,
-            (along, across, splits),
-            tile,
-            *(queries, cache, out, self._partial, batch.first_rows, batch.starts),
-            *(batch.first_blocks[kind.group], batch.blocks, scale, chunks),
-            *(kind.window or _NO_WINDOW, 0 if kind.causal else rows, splits, group, key_heads),
-            *(*queries.stride()[:2], out.stride(0), cache.stride(0)),
-            DIM=dim,
-            ROPE=rope,
-            DECODING=batch.is_decoding,
-            PAGE=BLOCK_TOKENS,
-            ROWS=tile.rows,
-            KEYS=tile.columns,
-            BLOCK=tile.depth,
-            ROPE_BLOCK=power_of_two(rope, 16),
-        )
-        if splits > 1:
-            constants = {"DIM": dim, "ROPE": rope, "SPLITS": tiles.MOST_KEY_SPLITS, "BLOCK": 128}
-            given = (self._partial, out, splits, out.stride(0))
-            self.launch(attention.merge, (rows, heads, cdiv(dim, 128)), None, *given, **constants)
+        cache = self._as_float8(cache) if cache.dtype == torch.uint8 else cache
+        group, pieces = heads // key_heads, batch.pieces[kind.group]
+        shortest = 1 + tiles.SHORT_CHUNK * kind.causal
+        for decodes in (True,) if batch.is_decoding and kind.causal else (True, False):
+            tile = tiles.attention_tile(kind, decodes, self._capability)
+            along = len(pieces) if decodes else rows // max(1, tile.rows // group) + chunks
+            self.launch(
+                attention.attend,
+                (along, key_heads * cdiv(group, tile.rows)),
+                tile,
+                *(queries, cache, out, self._partial, pieces, batch.first_rows, batch.starts),
+                *(batch.first_blocks[kind.group], batch.blocks, scale),
+                *(chunks, shortest, longest or rows),
+                *(kind.window or _NO_WINDOW, 0 if kind.causal else rows, group, key_heads),
+                *(*queries.stride()[:2], out.stride(0), cache.stride(0)),
+                DIM=dim,
+                ROPE=rope,
+                DECODING=decodes,
+                PAGE=BLOCK_TOKENS,
+                ROWS=tile.rows,
+                KEYS=tile.columns,
+                BLOCK=tile.depth,
+                ROPE_BLOCK=power_of_two(rope, 16),
+            )
+        most = self._footprint.key_pieces
+        grid, given = (min(most, len(pieces)), heads), (self._partial, pieces, out, out.stride(0))
+        self.launch(attention.merge, grid, None, *given, DIM=dim, ROPE=rope, SPLITS=most, BLOCK=32)
 
     def delta_net(
         self,
@@ -255,71 +226,30 @@ class TritonOps:
             num_warps=1 if logits.shape[1] <= 512 else 8,
         )
 
-    def group(self, choices: Tensor, among: int, scratch: Tensor) -> Groups:
-        count, few_rows = choices.numel(), choices.numel() <= _FEW_ROWS * among
-        rows = tiles.stack_rows(few_rows)
-        # Whichever numbering of tiles leaves fewer empty.
-        by_pair = count <= count // rows + among
-        length = count if by_pair else count // rows + among
-        offset = cdiv(count, 4) * 4
-        groups = Groups(scratch[:count], scratch[offset : offset + 3 * length], few_rows)
-        given = (count, choices.shape[1], choices.stride(0), rows, int(by_pair))
-        self.launch(
-            experts.sort_pairs,
-            (among,),
-            None,
-            choices,
-            groups.pairs,
-            groups.tiles,
-            *given,
-            BLOCK=_BLOCK,
-        )
-        return groups
-
-    def matmul(
-        self, x: Tensor, stack: Stack, out: Tensor, groups: Groups | None = None, adds: bool = False
-    ) -> None:
-        """With `groups`, `out` has a row for each pair, and `x` for each pair or each row."""
-        kind, (outputs, depth) = stack.kind, stack.shape
-        few_rows = groups.few_rows if groups else len(x) <= _FEW_ROWS
-        tile = tiles.matmul_tile(kind, few_rows, groups is not None, self._capability)
-        words, orders = (
-            own if own.numel() else stack.values for own in (stack.words, stack.orders)
-        )
-        self.launch(
-            matmul.matmul,
-            (
-                len(groups.tiles) // 3 if groups else cdiv(len(x), tile.rows),
-                cdiv(outputs, tile.columns),
-            ),
-            tile,
-            *(x, stack.values, words, orders, out),
-            *((groups.pairs, groups.tiles) if groups else (x, x)),
-            *(
-                len(x),
-                stack.first,
-                len(stack),
-                len(out) // len(x),
-                outputs,
-                depth,
-                stack.values.shape[2],
-            ),
-            *(
-                getattr(kind, "group", None) or depth,
-                stack.values.stride(0),
-                words.stride(0),
-                orders.stride(0),
-            ),
-            BITS=matmul_bits(kind),
-            ORDERED=bool(stack.orders.numel()),
-            STACKED=groups is not None,
-            ADDS=adds,
-            ROWS=tile.rows,
-            COLUMNS=tile.columns,
-            DEPTH=tile.depth,
-        )
-
     def combine(self, results: Tensor, routes: Tensor, own: range, out: Tensor) -> None:
         rows, width = out.shape
         given = (results, routes, out, width, routes.shape[1] // 2, own.start, len(own))
-        self.launch(experts.combine, (rows, cdiv(width, _BLOCK)), None, *given, BLOCK=_BLOCK)
+        self.launch(experts.combine, (rows, cdiv(width, BLOCK)), None, *given, BLOCK=BLOCK)
+
+    def adjust(
+        self, logits: Tensor, rules: Tensor, counts: Tensor, masks: Tensor, tokens: Tensor
+    ) -> None:
+        rows, vocab = logits.shape
+        given = (logits, rules, counts, masks, tokens, vocab)
+        grid = (rows, cdiv(vocab, BLOCK))
+        self.launch(sampling.adjust, grid, None, *given, BLOCK=BLOCK, maxnreg=128)
+
+    def draw(self, logits: Tensor, filters: Tensor, tokens: Tensor, floors: Tensor) -> None:
+        rows, vocab = logits.shape
+        room = min(vocab, tiles.MOST_CANDIDATES)
+        block = min(power_of_two(vocab, 32), tiles.MOST_CANDIDATES // 2)
+        self.launch(
+            sampling.draw,
+            (rows,),
+            None,
+            *(logits, filters, tokens, floors, self._buffers["candidates"].view(torch.float32)),
+            *(vocab, room),
+            BLOCK=block,
+            num_warps=max(1, block // 256),
+            maxnreg=128,
+        )

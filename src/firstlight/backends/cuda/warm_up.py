@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from firstlight.footprints.cuda import LOGIT_ROWS, SAMPLER_ROWS
-from firstlight.graph.batch import Chunk, Sample, Sampling, View
+from firstlight.backends.cuda.batch import Shape
+from firstlight.footprints.cuda import LOGIT_ROWS, SCORED_ROWS
+from firstlight.graph.batch import Chunk, History, Sample, Sampling, View
 from firstlight.graph.cache import blocks_for
 from firstlight.graph.ops import Graph, VisionEncoder
 
@@ -19,9 +21,9 @@ _VIEW_SIDE = 8  # in tokens. A larger image would take longer, and launch nothin
 
 
 def steps(
-    graph: Graph, memory: Memory, sequences: int, decodes: Iterable[int], adapter: int | None
+    graph: Graph, memory: Memory, sequences: int, shapes: Iterable[Shape], adapter: int | None
 ) -> Iterator[list[Chunk]]:
-    """The longest step, a short prompt, and a decode of each size. All of them use block 0."""
+    """The longest step, and one of each shape. All of them use block 0."""
 
     def chunk(length: int, samples: list[Sample]) -> Chunk:
         tables = [[0] * blocks_for(length) for _ in graph.windows]
@@ -29,15 +31,19 @@ def steps(
 
     length = min(memory.step_tokens, memory.max_model_len)
     samples = [Sample(row) for row in range(min(length, LOGIT_ROWS))]
-    for row in range(min(length, SAMPLER_ROWS)):
-        samples[row] = Sample(row, _COSTLIEST, top_logprobs=1, prompt_ids=[0], output_ids=[0])
+    costliest = Sample(0, _COSTLIEST, 0, None, 1, [0], None, [0], [0], History(0, True, 0))
+    samples[:SCORED_ROWS] = (
+        replace(costliest, offset=row) for row in range(min(length, SCORED_ROWS))
+    )
     others = min(sequences, memory.step_tokens // length) - 1
     yield [chunk(length, samples), *(chunk(length, []) for _ in range(others))]
-    if length > 2:
-        yield [chunk(2, [Sample(1)])]
     # The largest graph comes first, so that the others fit in its memory.
-    for rows in sorted(decodes, reverse=True):
-        yield [chunk(1, [Sample(0)]) for _ in range(rows)]
+    for rows, chunks, is_decoding in sorted(shapes, reverse=True):
+        if is_decoding:
+            yield [chunk(1, [Sample(0)]) for _ in range(rows)]
+        else:
+            counts = [min(length, rows - first) for first in range(0, rows, length)][:chunks]
+            yield [chunk(count, [Sample(0)] * (count > 1)) for count in counts]
 
 
 def view(vision: VisionEncoder, memory: Memory) -> View:

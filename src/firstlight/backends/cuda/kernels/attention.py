@@ -21,21 +21,25 @@ def find_chunk(first_rows, chunks, tile, tokens):
     return low
 
 
-@triton.jit(do_not_specialize=["chunks", "window", "ahead", "splits", "group", "key_heads"])
+@triton.jit(
+    do_not_specialize=["chunks", "shortest", "longest", "window", "ahead", "group", "key_heads"]
+)
 def attend(
     queries,
     cache,
     out,
     partial,
+    pieces,
     first_rows,
     starts,
     first_blocks,
     blocks,
     scale,
     chunks,
+    shortest,
+    longest,
     window,
     ahead,
-    splits,
     group,
     key_heads,
     query_stride,
@@ -54,8 +58,9 @@ def attend(
     """With ROPE, an entry is a latent that is both key and value, and then a shared key. A
     token sees `ahead` later ones of its chunk.
 
-    With DECODING each chunk has one token, and its keys may be split among several blocks. Those
-    leave their results in `partial`, each with the log of its total weight, for `merge`.
+    Without DECODING it takes the chunks of `shortest` to `longest` tokens. With it, a block takes
+    one of `Batch.pieces`. The pieces of a split row leave their results in `partial`, each with the
+    log of its total weight, for `merge`.
     """
     heads = tl.minimum(group, ROWS)
     head_tiles = tl.cdiv(group, heads)
@@ -63,8 +68,13 @@ def attend(
     lane = tl.arange(0, ROWS)
     member = tl.program_id(1) % head_tiles * heads + lane % heads
     if DECODING:
-        chunk, tokens, first_token, count = tl.program_id(0), 1, 0, 1
-        first_row = chunk
+        piece = pieces + 4 * tl.program_id(0)
+        own_row, chunk, splits = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
+        if splits < 1:
+            return
+        first_row = tl.load(first_rows + chunk)
+        tokens, first_token = 1, own_row - first_row
+        count = first_token + 1
     else:
         # The last tiles see the most keys, so they start first.
         tile, tokens = tl.num_programs(0) - 1 - tl.program_id(0), ROWS // heads
@@ -72,7 +82,7 @@ def attend(
         first_row = tl.load(first_rows + chunk)
         count = tl.load(first_rows + chunk + 1) - first_row
         first_token = (tile - first_row // tokens - chunk) * tokens
-        if first_token >= count:
+        if (first_token >= count) | (count < shortest) | (count > longest):
             return
     token = first_token + lane // heads
     is_real = (lane < tokens * heads) & (token < count) & (member < group)
@@ -95,7 +105,7 @@ def attend(
     first_key = low // KEYS * KEYS
     if DECODING:
         share = tl.cdiv(tl.cdiv(end - first_key, splits), KEYS) * KEYS
-        first_key += tl.program_id(2) * share
+        first_key += tl.load(piece + 2) * share
         end = tl.minimum(end, first_key + share)
 
     peak = tl.full([ROWS], LOWEST, tl.float32)
@@ -129,7 +139,7 @@ def attend(
     sums /= total[:, None]
     written = is_real[:, None] & (column < DIM)
     if DECODING and splits > 1:
-        place = partial + ((row * key_heads * group + head) * splits + tl.program_id(2)) * (DIM + 1)
+        place = partial + (tl.program_id(0) * key_heads * group + head) * (DIM + 1)
         tl.store(place[:, None] + column, sums, mask=written)
         tl.store(place + DIM, peak + tl.log2(total), mask=is_real)
     else:
@@ -138,23 +148,30 @@ def attend(
         )
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge(
     partial,
+    pieces,
     out,
-    splits,
     out_stride,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    split, column = tl.arange(0, SPLITS), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    place = partial + ((row * tl.num_programs(1) + head) * splits + split) * (DIM + 1)
+    """The block of a split row's first piece joins them all, for one head."""
+    piece, head = pieces + 4 * tl.program_id(0), tl.program_id(1)
+    row, splits = tl.load(piece).to(tl.int64), tl.load(piece + 3)
+    if (splits < 2) | (tl.load(piece + 2) > 0):
+        return
+    split = tl.arange(0, SPLITS)
+    place = partial + ((tl.program_id(0) + split) * tl.num_programs(1) + head) * (DIM + 1)
     logs = tl.load(place + DIM, mask=split < splits, other=float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
-    wanted = (split < splits)[:, None] & (column < DIM)[None, :]
-    parts = tl.load(place[:, None] + column[None, :], mask=wanted, other=0.0)
-    merged = tl.sum(parts * weights[:, None], axis=0) / tl.sum(weights)
-    float8.store(out + row * out_stride + head * (DIM + ROPE) + column, merged, column < DIM)
+    weights /= tl.sum(weights)
+    for at in range(0, DIM, BLOCK):
+        column = at + tl.arange(0, BLOCK)
+        wanted = (split < splits)[:, None] & (column < DIM)[None, :]
+        parts = tl.load(place[:, None] + column[None, :], mask=wanted, other=0.0)
+        merged = tl.sum(parts * weights[:, None], axis=0)
+        float8.store(out + row * out_stride + head * (DIM + ROPE) + column, merged, column < DIM)

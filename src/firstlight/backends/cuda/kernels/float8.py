@@ -1,14 +1,47 @@
-"""E4M3 by bit arithmetic, since GPUs before Ada cannot even convert it."""
+"""E4M3. It is held as bytes, and converted by bit arithmetic where the GPU has no such type."""
 
 import triton
 import triton.language as tl
 
+# The interpreter runs no assembly, so each piece of it stands beside its meaning.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def spread_assembly(shift):
+    """Four bytes to two pairs of 16-bit words."""
+    pairs = (
+        f"prmt.b32 t, $2, 0, {bytes_}; and.b32 u, t, 0x7f007f00; shr.b32 u, u, {shift}; "
+        f"lop3.b32 {out}, t, 0x80008000, u, 0xea;"
+        for out, bytes_ in (("$0", "0x1404"), ("$1", "0x3424"))
+    )
+    return f"{{.reg .b32 t, u; {' '.join(pairs)}}}"
+
 
 @triton.jit
-def widen(codes):
-    bits = codes.to(tl.int32)
-    half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
-    return half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+def spread(codes, dtype: tl.constexpr):
+    """Bytes as 16-bit floats of the same exponent field: small by 2^8, or if bfloat16 2^120."""
+    SHIFT: tl.constexpr = 1 if dtype == tl.float16 else 4
+    if INTERPRETED:
+        high = codes.to(tl.int32) << 8
+        words = (high & 0x8000 | (high & 0x7F00) >> SHIFT).to(tl.int16)
+    else:
+        words = tl.inline_asm_elementwise(
+            spread_assembly(SHIFT), "=&r,=r,r", [codes], tl.int16, True, 4
+        )
+    return words.to(dtype, bitcast=True)
+
+
+@triton.jit
+def widen(codes, dtype: tl.constexpr):
+    if codes.dtype == tl.uint8:
+        if dtype == tl.bfloat16:
+            codes = spread(codes, dtype) * tl.full([], 0x7B80, tl.int16).to(dtype, bitcast=True)
+        else:
+            codes = spread(codes, tl.float16) * tl.full([], 256, tl.float16)
+    elif codes.dtype == tl.float8e4nv:
+        codes = codes.to(tl.float16)
+    return codes.to(dtype)
 
 
 @triton.jit
@@ -34,7 +67,4 @@ def store(pointers, values, mask):
 
 @triton.jit
 def load(pointers, mask, dtype: tl.constexpr):
-    values = tl.load(pointers, mask=mask, other=0)
-    if pointers.dtype.element_ty == tl.uint8:
-        values = widen(values)
-    return values.to(dtype)
+    return widen(tl.load(pointers, mask=mask, other=0.0), dtype)
