@@ -93,7 +93,8 @@ def test_it_matches_transformers_with_graphs_and_across_sleep(variant, monkeypat
     [
         ("granite-moe", {"quantization": "int4", "quantize_activations": False}),
         ("qwen2-moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-        rest("mixtral", {"tensor_parallel_size": 3, "quantization": "fp8"}),
+        rest("mixtral", {"tensor_parallel_size": 3}),
+        rest("mixtral", {"quantization": "fp8"}),
         rest("deepseek-v2", {"pipeline_parallel_size": 2}),
     ],
     ids=str,
