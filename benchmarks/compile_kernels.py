@@ -141,9 +141,9 @@ def _longest_loop(machine_code: str) -> list[str]:
     """Its instructions' names."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)([^;]*);", machine_code)
     jumps = [
-        range(int(rest.rpartition("0x")[2], 16), int(at, 16) + 1)
+        range(int(target[1], 16), int(at, 16) + 1)
         for at, name, rest in lines
-        if name == "BRA" and "0x" in rest
+        if name == "BRA" and (target := re.search(r"0x(\w+)", rest))
     ]
     loop = max(jumps, key=len, default=range(0))
     return [name for at, name, _ in lines if int(at, 16) in loop]

@@ -15,6 +15,7 @@ import triton.language as tl
 from benchmarks.gpu_kernel_checks import CHECKS, Bench
 from firstlight.backends.cuda.kernels import float8, packed
 from firstlight.hardware.gpu import Gpu
+from tests.support import interpreter
 from tests.support.matrix import rest
 
 
@@ -27,7 +28,8 @@ def bench_of(capability, is_stand_in=True):
     "gpu", [[(9, 0)], [(7, 0)], rest([(8, 6)]), rest([(8, 6), False])], ids=str
 )
 @pytest.mark.parametrize("check", CHECKS)
-def test_each_kernel_against_its_definition(check, gpu):
+def test_each_kernel_against_its_definition(check, gpu, monkeypatch):
+    interpreter.shuffle_blocks(monkeypatch)
     assert check(bench_of(*gpu)) < 1
 
 

@@ -1,12 +1,25 @@
-"""Makes Triton's interpreter about twice as fast, by leaving out work that changes no result."""
+"""Changes to Triton's interpreter that should change no result."""
 
 import dataclasses
 import functools
+import random
 
 from triton.runtime import interpreter
 
 
+def shuffle_blocks(monkeypatch):
+    """A GPU runs a launch's blocks in any order, so none may read what another writes."""
+    builder, enter = interpreter.interpreter_builder, interpreter.interpreter_builder.set_grid_idx
+    order = functools.cache(lambda size: random.Random(size).sample(range(size), size))
+
+    def enter_another(*index):
+        enter(*(order(size)[own] for own, size in zip(index, builder.grid_dim, strict=True)))
+
+    monkeypatch.setattr(builder, "set_grid_idx", enter_another)
+
+
 def speed_up():
+    """About twice, by leaving out work."""
     # It computes a test for overflow after each integer operation, and drops it unless debugging.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -242,7 +242,7 @@ class TritonOps(TritonProducts):
     def draw(self, logits: Tensor, filters: Tensor, tokens: Tensor, floors: Tensor) -> None:
         rows, vocab = logits.shape
         room = min(vocab, tiles.MOST_CANDIDATES)
-        block = min(power_of_two(vocab, 32), tiles.MOST_CANDIDATES // 2)
+        block = min(power_of_two(vocab, 32), 2 * BLOCK)
         self.launch(
             sampling.draw,
             (rows,),
@@ -251,5 +251,5 @@ class TritonOps(TritonProducts):
             *(vocab, room),
             BLOCK=block,
             num_warps=max(1, block // 256),
-            maxnreg=128,
+            maxnreg=255,
         )
