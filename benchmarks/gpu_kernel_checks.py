@@ -285,7 +285,8 @@ def _delta_net(bench: Bench, state: RecurrentState, interleaved: bool, long: int
         )
         mixed = bench.noise(len(padded), state.channels, precise=True)
         out = bench.noise(len(padded), truth.shape[1])
-        bench.kernels.delta_net(op, qkvz[padded], ba[padded], weights, batch, slots, mixed, out)
+        own = [weights[0], None, *weights[1:3], None, weights[3]]
+        bench.kernels.recurrent(op, qkvz[padded], ba[padded], own, batch, slots, mixed, out)
         errors.append(bench.error(out[: len(index)], truth[index]))
     is_contained = memory[0].isnan().all() and memory[:, : state.size // 4].isnan().all()
     return max(errors) if is_contained else torch.inf

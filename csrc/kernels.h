@@ -32,13 +32,14 @@ struct Norm {
   bool add = false;  // to what `out` holds
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh };
+enum class Activation { none, silu, gelu, gelu_tanh, relu2, clamped_silu, capped };
 
 // out = activation(y)
 struct Finish {
   Activation activation = Activation::none;
   bool gated = false;  // activation(gate) * up, which alternate in the matrix a vector at a time
   bool add = false;    // to what `out` holds
+  float limit = 0;     // of clamped_silu and capped
 };
 
 // y = (x · weightᵀ + bias + addend) * scale
@@ -63,6 +64,11 @@ struct Attention {
   int out_dim;                   // a latent's output is only part of it
   bool causal;                   // if not, each token sees all of its chunk
   bool gated;                    // each query head is followed by gates for its output
+  Rows mean_squares;             // without a width, each head is normed by its own
+  bool borrowed, keys_are_values, norms_values;
+  const float* sinks;
+  float growth;
+  int growth_span;
 };
 
 // One sequence's consecutive tokens within a step, as attention sees them.
@@ -71,13 +77,14 @@ struct PagedChunk {
   const int* blocks;
 };
 
+// Without `recalls`, it is a state space.
 struct DeltaNet {
   Rows qkvz, ba, out;
   State state;
   const float* filter;  // [tap][channel]
-  const float *decay_log, *step_bias;
+  const float *filter_bias, *decay_log, *step_bias, *skip;
   Norm norm;
-  bool interleaved;
+  bool interleaved, recalls, activates;
 };
 
 // The slot gets the state after `count` of a chunk's tokens.
@@ -124,12 +131,13 @@ struct Kernels {
   // `rows` counts (token, query head) pairs of that KV head. With no relay it takes every key.
   void (*attend)(const Attention&, const PagedChunk&, int kv_head, Range rows, const Relay*,
                  Scratch);
-  // The causal filter and SiLU, in place. It saves its own part of the states.
+  // The causal filter and any SiLU, in place. It saves its own part of the states.
   void (*filter)(const DeltaNet&, const RecurrentChunk&, FilteredHead, Scratch);
   // The delta rule for some of a value head's columns. `ba` must hold the rates and decays.
   void (*recur)(const DeltaNet&, const RecurrentChunk&, int head, DeltaHead, Range columns,
                 Scratch);
   void (*times_silu)(float* x, const float* gates, int width);
+  float (*squares)(const float* x, int n);  // their sum
 
   // Passes over a row of logits, for the sampler.
   bool (*all_finite)(const float* x, int n);

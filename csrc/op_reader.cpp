@@ -74,7 +74,7 @@ class Fields {
 
 Op read_embed(Fields& f, Limits&) {
   return embed_op(f.get<Matrix>("table"), f.get<int>("first"), f.get<float>("scale"),
-                  f.rows("out"));
+                  f.get<bool>("by_token"), f.rows("out"));
 }
 
 Op read_rotary_table(Fields& f, Limits&) {
@@ -84,13 +84,30 @@ Op read_rotary_table(Fields& f, Limits&) {
 
 Op read_norm(Fields& f, Limits&) {
   const Rows x = f.rows("x");
+  const int groups = f.get<int>("groups");
   Norm norm{};
-  norm.weight = f.vector("weight", x.width);
-  norm.bias = f.vector_or_null("bias", x.width);
+  norm.weight = f.vector("weight", x.width / groups);
+  norm.bias = f.vector_or_null("bias", x.width / groups);
   norm.eps = f.get<float>("eps");
   norm.offset = f.get<float>("offset");
   norm.add = f.get<bool>("add");
-  return norm_op(norm, x, f.rows("out"));
+  return norm_op(norm, groups, x, f.rows("out"));
+}
+
+Op read_multiply(Fields& f, Limits&) {
+  const Rows x = f.rows("x");
+  const float* weight = f.vector_or_null("weight", 1);
+  Rows by = f.is_none("by") ? x : f.rows("by");
+  const int first = f.get<int>("first");
+  require(f.is_none("by") == bool(weight) && first + x.width <= by.width, "a factor is missing");
+  by.data += first;
+  return multiply_op(x, weight, by);
+}
+
+Op read_mean_squares(Fields& f, Limits&) {
+  const int dim = f.get<int>("head_dim");
+  return mean_squares_op(f.rows("qkv"), dim * f.get<int>("heads"), dim * f.get<int>("key_heads"),
+                         f.get<float>("query_share"), f.get<float>("key_share"), f.rows("out"));
 }
 
 Op read_interpolate(Fields& f, Limits&) {
@@ -122,6 +139,8 @@ Activation read_activation(Fields& f, bool gated) {
   const auto name = f.get<std::string>("activation");
   if (name == "gelu") return Activation::gelu;
   if (name == "gelu_tanh") return Activation::gelu_tanh;
+  if (name == "relu2") return Activation::relu2;
+  if (name == "clamped_silu" && gated && f.has("limit")) return Activation::clamped_silu;
   f.refuse("do not implement", "activation = " + name);
 }
 
@@ -179,12 +198,22 @@ Op read_attention(Fields& f, Limits& limits) {
   op.out = f.rows("out");
   op.heads = f.get<int>("heads");
   op.gated = f.get<bool>("gated");
-  op.query_norm.weight = f.vector_or_null("query_norm", dim);
-  op.key_norm.weight = f.vector_or_null("key_norm", dim);
+  const bool spans = !f.is_none("mean_squares");
+  if (spans) op.mean_squares = f.rows("mean_squares");
+  op.query_norm.weight = f.vector_or_null("query_norm", dim * (spans ? op.heads : 1));
+  op.key_norm.weight = f.vector_or_null("key_norm", dim * (spans ? cache.heads : 1));
+  require(!spans || (op.query_norm.weight && op.key_norm.weight), "mean squares need norms");
+  op.borrowed = f.get<bool>("cache.borrowed");
+  op.keys_are_values = f.get<bool>("keys_are_values");
+  op.norms_values = f.get<bool>("norms_values");
+  op.sinks = f.vector_or_null("sinks", op.heads);
+  op.growth = f.get<float>("growth");
+  op.growth_span = f.get<int>("growth_span");
+  const int cached = op.borrowed ? 0 : op.keys_are_values ? 1 : 2;
   op.query_norm.offset = op.key_norm.offset = f.get<float>("norm_offset");
   op.query_stride = op.gated ? 2 * dim : dim;
   op.out_stride = op.out_dim = dim;
-  require(op.qkv.width == op.heads * op.query_stride + 2 * cache.heads * dim &&
+  require(op.qkv.width == op.heads * op.query_stride + cached * cache.heads * dim &&
               op.out.width == op.heads * dim,
           "attention's buffers do not fit its heads");
   return attention_op(op);
@@ -212,7 +241,8 @@ Op read_latent_attention(Fields& f, Limits& limits) {
   return latent_attention_op(op);
 }
 
-Op read_delta_net(Fields& f, Limits& limits) {
+// What every recurrent layer has.
+DeltaNet read_recurrent(Fields& f, Limits& limits) {
   const auto slots = f.get<ByteRows>("slots");
   DeltaNet op{};
   State& s = op.state;
@@ -223,22 +253,41 @@ Op read_delta_net(Fields& f, Limits& limits) {
   s.key_dim = f.get<int>("state.key_dim");
   s.value_dim = f.get<int>("state.value_dim");
   s.taps = f.get<int>("state.taps");
-  op.qkvz = f.rows("qkvz");
-  op.ba = f.rows("ba");
   op.out = f.rows("out");
   op.filter = f.vector("filter", s.taps * channels(s));
-  op.decay_log = f.vector("decay_log", s.value_heads);
-  op.step_bias = f.vector("step_bias", s.value_heads);
-  op.norm.weight = f.vector("norm", s.value_dim);
-  op.norm.eps = f.get<float>("eps");
-  op.interleaved = f.get<bool>("interleaved");
+  if (f.has("filter_bias")) op.filter_bias = f.vector_or_null("filter_bias", channels(s));
   const int values = s.value_heads * s.value_dim;
-  require(s.key_heads > 0 && s.value_heads % s.key_heads == 0 && op.out.width == values &&
-              op.qkvz.width == channels(s) + values && op.ba.width == 2 * s.value_heads,
-          "a delta net's buffers do not fit its heads");
+  require(s.key_heads > 0 && s.value_heads % s.key_heads == 0 && op.out.width == values,
+          "a recurrent layer's output does not fit its heads");
   require(sizeof(float) * (values * s.key_dim + (s.taps - 1) * channels(s)) <= slots.shape(1),
           "the plan and the kernels disagree on a state's size");
   limits.states = std::min(limits.states, int(slots.shape(0)));
+  return op;
+}
+
+Op read_gated_filter(Fields& f, Limits& limits) {
+  DeltaNet op = read_recurrent(f, limits);
+  op.qkvz = f.rows("x");
+  require(!op.state.key_dim && op.qkvz.width == 3 * op.out.width, "a filter lacks its gates");
+  return gated_filter_op(op);
+}
+
+template <bool kRecalls>
+Op read_delta_net(Fields& f, Limits& limits) {
+  DeltaNet op = read_recurrent(f, limits);
+  const int heads = op.state.value_heads;
+  op.recalls = kRecalls, op.activates = true;
+  op.qkvz = f.rows("qkvz");
+  op.ba = f.rows("ba");
+  op.decay_log = f.vector("decay_log", heads);
+  op.step_bias = f.vector("step_bias", heads);
+  op.norm.weight = f.vector("norm", kRecalls ? op.state.value_dim : op.out.width);
+  op.norm.eps = f.get<float>("eps");
+  op.interleaved = kRecalls && f.get<bool>("interleaved");
+  op.skip = kRecalls ? nullptr : f.vector("skip", heads);
+  require(op.qkvz.width == channels(op.state) + op.out.width + (kRecalls ? 0 : heads) &&
+              op.ba.width == 2 * heads,
+          "a recurrent layer's inputs do not fit its heads");
   return delta_net_op(op);
 }
 
@@ -247,6 +296,7 @@ Op read_route(Fields& f, Limits&) {
   op.logits = f.rows("logits");
   op.out = f.rows("out");
   op.bias = f.vector_or_null("bias", op.logits.width);
+  op.gains = f.vector_or_null("gains", op.logits.width);
   op.sigmoid = f.get<bool>("routing.sigmoid");
   op.normalize = f.get<bool>("routing.normalize");
   op.scale = f.get<float>("routing.scale");
@@ -267,6 +317,21 @@ Op read_experts(Fields& f, Limits&) {
   op.down = f.get<Matrices>("down");
   op.first = f.get<int>("first");
   op.among = f.get<int>("among");
+  op.add = f.get<bool>("add");
+  op.finish.gated = f.get<bool>("gated");
+  op.finish.activation = read_activation(f, op.finish.gated);
+  op.finish.limit = f.get<float>("limit");
+  const auto biases = [&](const char* name, const Matrices& weights) {
+    std::vector<const float*> found(weights.size());
+    const auto given = f.get_or<std::vector<Vector>>(name, {});
+    for (size_t e = 0; e < given.size(); ++e) {
+      require(int(given[e].size()) >= weights.at(e).columns, "an expert's bias is too short");
+      found[e] = given[e].data();
+    }
+    return found;
+  };
+  op.gate_up_bias = biases("gate_up_bias", op.gate_up);
+  op.down_bias = biases("down_bias", op.down);
   require(op.first + int(op.down.size()) <= op.among, "there are not so many experts");
   return experts_op(op);
 }
@@ -286,7 +351,10 @@ Op read_all_reduce(Fields& f, Limits&) {
 }
 
 Op read_logits(Fields& f, Limits&) {
-  return logits_op(read_product(f), f.get_or<Exchange*>("exchange", nullptr),
+  Matmul head = read_product(f);
+  head.finish.limit = f.get<float>("cap");
+  if (head.finish.limit != 0) head.finish.activation = Activation::capped;
+  return logits_op(head, f.get_or<Exchange*>("exchange", nullptr),
                    f.get<std::vector<int>>("ends"));
 }
 
@@ -294,7 +362,11 @@ const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
     {"RotaryTable", read_rotary_table},
     {"Attention", read_attention},
     {"CountRows", read_count_rows},
-    {"DeltaNet", read_delta_net},
+    {"DeltaNet", read_delta_net<true>},
+    {"StateSpace", read_delta_net<false>},
+    {"GatedFilter", read_gated_filter},
+    {"MeanSquares", read_mean_squares},
+    {"Multiply", read_multiply},
     {"Embed", read_embed},
     {"Experts", read_experts},
     {"Fold", read_fold},

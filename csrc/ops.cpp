@@ -36,11 +36,11 @@ void look_up(const Matrix& table, int token, float* to) {
 
 }  // namespace
 
-Op embed_op(Matrix table, int first, float scale, Rows out) {
+Op embed_op(Matrix table, int first, float scale, bool by_token, Rows out) {
   return [=](Device& device, Step& step) {
     each_row(device, step.rows, 16 * out.width, [&](int row) {
       float* const to = row_of(out, row);
-      if (const float* given = step.embeddings[row]) {
+      if (const float* given = by_token ? nullptr : step.embeddings[row]) {
         if (first == 0) std::copy_n(given, out.width, to);
         return;
       }
@@ -67,10 +67,32 @@ Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float 
   };
 }
 
-Op norm_op(Norm norm, Rows x, Rows out) {
+Op norm_op(Norm norm, int groups, Rows x, Rows out) {
+  return [=](Device& device, Step& step) {
+    const int width = x.width / groups;
+    each_row(device, step.rows, x.width, [&](int row) {
+      for (int at = 0; at < x.width; at += width) {
+        device.kernels.norm(norm, row_of(x, row) + at, width, row_of(out, row) + at);
+      }
+    });
+  };
+}
+
+Op multiply_op(Rows x, const float* weight, Rows by) {
   return [=](Device& device, Step& step) {
     each_row(device, step.rows, x.width, [&](int row) {
-      device.kernels.norm(norm, row_of(x, row), x.width, row_of(out, row));
+      float* const to = row_of(x, row);
+      const float *factors = row_of(by, row), factor = weight ? *weight : 0;
+      for (int k = 0; k < x.width; ++k) to[k] *= weight ? factor : factors[k];
+    });
+  };
+}
+
+Op mean_squares_op(Rows qkv, int queries, int keys, float query_share, float key_share, Rows out) {
+  return [=](Device& device, Step& step) {
+    each_row(device, step.rows, queries + keys, [&](int row) {
+      row_of(out, row)[0] = query_share * device.kernels.squares(row_of(qkv, row), queries);
+      row_of(out, row)[1] = key_share * device.kernels.squares(row_of(qkv, row) + queries, keys);
     });
   };
 }

@@ -27,7 +27,7 @@ struct LatentAttention {
 // A row of `out` gets the chosen experts, as floats, and then their weights.
 struct Route {
   Rows logits, out;
-  const float* bias;
+  const float *bias, *gains;
   bool sigmoid, normalize;
   int groups, kept_groups, group_best;
   float scale;
@@ -37,6 +37,9 @@ struct Experts {
   Rows x, routes, hidden, results, out;
   std::vector<Matrix> gate_up, down;
   int first, among;  // these are the experts from `first` onwards, of all that routes may name
+  std::vector<const float*> gate_up_bias, down_bias;
+  Finish finish;  // of the first product
+  bool add;
 };
 
 // For each slot, the two matrices of its adapter, and whether it has any for this weight.
@@ -47,9 +50,12 @@ struct Adapters {
 };
 
 // The table has the tokens from `first` onwards. The rows of other tokens are left alone.
-Op embed_op(Matrix table, int first, float scale, Rows out);
+Op embed_op(Matrix table, int first, float scale, bool by_token, Rows out);
 Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
-Op norm_op(Norm norm, Rows x, Rows out);
+Op norm_op(Norm norm, int groups, Rows x, Rows out);
+// By the number `weight`, or without one by each row of `by`.
+Op multiply_op(Rows x, const float* weight, Rows by);
+Op mean_squares_op(Rows qkv, int queries, int keys, float query_share, float key_share, Rows out);
 Op interpolate_op(Matrix table, Rows taps, Rows out);
 Op fold_op(Rows x, Rows out);
 // Later ops work on one row for each `folds` tokens.
@@ -60,6 +66,7 @@ Op adapted_matmul_op(Matmul matmul, Adapters adapters);
 Op attention_op(Attention attention);
 Op latent_attention_op(LatentAttention attention);
 Op delta_net_op(DeltaNet net);
+Op gated_filter_op(DeltaNet filter);
 Op route_op(Route route);
 Op experts_op(Experts experts);
 Op keep_sampled_op(std::vector<Rows> buffers);

@@ -26,15 +26,17 @@ DeltaHead locate(const State& s, bool interleaved, int head) {
   return at;
 }
 
-// Turns a value head's b and a into its rate of learning and its decay.
+// Turns a value head's b and a into its rate of learning and its decay. A state space has only
+// an a, at the end of its inputs, and its step is its rate.
 void open_gates(const DeltaNet& op, const Chunk& chunk, int head, DeltaHead at) {
   const float speed = std::exp(op.decay_log[head]);
   for (int t = 0; t < chunk.count; ++t) {
     float* const ba = row_of(op.ba, chunk.first_row + t);
-    const float a = ba[at.decay] + op.step_bias[head];
-    const float fall = speed * (std::max(a, 0.f) + std::log1p(std::exp(-std::abs(a))));
+    const float* given = row_of(op.qkvz, chunk.first_row + t) + op.qkvz.width - op.state.value_heads;
+    const float a = (op.recalls ? ba[at.decay] : given[head]) + op.step_bias[head];
+    const float step = std::max(a, 0.f) + std::log1p(std::exp(-std::abs(a))), fall = speed * step;
     ba[at.decay] = fall > 64.f ? 0.f : std::exp(-fall);  // subnormals would be slow
-    ba[at.rate] = 1 / (1 + std::exp(-ba[at.rate]));
+    ba[at.rate] = op.recalls ? 1 / (1 + std::exp(-ba[at.rate])) : step;
   }
 }
 
@@ -49,15 +51,52 @@ void prepare(const Kernels& kernels, const DeltaNet& op, const Chunk& chunk, int
   for (int head = key_head * share; head < (key_head + 1) * share; ++head) {
     const DeltaHead at = locate(s, op.interleaved, head), channel = locate(s, false, head);
     if (head % share == 0) {
-      filter({at.query, channel.query, s.key_dim, 1 / std::sqrt(float(s.key_dim))});
-      filter({at.key, channel.key, s.key_dim, 1.f});
+      filter({at.query, channel.query, s.key_dim, op.recalls / std::sqrt(float(s.key_dim))});
+      filter({at.key, channel.key, s.key_dim, float(op.recalls)});
     }
     filter({at.value, channel.value, s.value_dim, 0.f});
     open_gates(op, chunk, head, at);
   }
 }
 
+// A state space's output for the value heads of one key head, which are normed together.
+void finish_group(const Kernels& kernels, const DeltaNet& op, int row, int group) {
+  const State& s = op.state;
+  const int share = s.value_heads / s.key_heads, width = share * s.value_dim;
+  const DeltaHead at = locate(s, false, group * share);
+  const float* x = row_of(op.qkvz, row);
+  float* const out = row_of(op.out, row) + group * width;
+  for (int head = 0; head < share; ++head) {
+    const float skip = op.skip[group * share + head];
+    for (int c = head * s.value_dim; c < (head + 1) * s.value_dim; ++c) {
+      out[c] += skip * x[at.value + c];
+    }
+  }
+  kernels.times_silu(out, x + at.gate, width);
+  kernels.norm({op.norm.weight + group * width, op.norm.eps}, out, width, out);
+}
+
 }  // namespace
+
+Op gated_filter_op(DeltaNet op) {
+  const int heads = op.state.value_heads, width = op.state.value_dim, all = heads * width;
+  return [=](Device& device, Step& step) {
+    device.run(int(step.chunks.size()) * heads, [&](int task, Scratch scratch) {
+      const Chunk& chunk = step.chunks[task / heads];
+      const int first = task % heads * width;
+      const auto gate = [&](int by, const Rows& into) {
+        for (int row = chunk.first_row; row < chunk.first_row + chunk.count; ++row) {
+          const float* x = row_of(op.qkvz, row) + first;
+          float* const to = row_of(into, row) + first;
+          for (int c = 0; c < width; ++c) to[c] = x[c] * x[by + c];
+        }
+      };
+      gate(all, op.qkvz);
+      device.kernels.filter(op, chunk.recurrent(), {first, first, width, 0.f}, scratch);
+      gate(2 * all, op.out);
+    });
+  };
+}
 
 Op delta_net_op(DeltaNet op) {
   const State s = op.state;
@@ -91,6 +130,12 @@ Op delta_net_op(DeltaNet op) {
       device.kernels.recur(op, chunk->recurrent(), head, heads[head], columns, scratch);
     });
 
+    if (!op.recalls) {
+      const int groups = s.key_heads;
+      return each_row(device, step.rows * groups, 4 * op.out.width / groups, [&](int pair) {
+        finish_group(device.kernels, op, pair / groups, pair % groups);
+      });
+    }
     each_row(device, step.rows * s.value_heads, 4 * s.value_dim, [&](int pair) {
       const int row = pair / s.value_heads, head = pair % s.value_heads;
       float* const out = row_of(op.out, row) + head * s.value_dim;

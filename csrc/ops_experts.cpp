@@ -59,6 +59,7 @@ void route_row(const Kernels& kernels, const Route& op, int row, Scratch scratch
     total += weights[i] = scores[expert];
   }
   for (int i = 0; i < top_k; ++i) weights[i] *= op.normalize ? op.scale / total : op.scale;
+  for (int i = 0; op.gains && i < top_k; ++i) weights[i] *= op.gains[int(chosen[i])];
 }
 
 // The step's (row, expert) pairs, sorted by expert so that each expert's rows lie together.
@@ -100,17 +101,18 @@ Op experts_op(Experts op) {
     for (int e = 0; e < experts; ++e) {
       const Range rows{pairs.starts[op.first + e], pairs.starts[op.first + e + 1]};
       if (rows.begin == rows.end) continue;
-      Matmul gate_up{op.x, op.hidden, op.gate_up[e]};
-      gate_up.finish.activation = Activation::silu, gate_up.finish.gated = true;
+      Matmul gate_up{op.x, op.hidden, op.gate_up[e], op.gate_up_bias[e]};
+      gate_up.finish = op.finish;
       gate_up.gather = pairs.rows.data();
       up.push_back({gate_up, rows});
-      down.push_back({{op.hidden, op.results, op.down[e]}, rows});
+      down.push_back({{op.hidden, op.results, op.down[e], op.down_bias[e]}, rows});
     }
     run_matmuls(device, up);
     run_matmuls(device, down);
     // In the row's own order of rank, so that its neighbours cannot change the rounding.
     each_row(device, step.rows, top_k * op.out.width, [&](int row) {
       float* const out = row_of(op.out, row);
+      if (!op.add) std::fill_n(out, op.out.width, 0.f);
       for (int i = 0; i < top_k; ++i) {
         const int own = int(row_of(op.routes, row)[i]) - op.first;
         if (own < 0 || own >= experts) continue;

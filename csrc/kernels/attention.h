@@ -39,16 +39,35 @@ void write_page(const Attention& op, const PagedChunk& chunk, int kv_head, Range
   for (int t = tokens.begin; t < tokens.end; ++t) {
     float* const qkv = row_of(op.qkv, chunk.first_row + t);
     const float* rotary = row_of(op.rotary, chunk.first_row + t);
-    const auto prepare = [&](float* head, const Norm& own) {
-      if (own.weight) norm(own, head, dim, head);
+    const auto prepare = [&](float* head, int number, const Norm& own, int which) {
+      if (op.mean_squares.width) {
+        const float mean = row_of(op.mean_squares, chunk.first_row + t)[which];
+        const float factor = 1.f / __builtin_sqrtf(mean + own.eps);
+        for (int d = 0; d < dim; ++d) head[d] *= factor * (own.offset + own.weight[number * dim + d]);
+      } else if (own.weight) {
+        norm(own, head, dim, head);
+      }
       rotate(head, rotary, op.rotary.width / 2);
     };
+    const int spans = op.growth == 0.f ? 0 : (chunk.start + t) / op.growth_span;
+    const float growth = spans ? 1.f + op.growth * __builtin_log1pf(float(spans)) : 1.f;
     for (int h = kv_head * group; h < (kv_head + 1) * group; ++h) {
-      prepare(qkv + h * op.query_stride, op.query_norm);
+      float* const query = qkv + h * op.query_stride;
+      prepare(query, h, op.query_norm, 0);
+      for (int d = 0; spans && d < dim; ++d) query[d] *= growth;
     }
+    if (op.borrowed) continue;
     float* const key = qkv + op.heads * op.query_stride + kv_head * dim;
-    const float* value = key + op.cache.heads * dim;
-    prepare(key, op.key_norm);
+    // The head's output is not written yet, and has room for a value.
+    float* const value = op.keys_are_values
+                             ? row_of(op.out, chunk.first_row + t) + kv_head * group * op.out_stride
+                             : key + op.cache.heads * dim;
+    if (op.keys_are_values) __builtin_memcpy(value, key, dim * sizeof(float));
+    if (op.norms_values) {
+      const float factor = 1.f / __builtin_sqrtf(squares(value, dim) / float(dim) + op.key_norm.eps);
+      for (int d = 0; d < dim; ++d) value[d] *= factor;
+    }
+    prepare(key, kv_head, op.key_norm, 1);
 
     const int slot = (chunk.start + t) % kPageTokens;
     T* const key_column = keys + lane_index<T>(0, slot, kPageTokens);
@@ -255,7 +274,12 @@ void attend_rows(const Attention& op, const PagedChunk& chunk, int kv_head, Rang
   if (last < end) return __atomic_store_n(relay->turn, relay->segment + 1, __ATOMIC_RELEASE);
   for (int r = 0; r < count; ++r) {
     float* const out = head_in(op.out, op.out_stride, r);
-    const float share = kUnit<T> / total[r].sum;
+    float sum = total[r].sum;
+    if (op.sinks) {
+      const float excess = op.sinks[kv_head * group + (rows.begin + r) % group] - total[r].peak * scale;
+      sum += exponential(smaller(splat(80.f), splat(excess)))[0];
+    }
+    const float share = kUnit<T> / sum;
     for (int d = 0; d < op.out_dim; ++d) out[d] = total_values[r * width + d] * share;
     if (op.gated) {
       combine(out, query(r) + dim, dim, [](Floats x, Floats of) { return times_sigmoid(x, of); });

@@ -1,4 +1,4 @@
-// The gated delta net, the same arithmetic for a prompt and for a single new token.
+// The gated delta net and the state space, the same arithmetic for a prompt and for a single new token.
 //
 // A lane owns one column of a head's state and adds its terms in order of key, and a saved state is
 // the running one, unrounded. So no bit depends on where a chunk ends or on who has which columns.
@@ -54,10 +54,11 @@ void filter(const DeltaNet& op, const RecurrentChunk& chunk, FilteredHead head, 
         input = older;
         sum = multiply_add(input, weights(age), sum);
       }
+      if (op.filter_bias) sum += load_first(op.filter_bias + head.channel + c, width - c);
       store_first(x + c, sum, width - c);
     }
     // A loop of its own is short enough for several exponentials to be in flight.
-    for (int c = 0; c < width; c += kLanes) {
+    for (int c = 0; op.activates && c < width; c += kLanes) {
       store_first(x + c, silu(load_first(x + c, width - c)), width - c);
     }
     if (head.length == 0.f) continue;
@@ -84,8 +85,8 @@ FL_INLINE Across recall(const float* stripe, const float* key, int keys) {
 
 // One token's pass over a stripe: S = decay * S + key change'. It returns S'query. On the way it
 // recalls for the next token or, if there is none, fetches the next stripe: `next` is the one or
-// the other.
-template <bool kIsLast>
+// the other. A state space recalls nothing.
+template <bool kIsLast, bool kRecalls>
 FL_INLINE Across advance(const float* from, float* to, int keys, const float* key,
                          const float* query, float decay, Across change, const float* next,
                          Across& recalled) {
@@ -93,14 +94,14 @@ FL_INLINE Across advance(const float* from, float* to, int keys, const float* ke
 #pragma GCC unroll 2
   for (size_t k = 0; k < size_t(keys); ++k) {
     const Floats own_key = splat(key[k]), own_query = splat(query[k]);
-    const Floats next_key = kIsLast ? Floats{} : splat(next[k]);
+    const Floats next_key = kRecalls ? splat(next[k]) : Floats{};
     if constexpr (kIsLast) fetch(next + k * kStripe, kStripe);
     FL_UNROLL for (int v = 0; v < kStripeVectors; ++v) {
       const size_t at = k * kStripe + v * kLanes;
       const Floats s = multiply_add(own_key, change.v[v], load(from + at) * decay);
       store(to + at, s);
       out.v[v] = multiply_add(s, own_query, out.v[v]);
-      if constexpr (!kIsLast) sum.v[v] = multiply_add(s, next_key, sum.v[v]);
+      if constexpr (kRecalls) sum.v[v] = multiply_add(s, next_key, sum.v[v]);
     }
   }
   recalled = sum;
@@ -109,6 +110,7 @@ FL_INLINE Across advance(const float* from, float* to, int keys, const float* ke
 
 // Takes one stripe through all of a chunk's tokens. It stays in L1, in `tile`, but is read straight
 // from its slot and written straight to those that save it, unless it is too narrow for that.
+template <bool kRecalls>
 void recur_stripe(const DeltaNet& op, const RecurrentChunk& chunk, int head, DeltaHead at,
                   int first, float* tile) {
   const int keys = op.state.key_dim, width = lesser(kStripe, op.state.value_dim - first);
@@ -120,7 +122,7 @@ void recur_stripe(const DeltaNet& op, const RecurrentChunk& chunk, int head, Del
   if (stripe == tile) __builtin_memset(tile, 0, keys * kStripe * sizeof(float));
   if (stripe != begun) copy_rows(begun, width, tile, kStripe, keys, width);
 
-  Across recalled = chunk.count ? recall(stripe, inputs(0) + at.key, keys) : Across{};
+  Across recalled = kRecalls && chunk.count ? recall(stripe, inputs(0) + at.key, keys) : Across{};
   const Save* save = chunk.saves;
   for (int t = 0;; ++t) {
     for (; save < chunk.saves_end && save->count == t; ++save) {
@@ -143,10 +145,12 @@ void recur_stripe(const DeltaNet& op, const RecurrentChunk& chunk, int head, Del
     const bool is_saved = is_whole && save < chunk.saves_end && save->count == t + 1;
     float* const to = is_saved ? saved(save->slot) : tile;
     const float *key = x + at.key, *query = x + at.query;
-    const Across y = t + 1 < chunk.count ? advance<false>(stripe, to, keys, key, query, decay, change,
-                                                          inputs(t + 1) + at.key, recalled)
-                                         : advance<true>(stripe, to, keys, key, query, decay, change,
-                                                         begun + keys * width, recalled);
+    const Across y =
+        t + 1 < chunk.count
+            ? advance<false, kRecalls>(stripe, to, keys, key, query, decay, change,
+                                       inputs(t + 1) + at.key, recalled)
+            : advance<true, false>(stripe, to, keys, key, query, decay, change,
+                                   begun + keys * width, recalled);
     stripe = to;
     FL_UNROLL for (int v = 0; v < kStripeVectors; ++v) {
       store_first(out + v * kLanes, y.v[v], width - v * kLanes);
@@ -158,7 +162,7 @@ void recur(const DeltaNet& op, const RecurrentChunk& chunk, int head, DeltaHead 
            Scratch scratch) {
   float* const tile = take<float>(scratch, op.state.key_dim * kStripe);
   for (int first = columns.begin; first < columns.end; first += kStripe) {
-    recur_stripe(op, chunk, head, at, first, tile);
+    (op.recalls ? recur_stripe<true> : recur_stripe<false>)(op, chunk, head, at, first, tile);
   }
 }
 

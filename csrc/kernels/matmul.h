@@ -132,8 +132,9 @@ void multiply_integers(const Block& block, Scratch scratch) {
   sweep(block, p, round_up(m.depth, m.group), P::kSlice, stage, weights, work);
 }
 
-template <class Activate>
-void finish(const Block& block, Activate activate) {
+// `prepare` is applied to what a gate gates.
+template <class Activate, class Prepare>
+void finish(const Block& block, Activate activate, Prepare prepare) {
   const Matmul& op = block.op;
   const bool gated = op.finish.gated, add = op.finish.add;
   const int interleaved = gated ? 2 : 1;
@@ -148,11 +149,16 @@ void finish(const Block& block, Activate activate) {
       return (op.bias ? sum + load(op.bias + column) : sum) * op.scale;
     };
     for (int c = first; c < end; c += kLanes) {
-      Floats value = gated ? activate(y(2 * c)) * y(2 * c + kLanes) : activate(y(c));
+      Floats value = gated ? activate(y(2 * c)) * prepare(y(2 * c + kLanes)) : activate(y(c));
       if (add) value += load(out + c);
       store_first(out + c, value, end - c);
     }
   }
+}
+
+template <class Activate>
+void finish(const Block& block, Activate activate) {
+  finish(block, activate, [](Floats y) { return y; });
 }
 
 void matmul(const Matmul& op, Range rows, Range columns, Scratch scratch) {
@@ -173,7 +179,19 @@ void matmul(const Matmul& op, Range rows, Range columns, Scratch scratch) {
   } else {
     with_type(m.dtype, [&](auto w) { multiply_floats<decltype(w)>(block); });
   }
+  const Floats limit = splat(op.finish.limit);
   switch (op.finish.activation) {
+    // Each comparison is false for a NaN, which so survives.
+    case Activation::relu2:
+      return finish(block, [](Floats y) { return y < 0.f ? Floats{} : y * y; });
+    case Activation::clamped_silu:
+      return finish(
+          block, [&](Floats y) { return times_sigmoid(smaller(limit, y), 1.702f * smaller(limit, y)); },
+          [&](Floats y) { return larger(-limit, smaller(limit, y)) + 1.f; });
+    case Activation::capped:  // tanh u is twice the sigmoid of 2u, less one
+      return finish(block, [&](Floats y) {
+        return times_sigmoid(2.f * limit, y * (2.f / op.finish.limit)) - limit + (y - y);
+      });
     case Activation::none:
       return finish(block, [](Floats y) { return y; });
     case Activation::silu:

@@ -12,6 +12,8 @@ FL_INLINE float sum_of_squares(const float* x, int n, float mean) {
   return sum_lanes(sum);
 }
 
+float squares(const float* x, int n) { return sum_of_squares(x, n, 0.f); }
+
 void norm(Norm op, const float* x, int width, float* out) {
   Floats total{};
   if (op.bias) each_vector(x, width, 0.f, [&](Floats v, int) { total += v; });

@@ -23,6 +23,7 @@ const Kernels FL_TABLE = {
     filter,
     recur,
     times_silu,
+    squares,
     all_finite,
     maximum,
     exponentiate,

@@ -79,6 +79,39 @@ _HYBRID = {
     "linear_value_head_dim": 16,
 }
 _HYBRID_MOE = {**_HYBRID, **_QWEN_MOE, "num_experts": 8, "shared_expert_intermediate_size": 48}
+_SLIDES, _FULL = "sliding_attention", "full_attention"
+_GEMMA4 = {
+    "layer_types": [_SLIDES, _FULL],
+    "sliding_window": 40,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0,
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GPT_OSS = {"head_dim": 16, "sliding_window": 40, "num_local_experts": 8, "swiglu_limit": 1.0}
+_GPT_OSS["intermediate_size"] = 96  # square, as the real ones are
+_NEMOTRON = {
+    **_QWEN_MOE,
+    "head_dim": 24,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 3,
+    "ssm_state_size": 24,
+    "moe_shared_expert_intermediate_size": 56,
+}
+_LONG, _SHORT_FACTORS = [1.0, 1.5, 2.0, 4.0, 6.0, 8.0], [1.0, 1.0, 1.1, 1.2, 1.3, 1.5]
+
+
+def _longrope(long, short):
+    factors = {"long_factor": long, "short_factor": short}
+    return _rope("longrope", partial_rotary_factor=0.75, **factors, **_SHORT)
+
+
+def _growing(beta):
+    sizes = {"factor": 32.0, "original_max_position_embeddings": 32}
+    return _rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=beta, **sizes)
+
 
 # name: (model_type, config, a change to config.json that makes it a slightly different model)
 VARIANTS = {
@@ -161,6 +194,107 @@ VARIANTS = {
         {**_HYBRID_MOE, "mlp_only_layers": [0]},
         {"norm_topk_prob": False},
     ),
+    "gemma4": ("gemma4_text", _GEMMA4 | _KEYS_AS_VALUES, {"final_logit_softcapping": 5.0}),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 40,
+        },
+        {"top_k_experts": 2},
+    ),
+    "gemma4-shared": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 5,
+            "layer_types": [_SLIDES, _SLIDES, _FULL, _SLIDES, _FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 24,
+            "vocab_size_per_layer_input": VOCAB,
+        },
+        {"sliding_window": 41},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {**_GPT_OSS, **_rope("yarn", factor=8.0, truncate=False, **_SHORT)},
+        {"swiglu_limit": 1.2},
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        {
+            **_QWEN_MOE,
+            "n_routed_experts": 12,
+            "head_dim": 24,
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
+        _rope("default", partial_rotary_factor=1.0),
+    ),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        {**_DEEPSEEK, **_rope("default"), "n_routed_experts": 12},
+        {"routed_scaling_factor": 1.0},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        {
+            "head_dim": 24,
+            "rotary_dim": 12,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 48,
+        },
+        _rope("default", rope_theta=5e6, partial_rotary_factor=1.0),
+    ),
+    "phi3": (
+        "phi3",
+        {**_SHORT, **_longrope(_LONG, _SHORT_FACTORS), "sliding_window": 200},
+        _longrope(_SHORT_FACTORS, _SHORT_FACTORS),
+    ),
+    "ministral3": ("ministral3", {"head_dim": 24, **_growing(0.3)}, _growing(0.1)),
+    "nemotron": (
+        "nemotron_h",
+        {**_NEMOTRON, "hybrid_override_pattern": "M-*ME"},
+        {"routed_scaling_factor": 2.0},
+    ),
+    "nemotron-latent": (
+        "nemotron_h",
+        {
+            **_NEMOTRON,
+            "hybrid_override_pattern": "*EM",
+            "moe_latent_size": 64,
+            "use_bias": True,
+            "mlp_bias": True,
+        },
+        {"norm_topk_prob": False},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **_GRANITE,
+            "intermediate_size": 48,
+            "shared_intermediate_size": 64,
+            "layer_types": ["mamba", "attention"],
+            "mamba_n_heads": 8,
+            "mamba_d_state": 24,
+        },
+        {"position_embedding_type": "rope"},
+    ),
+    "lfm2": (
+        "lfm2",
+        {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 16, "conv_bias": True},
+        _rope("default"),
+    ),
+    "lfm2-moe": (
+        "lfm2_moe",
+        {**_QWEN_MOE, "num_experts": 8, "num_dense_layers": 1, "layer_types": ["conv", _FULL]},
+        {"norm_topk_prob": False},
+    ),
 }
 
 
@@ -205,7 +339,9 @@ def randomize(model):
     adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.ndim > 1:
+            if name.endswith("proj_bias"):
+                parameter.normal_(0, 0.2)
+            elif parameter.ndim > 1:
                 parameter.normal_(0, 1.3 * parameter.shape[-1] ** -0.5)
             elif name.endswith("A_log"):  # some heads remember for a hundred tokens
                 parameter.uniform_(-5, 0)
@@ -213,8 +349,8 @@ def randomize(model):
                 is_zero = name.endswith("bias") or (adds_one and "linear_attn" not in name)
                 parameter.normal_(0 if is_zero else 1, 0.2)
         for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
-                buffer.normal_(0, 0.1)
+            if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
+                buffer.normal_(name.endswith("scalar") * 0.8, 0.1)
     return model
 
 

@@ -35,14 +35,14 @@ class Change:
     is_transposed: bool = False
     experts: int = 1
 
-    def rows(self, first: int, end: int, expert: int = 0) -> Floats:
+    def rows(self, own: slice, expert: int = 0) -> Floats:
         rank = self.a.shape[0] // self.experts
         a, b = (t.array().reshape(t.shape[0], -1) for t in (self.a, self.b))
         a, b = a[expert * rank :][:rank], b[:, expert :: self.experts]
         if self.is_transposed:
-            left, right = widen(a.T[first:end], self.a.dtype), widen(b.T, self.b.dtype)
+            left, right = widen(a.T[own], self.a.dtype), widen(b.T, self.b.dtype)
         else:
-            left, right = widen(b[first:end], self.b.dtype), widen(a, self.a.dtype)
+            left, right = widen(b[own], self.b.dtype), widen(a, self.a.dtype)
         product: Floats = left * np.float32(self.scale) @ right
         return product
 
@@ -122,14 +122,14 @@ class Merge:
             found[name] = tensor
         return found
 
-    def changes(self, part: Part) -> Iterator[tuple[Change, int, int]]:
+    def changes(self, part: Part) -> Iterator[tuple[Change, slice, int]]:
         """Each with the part's first row within it, and its expert."""
         # A table that is still tied has no change to its head: `applied_to` would have untied it.
         for module in next((own for own in self._tied if part.modules[0] in own), part.modules):
             if part.leaf == "weight" and module in self._changes:
-                yield self._changes[module], 0, 0
+                yield self._changes[module], slice(0, None, 1), 0
         if (place := part.fused) and (key := (place.experts.names, place.is_down)) in self._changes:
-            yield self._changes[key], place.first_row, place.expert
+            yield self._changes[key], place.rows(part.shape[0]), place.expert
 
     def _replace(self, name: str, tensor: StoredTensor) -> None:
         module, _, leaf = name.rpartition(".")
@@ -169,7 +169,7 @@ class Merge:
         self, module: str, fused: FusedExperts, pairs: list[tuple[StoredTensor, StoredTensor]]
     ) -> None:
         """PEFT's names do not say which of the two tensors is meant, but its shapes do."""
-        wanted = [(2 * fused.width, fused.hidden), (fused.hidden, fused.width)]
+        wanted = fused.shapes
         made = [(b.shape[0], a.shape[1]) for a, b in pairs]
         telling = [own not in wanted for own in made if own[0] != own[1]]
         if not telling and not _has_settled_axes(self._config):

@@ -60,7 +60,7 @@ class Converter:
     errors: dict[str, float] = field(default_factory=dict)
 
     def floats(
-        self, source: Source, changes: Sequence[tuple[Change, int, int]], leaf: str, spec: Spec
+        self, source: Source, changes: Sequence[tuple[Change, slice, int]], leaf: str, spec: Spec
     ) -> Piece:
         def windows() -> Windows:
             for values in _merged(source, changes):
@@ -71,7 +71,11 @@ class Converter:
         return Piece({leaf: spec}, windows)
 
     def quantized(
-        self, source: Source, changes: Sequence[tuple[Change, int, int]], scheme: Scheme, name: str
+        self,
+        source: Source,
+        changes: Sequence[tuple[Change, slice, int]],
+        scheme: Scheme,
+        name: str,
     ) -> Piece:
         specs = scheme.specs(source.rows, source.depth)
 
@@ -89,11 +93,12 @@ class Converter:
         return Piece(specs, windows)
 
 
-def _merged(source: Source, changes: Sequence[tuple[Change, int, int]]) -> Iterator[Floats]:
+def _merged(source: Source, changes: Sequence[tuple[Change, slice, int]]) -> Iterator[Floats]:
     for first, rows in source.read(max(1, _WINDOW_WEIGHTS // source.depth // BLOCK) * BLOCK):
         values = rows.as_float32()
-        for change, offset, expert in changes:
-            values = values + change.rows(offset + first, offset + first + len(values), expert)
+        for change, own, expert in changes:
+            start, end = (own.start + own.step * row for row in (first, first + len(values)))
+            values = values + change.rows(slice(start, end, own.step), expert)
         _require_finite(source, values)
         yield np.ascontiguousarray(values)
 
@@ -109,8 +114,8 @@ def _require_finite(source: Source, values: Floats) -> None:
         )
 
 
-def fused(experts: Sequence[Sequence[Piece]], is_transposed: bool) -> Piece:
-    """One expert after another, each with its pieces one above the other."""
+def fused(experts: Sequence[Sequence[Piece]], is_transposed: bool, alternates: bool) -> Piece:
+    """One expert after another, each with its pieces one above the other, or row by row."""
     flip = -1 if is_transposed else 1
 
     def spec(leaf: str, own: Spec) -> Spec:
@@ -122,6 +127,8 @@ def fused(experts: Sequence[Sequence[Piece]], is_transposed: bool) -> Piece:
             made = [window for piece in pieces for window in piece.windows()]
             for leaf in experts[0][0].specs:
                 slab = np.concatenate([np.atleast_1d(rows) for key, rows in made if key == leaf])
+                if alternates:
+                    slab = np.stack(np.split(slab, len(pieces)), axis=1).reshape(slab.shape)
                 yield leaf, slab.T if is_transposed else slab
 
     return Piece({leaf: spec(leaf, own) for leaf, own in experts[0][0].specs.items()}, windows)

@@ -43,7 +43,7 @@ class Recipe:
         shapes = [part.whole_shape for weight in layers for part in weight.parts]
         self.scheme = Scheme.named(wanted, shapes, self._dtype) if wanted else None
         self._quantized = {w for w in layers if self.scheme and self.scheme.takes(w.shape)}
-        self._banks = {tensor.name for tensor in stored.values() if len(tensor.shape) == 3}
+        self._axes = {tensor.name: len(tensor.shape) for tensor in stored.values()}
         self._read: set[str] = set()
         self._skipped = {"lm_head": None}
         self.notes: list[str] = []
@@ -107,7 +107,7 @@ class Recipe:
 
     def _is_slab(self, source: Source) -> bool:
         """Whether it is one expert of a tensor that has them all."""
-        return source.name in self._banks
+        return self._axes[source.name] > len(next(iter(source.tensors.values())).shape)
 
     def _pieces(self, declared: Weight | ExpertWeights) -> Iterator[Piece]:
         weights = list(declared) if isinstance(declared, ExpertWeights) else [declared]
@@ -131,10 +131,14 @@ class Recipe:
         else:
             return None
         # transformers goes by shape to know which order it has, so a square must be in its own.
-        is_square = experts.hidden in (experts.width, 2 * experts.width)
-        piece = pieces.fused(every, experts.is_published_transposed and not is_square)
-        name = experts.published[place.is_down]
-        return piece.renamed(lambda leaf: name + leaf.removeprefix("weight"))
+        is_square = any(shape[0] == shape[-1] for shape in experts.shapes)
+        flips = experts.is_held_transposed if is_square else experts.is_published_transposed
+        flips &= experts.leaf in every[0][0].specs  # blocks of codes run along the inputs
+        piece, name = (
+            pieces.fused(every, flips, experts.alternates),
+            experts.published[place.is_down],
+        )
+        return piece.renamed(lambda leaf: name + leaf.removeprefix(experts.leaf))
 
     def _piece(self, weight: Weight, part: Part) -> Piece:
         source, changes = self._source(part), list(self._merge.changes(part)) if self._merge else []
@@ -143,7 +147,7 @@ class Recipe:
         if len(part.shape) == 2 and weight.use not in (Use.TABLE, Use.POSITIONS):
             self._skipped[part.modules[0]] = None
         is_dense = isinstance(source.layout.kind, Dense)
-        if self._keeps_codes or (is_dense and not changes):
+        if (self._keeps_codes or (is_dense and not changes)) and source.lane is None:
             is_half = weight.gated and self._is_slab(source)
             return pieces.copied(source.tensors, (source.first > 0, 2) if is_half else (0, 1))
         dtype = source.tensors[part.leaf].dtype if is_dense else self._dtype

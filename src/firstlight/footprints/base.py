@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from firstlight.graph.cache import Cache, RecurrentState, blocks_for
 from firstlight.graph.kinds import Kind
-from firstlight.graph.ops import Buffer, Experts, Op, buffers_in
+from firstlight.graph.ops import Buffer, Experts, Op, buffers_in, declared_in
 from firstlight.graph.weights import Declared, Weight
 
 # Logits are made this many rows at a time: enough that arithmetic, not memory, sets the pace.
@@ -44,7 +44,8 @@ class Mixture:
             op: cls(
                 tuple(
                     WeightSet(weight, kind, len(experts), 0)
-                    for weight, experts, kind in (*held[op.gate_up], *held[op.down])
+                    for declared in declared_in([op])
+                    for weight, experts, kind in held[declared]
                 ),
                 buffers_in([op]),
                 op.hidden.rows_per_token / op.among,
@@ -67,6 +68,7 @@ class RankShard:
     vision: RankShard | None = None  # whose weights are also among the above
     states: Sequence[tuple[RecurrentState, int]] = ()  # counted as the caches are
     mixtures: Sequence[tuple[Mixture, int]] = ()  # likewise
+    narrowed_width: int = 0  # of the widest precise buffer that a product reads
 
 
 def process_reserves(reading_bytes: int) -> dict[str, int]:

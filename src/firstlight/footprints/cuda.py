@@ -114,7 +114,7 @@ class CudaFootprint:
         # An adapter's product is added in place.
         buffers = [buffer for buffer in shard.buffers if buffer.name != "expanded"]
         sizes = {b.name: b.rows(tokens) * b.width * (4 if b.precise else 2) for b in buffers}
-        hidden = max(buffer.width for buffer in buffers if buffer.name == "residual")
+        hidden = max(buffer.width for buffer in buffers if buffer.precise)
         pairs, chunks = tokens * max(b.rows_per_token for b in buffers), min(tokens, self.sequences)
         widest = max(buffer.width for buffer in buffers)
         logits = 4 * min(tokens, LOGIT_ROWS) * shard.vocab_size
@@ -136,6 +136,7 @@ class CudaFootprint:
             "split sums": self.key_pieces * max(5 * widest, 1024 * min(tokens, 128) * has_tiles),
             "logits": logits,
         }
+        sizes["narrowed"] = 2 * tokens * shard.narrowed_width
         if shard.vocab_size:
             candidates = min(shard.vocab_size, tiles.MOST_CANDIDATES)
             sizes["candidates"] = 8 * min(tokens, LOGIT_ROWS) * candidates

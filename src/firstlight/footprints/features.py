@@ -11,19 +11,26 @@ def features(**options_by_op: str) -> frozenset[str]:
 
 # Something new goes first into the `features` of the footprints whose backends have it.
 COMMON_FEATURES = features(
-    Embed="scale first",
+    Embed="scale first by_token",
     RotaryTable="",
-    Norm="bias offset add",
-    Linear="add scale activation=gelu activation=gelu_tanh gated=silu gated=gelu gated=gelu_tanh",
+    Norm="bias offset add groups",
+    Multiply="by first",
+    MeanSquares="",
+    StateSpace="",
+    GatedFilter="",
+    Linear="add scale activation=gelu activation=gelu_tanh activation=relu2 "
+    "gated=silu gated=gelu gated=gelu_tanh",
     Interpolate="",
     Fold="",
     Inject="",
-    Attention="norm_offset gated window causal group",
+    Attention="norm_offset gated window causal group borrowed mean_squares keys_are_values "
+    "norms_values sinks growth growth_span",
     LatentAttention="group",
     DeltaNet="",
-    Route="sigmoid normalize scale groups kept_groups group_best",
-    Experts="",
+    Route="sigmoid normalize scale groups kept_groups group_best gains",
+    Experts="add activation=gelu activation=gelu_tanh activation=relu2 activation=clamped_silu "
+    "limit gate_up_bias down_bias",
     AllReduce="",
     KeepSampled="",
-    Logits="scale ends",
+    Logits="scale ends cap",
 )

@@ -47,6 +47,7 @@ def assume(graph: Graph, config: Config, quantization: Config, stored_format: Fo
 
     def kind(weight: Weight, part: Part) -> Kind:
         quantized = layouts and weight.is_matrix and weight.use is Use.LAYER
+        quantized = quantized and bool(part.fused or not stored_format.only_experts)
         return layouts[0].kind if quantized and not skips(part.modules[0]) else Dense("float32")
 
     def run(declared: Declared) -> Run:

@@ -59,7 +59,7 @@ def natural_dtype(contents: Contents, quantization: str | None) -> str:
 def bind(contents: Contents, dtype: str, quantization: str | None) -> Binding:
     at_load = None if contents.format.quantized else quantization
     held: dict[Declared, list[Held]] = {}
-    notes, widened = list(contents.notes), []
+    notes, widened = [*contents.notes, *filter(None, [contents.format.note])], []
     for declared, runs in contents.runs.items():
         for weight, experts, stored in runs:
             kind = planned_kind(weight, stored, dtype, at_load)

@@ -53,17 +53,23 @@ class Format:
     flag_values: tuple[str, ...] = ()
     writes_zero_biases: bool = False
     quantized: bool = True
+    only_experts: bool = False
+    note: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A part's place in the checkpoint: `rows` rows of a stored weight, from `first` onwards."""
+    """A part's place in the checkpoint: `rows` rows of a stored weight, from `first` onwards.
+
+    With a `lane`, 0 or 1, only every other stored row is counted, beginning with that one.
+    """
 
     layout: Layout
     tensors: Tensors
     first: int
     rows: int
     depth: int
+    lane: int | None = None
 
     @property
     def name(self) -> str:
@@ -101,6 +107,7 @@ class Source:
         # A window is mapped before the last one is dropped.
         as_stored = type(kind) is type(self.layout.kind) and len(self.tensors) == 1
         weights = WINDOW_BYTES // (2 * 4 if as_stored else _CONVERTING_BYTES_PER_WEIGHT)
+        weights //= 1 if self.lane is None else 4
         return max(1, weights // self.depth // 8) * 8  # a word can hold a code of eight rows
 
     def reading_bytes(self, weight: Weight) -> int:
@@ -113,7 +120,12 @@ class Source:
         read = self.layout.open(self.tensors)
         early = self.first % 8 * (not isinstance(self.layout.kind, Dense))  # to begin at a word
         for row in range(0, self.rows, window_rows):
-            rows = read(self.first + row - early, self.first + min(self.rows, row + window_rows))
+            first, end = self.first + row - early, self.first + min(self.rows, row + window_rows)
+            rows = (
+                read(first, end)
+                if self.lane is None
+                else read(2 * first, 2 * end).alternate(self.lane)
+            )
             yield row, rows.after(early) if early else rows
 
 

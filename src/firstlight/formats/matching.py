@@ -49,7 +49,9 @@ class Matcher:
             if found is None:
                 return None
             slabs = {leaf: t.slab(part.fused.expert, transposed) for leaf, t in found[1].items()}
-            return Source(found[0], slabs, part.fused.first_row, part.shape[0], depth)
+            own = part.fused.rows(part.shape[0])
+            first, lane = (own.start, None) if own.step == 1 else (0, own.start)
+            return Source(found[0], slabs, first, part.shape[0], depth, lane)
 
         layouts, module = self._layouts(part.leaf, part.shape), self._module(part)
         found = self._match(
@@ -115,18 +117,18 @@ class Matcher:
 
         def name_of(base: str, leaf: str) -> str:
             dotted = f"{base}.{leaf}"
-            return dotted if dotted in self._stored else base + leaf.removeprefix("weight")
+            return dotted if dotted in self._stored else base + leaf.removeprefix(fused.leaf)
 
+        telltales, shapes = {fused.leaf, f"{fused.leaf}_blocks"}, fused.shapes
         for bases in fused.names:
-            weights = [self._stored.get(name_of(base, "weight")) for base in bases]
-            if any(weights):
+            if any(name_of(base, leaf) in self._stored for base in bases for leaf in telltales):
                 break
         else:
             return None
-        shapes = [(2 * fused.width, fused.hidden), (fused.hidden, fused.width)]
+        weights = [self._stored.get(name_of(base, fused.leaf)) for base in bases]
         # One of the two may be square, but never both. The first that is not decides for all.
         telling = (
-            (w.shape[-2:], s) for w, s in zip(weights, shapes, strict=True) if w and s[0] != s[1]
+            (w.shape[-2:], s) for w, s in zip(weights, shapes, strict=True) if w and s[0] != s[-1]
         )
         transposed = next((found == shape[::-1] for found, shape in telling), False)
 
@@ -135,7 +137,9 @@ class Matcher:
             return expected._replace(shapes=[(fused.count, *s[::flip]) for s in expected.shapes])
 
         def match(base: str, shape: Shape) -> _Found:
-            layouts = [one for one in self._layouts("weight", shape) if "weight" in one.expected]
+            layouts = [
+                one for one in self._layouts(fused.leaf, shape) if telltales & set(one.expected)
+            ]
             return self._match(layouts, lambda leaf: name_of(base, leaf), stacked, fused.count > 1)
 
         return transposed, match(bases[0], shapes[0]), match(bases[1], shapes[1])

@@ -12,10 +12,12 @@ from firstlight.formats.compressed_tensors import compressed_tensors
 from firstlight.formats.fp8 import fp8
 from firstlight.formats.gptq import gptq
 from firstlight.formats.layout import Format
+from firstlight.formats.mxfp4 import mxfp4
 from firstlight.formats.planned_kinds import AT_LOAD
 from firstlight.graph.kinds import FLOAT_TYPES
 
 _FORMATS = {"awq": awq, "gptq": gptq, "compressed-tensors": compressed_tensors, "fp8": fp8}
+_FORMATS["mxfp4"] = mxfp4
 _TELLING = ("bits", "group_size", "desc_act", "sym")
 _UNQUANTIZED = Format("unquantised", lambda outputs, inputs: (), tuple(AT_LOAD), quantized=False)
 

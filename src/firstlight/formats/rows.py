@@ -76,6 +76,11 @@ class _Rows:
         by_row = {name: v for name, v in vars(self).items() if getattr(v, "ndim", 0) == 2}
         return replace(self, **{name: values[count:] for name, values in by_row.items()})
 
+    def alternate(self: R, first: int) -> R:
+        """Every other row."""
+        by_row = {n: v for n, v in vars(self).items() if n != "order" and isinstance(v, np.ndarray)}
+        return replace(self, **{n: np.ascontiguousarray(v[first::2]) for n, v in by_row.items()})
+
 
 @dataclass(frozen=True)
 class DenseRows(_Rows):

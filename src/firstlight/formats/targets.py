@@ -67,22 +67,21 @@ class Targets:
                 name, "no such tensor", "a name in the model's state dict", hint.strip()
             )
         places = [part.fused for part in parts if part.fused]
-        count, (rows, depth) = places[0].experts.count, parts[0].shape
-        stacked = rows * len(parts) // count
-        if shape not in ((count, stacked, depth), (count, depth, stacked)):
-            raise bad_update(
-                name, str(list(shape)), f"{[count, stacked, depth]}, or transposed", fix
-            )
-        if stacked != depth:
-            self._is_transposed = shape[1] == depth
-        elif self._is_transposed is None:
+        fused = places[0].experts
+        count, own = fused.count, fused.shapes[places[0].is_down]
+        if shape not in ((count, *own), (count, *own[::-1])):
+            raise bad_update(name, str(list(shape)), f"{[count, *own]}, or transposed", fix)
+        is_transposed = len(own) == 2 and (self._is_transposed or fused.is_held_transposed)
+        if own[0] != own[-1]:
+            is_transposed = self._is_transposed = shape[1] == own[1]
+        elif self._is_transposed is None and len(own) == 2 and not fused.is_held_transposed:
             self._guessed.update(part.name for part in parts)
         return [
             Destination(
                 part.name,
                 at.expert,
-                slice(at.first_row, at.first_row + rows),
-                bool(self._is_transposed),
+                at.rows(part.shape[0]),
+                is_transposed,
             )
             for part, at in zip(parts, places, strict=True)
         ]

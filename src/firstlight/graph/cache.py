@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 BLOCK_TOKENS = 32
 _STATE_ALIGN = 256
@@ -24,6 +25,7 @@ class KVCache:
     """Keys and values. With a `window`, a token sees only that many, itself included.
 
     If it is not `causal`, a token sees all of its chunk, and nothing is kept for a later step.
+    One that is `borrowed` has no memory: it is the last earlier cache with the same window.
     """
 
     heads: int
@@ -31,6 +33,7 @@ class KVCache:
     window: int | None = None
     causal: bool = True
     group: int = 0  # which of a chunk's block tables is its own
+    borrowed: bool = False
 
     def block_elements(self, value_align: int = 1) -> int:
         value_dim = -(-self.head_dim // value_align) * value_align
@@ -47,6 +50,8 @@ class LatentCache:
     causal: bool = True
     group: int = 0
 
+    borrowed: ClassVar[bool] = False
+
     @property
     def head_dim(self) -> int:
         return self.rank + self.rope_dim
@@ -57,7 +62,10 @@ class LatentCache:
 
 @dataclass(frozen=True, eq=False)
 class RecurrentState:
-    """A matrix for each value head, and the latest inputs of a convolution. All are float32."""
+    """A matrix for each value head, and the latest inputs of a convolution. All are float32.
+
+    With a `key_dim` of 0 there are only the inputs.
+    """
 
     key_heads: int
     value_heads: int
@@ -81,10 +89,18 @@ class RecurrentState:
 Cache = KVCache | LatentCache
 
 
+def lenders(caches: Iterable[Cache]) -> dict[Cache, Cache]:
+    """The cache whose memory each one uses, which is mostly itself."""
+    found, latest = {}, dict[int | None, Cache]()
+    for cache in caches:
+        found[cache] = latest[cache.window] = latest[cache.window] if cache.borrowed else cache
+    return found
+
+
 def block_offsets(caches: Iterable[Cache], size: Callable[[Cache], int]) -> dict[Cache, int]:
     """Where in a block each layer's bytes begin. Each group's layers start again from 0."""
-    ends, offsets = Counter[int](), {}
-    for cache in caches:
-        offsets[cache] = ends[cache.group]
-        ends[cache.group] += size(cache)
+    ends, offsets = Counter[int](), dict[Cache, int]()
+    for cache, lender in lenders(caches).items():
+        offsets[cache] = offsets.get(lender, ends[cache.group])
+        ends[cache.group] += size(cache) * (cache is lender)
     return offsets

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from firstlight.graph.cache import Cache
+from firstlight.graph.cache import Cache, lenders
 from firstlight.graph.ops import Graph, Op
 
 # Each group costs a block table, in the scheduler and in every step.
@@ -42,14 +42,17 @@ def with_cache_groups(graph: Graph) -> Graph:
     if not graph.caches:
         return graph
     by_window: dict[int | None, list[Cache]] = {}
-    for cache in sorted(graph.caches, key=lambda cache: cache.window or 0):
+    kept = lenders(graph.caches)
+    for cache in sorted(dict.fromkeys(kept.values()), key=lambda cache: cache.window or 0):
         by_window.setdefault(cache.window, []).append(cache)
     groups = min(_groupings(by_window), key=_cost)
     numbers = {cache: number for number, group in enumerate(groups) for cache in group}
 
     def numbered(op: Op) -> Op:
         caches = {name: own for name, own in vars(op).items() if isinstance(own, Cache)}
-        changes: dict[str, Any] = {n: replace(own, group=numbers[own]) for n, own in caches.items()}
+        changes: dict[str, Any] = {
+            n: replace(own, group=numbers[kept[own]]) for n, own in caches.items()
+        }
         return replace(op, **changes) if changes else op
 
     layers = tuple(tuple(map(numbered, layer)) for layer in graph.layers)

@@ -9,20 +9,34 @@ from typing import Any, Literal
 
 from firstlight.graph.base import BaseOp, Shard, Widths, options_of
 from firstlight.graph.base import Buffer as Buffer
-from firstlight.graph.cache import Cache, KVCache, LatentCache, RecurrentState
-from firstlight.graph.weights import HEADS, STATE_HEADS, VOCAB, Declared, ExpertWeights, Weight
+from firstlight.graph.cache import Cache, KVCache, LatentCache, RecurrentState, lenders
+from firstlight.graph.weights import (
+    EXPERTS,
+    HEADS,
+    STATE_HEADS,
+    VOCAB,
+    Declared,
+    ExpertWeights,
+    Weight,
+)
 
-Activation = Literal["gelu", "gelu_tanh"]
+# relu2 is the square of ReLU. clamped_silu is gpt-oss's, and only for gates: with both sides held
+# to a limit, it is gate * sigmoid(1.702 gate) * (up + 1).
+Activation = Literal["gelu", "gelu_tanh", "relu2", "clamped_silu"]
 
 
 @dataclass(frozen=True)
 class Embed(BaseOp):
-    """The table has the tokens from `first` onwards. Any other token's row is left as it is."""
+    """The table has the tokens from `first` onwards. Any other token's row is left as it is.
+
+    A chunk's embeddings replace the table's, unless it is `by_token` alone.
+    """
 
     table: Weight
     out: Buffer
     scale: float = 1.0
     first: int = 0
+    by_token: bool = False
 
     ON_EVERY_RANK = True
 
@@ -59,7 +73,8 @@ class RotaryTable(BaseOp):
 class Norm(BaseOp):
     """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first.
 
-    It multiplies by `offset` plus the weight. With `add`, the result is added to `out`.
+    It multiplies by `offset` plus the weight. With `add`, the result is added to `out`. A row
+    may be several `groups`, each normed by itself with the same weight.
     """
 
     x: Buffer
@@ -69,13 +84,33 @@ class Norm(BaseOp):
     bias: Weight | None = None
     offset: float = 0.0
     add: bool = False
+    groups: int = 1
 
     @property
     def adds(self) -> bool:
         return self.add
 
     def widths(self) -> Widths:
-        return [(self.x, self.weight.shape[0]), (self.out, self.weight.shape[0])]
+        return [(own, self.groups * self.weight.shape[0]) for own in (self.x, self.out)]
+
+
+@dataclass(frozen=True)
+class Multiply(BaseOp):
+    """Multiplies `x` in place, by a weight of one number or by the columns of `by` from `first`."""
+
+    x: Buffer
+    weight: Weight | None
+    by: Buffer | None = None
+    first: int = 0
+
+    WRITES = ("x",)
+
+    @property
+    def adds(self) -> bool:
+        return True
+
+    def widths(self) -> Widths:
+        return [(self.x, self.x.width)]
 
 
 @dataclass(frozen=True)
@@ -170,6 +205,40 @@ class Inject(BaseOp):
 
 
 @dataclass(frozen=True)
+class MeanSquares(BaseOp):
+    """The mean square of all the queries, and of all the keys, for norms that span every head.
+
+    `qkv` is as in `Attention`. The sums of squares are multiplied by their shares.
+    """
+
+    qkv: Buffer
+    heads: int
+    key_heads: int
+    head_dim: int
+    query_share: float
+    key_share: float
+    out: Buffer
+
+    @property
+    def is_partial(self) -> bool:
+        return True
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.heads
+
+    def sharded(self, shard: Shard) -> MeanSquares:
+        """Ranks that have copies of one key head each count their queries' part of it."""
+        heads = len(shard.units[HEADS])
+        keys = -(-heads * self.key_heads // self.heads)
+        part = heads * self.key_heads / self.heads / max(1, keys)
+        return replace(self, heads=heads, key_heads=keys, key_share=self.key_share * part)
+
+    def widths(self) -> Widths:
+        return [(self.qkv, (self.heads + 2 * self.key_heads) * self.head_dim), (self.out, 2)]
+
+
+@dataclass(frozen=True)
 class Attention(BaseOp):
     """Norms each query and key head if asked, rotates them, caches, and attends.
 
@@ -177,6 +246,11 @@ class Attention(BaseOp):
     the first `rotary.width` dimensions of a head, by halves. The norms multiply by `norm_offset`
     plus their weights. If it is `gated`, each query head is followed by as many gates, and the
     head's output is multiplied by their sigmoids.
+
+    With `mean_squares` the norms take those, and have weights for every head. `qkv` has no values
+    where they are the keys before their norm, and neither where the cache is borrowed. A value's
+    norm has no weight. A head's `sinks` is a score that joins its softmax but has no value. Queries
+    grow by a factor of 1 + growth * ln(1 + position // growth_span).
     """
 
     qkv: Buffer
@@ -190,6 +264,18 @@ class Attention(BaseOp):
     out: Buffer
     norm_offset: float = 0.0
     gated: bool = False
+    mean_squares: Buffer | None = None
+    keys_are_values: bool = False
+    norms_values: bool = False
+    sinks: Weight | None = None
+    growth: float = 0.0
+    growth_span: int = 1
+
+    @property
+    def input_heads(self) -> tuple[int, int, int]:
+        """How many heads' width `qkv` has of queries, keys and values."""
+        keys = self.cache.heads * (not self.cache.borrowed)
+        return self.heads * (1 + self.gated), keys, keys * (not self.keys_are_values)
 
     def features(self) -> Iterator[str]:
         yield from super().features()
@@ -201,8 +287,13 @@ class Attention(BaseOp):
         return replace(self, heads=heads, cache=replace(self.cache, heads=keys))
 
     def widths(self) -> Widths:
-        size, inputs = self.cache.head_dim, self.heads * (1 + self.gated) + 2 * self.cache.heads
+        size, inputs = self.cache.head_dim, sum(self.input_heads)
         return [(self.qkv, inputs * size), (self.out, self.heads * size)]
+
+
+def _sharded_state(state: RecurrentState, shard: Shard) -> RecurrentState:
+    keys = len(shard.units[STATE_HEADS])
+    return replace(state, key_heads=keys, value_heads=keys * state.value_heads // state.key_heads)
 
 
 @dataclass(frozen=True)
@@ -233,13 +324,65 @@ class DeltaNet(BaseOp):
     out: Buffer
 
     def sharded(self, shard: Shard) -> DeltaNet:
-        state, keys = self.state, len(shard.units[STATE_HEADS])
-        values = keys * state.value_heads // state.key_heads
-        return replace(self, state=replace(state, key_heads=keys, value_heads=values))
+        return replace(self, state=_sharded_state(self.state, shard))
 
     def widths(self) -> Widths:
         heads, values = self.state.value_heads, self.state.value_heads * self.state.value_dim
         return [(self.qkvz, self.state.channels + values), (self.ba, 2 * heads), (self.out, values)]
+
+
+@dataclass(frozen=True)
+class StateSpace(BaseOp):
+    """Mamba-2: a `DeltaNet` that adds to its matrices without first recalling from them.
+
+    `qkvz` holds the queries (C), keys (B), values (x) and gates, and then an a for each value head.
+    It is overwritten. The first three pass the `filter`, its bias and SiLU.
+
+    With step = softplus(a + step_bias), S = S * exp(-exp(decay_log) * step) + step k v'. The output
+    is (S'q + skip v) SiLU(z), normed over each key head's value heads together.
+    """
+
+    qkvz: Buffer
+    ba: Buffer
+    state: RecurrentState
+    filter: Weight
+    filter_bias: Weight | None
+    decay_log: Weight
+    step_bias: Weight
+    skip: Weight
+    norm: Weight
+    eps: float
+    out: Buffer
+
+    SCRATCH = ("ba",)
+
+    def sharded(self, shard: Shard) -> StateSpace:
+        return replace(self, state=_sharded_state(self.state, shard))
+
+    def widths(self) -> Widths:
+        heads, values = self.state.value_heads, self.state.value_heads * self.state.value_dim
+        inputs = self.state.channels + values + heads
+        return [(self.qkvz, inputs), (self.ba, 2 * heads), (self.out, values)]
+
+
+@dataclass(frozen=True)
+class GatedFilter(BaseOp):
+    """A short convolution between two gates. `x` holds u, b and c, and is overwritten.
+
+    The output is c times the causal filter of b u. The state has no matrices.
+    """
+
+    x: Buffer
+    state: RecurrentState
+    filter: Weight
+    filter_bias: Weight | None
+    out: Buffer
+
+    def sharded(self, shard: Shard) -> GatedFilter:
+        return replace(self, state=_sharded_state(self.state, shard))
+
+    def widths(self) -> Widths:
+        return [(self.x, 3 * self.state.channels), (self.out, self.state.channels)]
 
 
 @dataclass(frozen=True)
@@ -294,12 +437,16 @@ class Routing:
 
 @dataclass(frozen=True)
 class Route(BaseOp):
-    """A row of `out` gets the chosen experts and then their weights. `bias` only sways choice."""
+    """A row of `out` gets the chosen experts and then their weights. `bias` only sways choice.
+
+    Last of all, each weight is multiplied by its expert's one of `gains`.
+    """
 
     logits: Buffer
     routing: Routing
     bias: Weight | None
     out: Buffer
+    gains: Weight | None = None
 
     def features(self) -> Iterator[str]:
         yield from super().features()
@@ -311,9 +458,10 @@ class Route(BaseOp):
 
 @dataclass(frozen=True)
 class Experts(BaseOp):
-    """Adds each row's weighted experts to `out`, working in `hidden` and `results`.
+    """The sum of each row's weighted experts, made in `hidden` and `results`.
 
-    Routes choose `among` so many experts, of which this op may have only some.
+    Routes choose `among` so many experts, of which this op may have only some. Each is two
+    products, and the first need not be gated. `limit` is that of a clamped activation.
     """
 
     x: Buffer
@@ -324,12 +472,23 @@ class Experts(BaseOp):
     results: Buffer
     out: Buffer
     among: int
+    add: bool = True
+    activation: Activation | None = None
+    limit: float = 0.0
+    gate_up_bias: ExpertWeights | None = None
+    down_bias: ExpertWeights | None = None
 
     SCRATCH = ("hidden", "results")
 
     @property
     def adds(self) -> bool:
-        return True
+        return self.add
+
+    def sharded(self, shard: Shard) -> Experts:
+        """Where each rank has a slice of every expert, only the first slice has the last bias."""
+        split = self.down[0].parts[0].split
+        is_later = split and EXPERTS not in shard.units and shard.units[split.group].start
+        return replace(self, add=True, down_bias=None if is_later else self.down_bias)
 
     @property
     def is_partial(self) -> bool:
@@ -391,12 +550,14 @@ class Logits(BaseOp):
     """Projects each remaining row onto the vocabulary, and makes its sample.
 
     Under a split, each rank has the vocabulary up to its one of `ends`, and the first rank samples.
+    With a `cap`, a logit x becomes cap * tanh(x / cap).
     """
 
     x: Buffer
     weight: Weight
     scale: float = 1.0
     ends: tuple[int, ...] = ()
+    cap: float = 0.0
 
     WRITES = ()
     ON_EVERY_RANK = True
@@ -412,13 +573,17 @@ Op = (
     Embed
     | RotaryTable
     | Norm
+    | Multiply
     | Linear
     | Interpolate
     | Fold
     | Inject
+    | MeanSquares
     | Attention
     | LatentAttention
     | DeltaNet
+    | StateSpace
+    | GatedFilter
     | Route
     | Experts
     | AllReduce
@@ -462,6 +627,23 @@ class Graph:
     notes: tuple[str, ...] = ()
     # The window of each cache group. A rank's graph has them all, whichever layers it holds.
     windows: tuple[int | None, ...] = (None,)
+    # A length, and the table that stands in for its only rope in contexts that are no longer.
+    short_rope: tuple[int, RotaryTable] | None = None
+
+    def for_length(self, length: int) -> Graph:
+        if not self.short_rope or length > self.short_rope[0]:
+            return self
+        table = self.short_rope[1]
+        opening = tuple(table if isinstance(op, RotaryTable) else op for op in self.opening)
+        return replace(self, opening=opening)
+
+    @cached_property
+    def cuts(self) -> tuple[int, ...]:
+        """The layers that a stage may begin with, as none from there borrows an earlier cache."""
+        layer_of = {own: n for n, layer in enumerate(self.layers) for own in caches_in(layer)}
+        spans = [(layer_of[b], layer_of[a]) for a, b in lenders(layer_of).items() if a is not b]
+        tied = {n for first, last in spans for n in range(first + 1, last + 1)}
+        return tuple(n for n in range(len(self.layers) + 1) if n not in tied)
 
     @property
     def hidden_size(self) -> int:

@@ -29,12 +29,14 @@ class Split:
 
     A layer's tensors with the same `group` count the same units, and so must shard alike. Where
     `shared_by` of the group's units use one of this tensor's, each rank that has any holds a copy.
+    Units that use one key head of another layer stay `together` as if it were this layer's.
     """
 
     group: str
     axis: int
     unit: int
     shared_by: int = 1
+    together: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +45,13 @@ class FusedExperts:
 
     names: tuple[tuple[str, str], ...]
     count: int
-    width: int
-    hidden: int
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]  # of one expert's share of each
     # The two tensors' names, if the model's publisher stores them so.
     published: tuple[str, ...] = ()
     is_published_transposed: bool = False  # as [expert, inputs, outputs]
+    is_held_transposed: bool = False  # in transformers' memory
+    alternates: bool = False  # the rows of gates and of what they gate, rather than by halves
+    leaf: str = "weight"
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,13 @@ class FusedPart:
     experts: FusedExperts
     expert: int
     is_down: bool
-    first_row: int
+    half: int  # 1 for what a gate gates
+
+    def rows(self, count: int) -> slice:
+        """Of its expert's share."""
+        if self.experts.alternates and not self.is_down:
+            return slice(self.half, 2 * count, 2)
+        return slice(self.half * count, (self.half + 1) * count, 1)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,16 @@ from firstlight.graph.ops import Graph, Inject
 from firstlight.models import (
     deepseek,
     gemma,
+    gemma4,
+    glm,
+    gpt_oss,
     granite,
+    lfm,
     llama,
+    minimax,
     mistral,
+    nemotron,
+    phi,
     qwen,
     qwen_moe,
     qwen_next,
@@ -23,6 +30,7 @@ from firstlight.models import (
     smolvlm,
 )
 from firstlight.models.decoder import Decoder
+from firstlight.models.unsupported import advice
 
 # By model_type: the one architecture of that type that generates text, and its builder.
 FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
@@ -49,19 +57,41 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
     "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "kimi_k2": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "kimi_k25": ("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
+    "gemma4_text": ("Gemma4ForCausalLM", gemma4.gemma4_text),
+    "gemma4": ("Gemma4ForConditionalGeneration", gemma4.gemma4),
+    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", gemma4.unified_text),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", gemma4.unified),
+    "gpt_oss": ("GptOssForCausalLM", gpt_oss.gpt_oss),
+    "glm4_moe": ("Glm4MoeForCausalLM", glm.glm4_moe),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", glm.glm4_moe_lite),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", minimax.minimax_m2),
+    "phi3": ("Phi3ForCausalLM", phi.phi3),
+    "ministral3": ("Ministral3ForCausalLM", mistral.ministral3),
+    "mistral3": ("Mistral3ForConditionalGeneration", mistral.mistral3),
+    "nemotron_h": ("NemotronHForCausalLM", nemotron.nemotron_h),
+    "granitemoehybrid": ("GraniteMoeHybridForCausalLM", granite.granite_hybrid),
+    "lfm2": ("Lfm2ForCausalLM", lfm.lfm2),
+    "lfm2_moe": ("Lfm2MoeForCausalLM", lfm.lfm2_moe),
 }
 
 
 def build_graph(config: Config, stored: Iterable[str] = ()) -> Graph:
     """`stored` names the checkpoint's tensors, where they are known."""
     model_type, named = config.text("model_type"), config.texts("architectures")
-    if model_type not in FAMILIES or (named and FAMILIES[model_type][0] not in named):
+    spellings = {own.replace("_", "") for own in named}  # transformers writes Kimi_K25
+    if model_type not in FAMILIES or (
+        named and FAMILIES[model_type][0].replace("_", "") not in spellings
+    ):
         raise refusal(
             "unknown-architecture",
             "Firstlight does not run this kind of model",
             found=f"model_type {show(model_type)}, architectures {show(named)}",
-            expected=", ".join(architecture for architecture, _ in FAMILIES.values()),
-            fix="Choose a model of one of those families.",
+            expected=", ".join(
+                dict.fromkeys(architecture for architecture, _ in FAMILIES.values())
+            ),
+            fix=advice(model_type, {name: own[0] for name, own in FAMILIES.items()}),
         )
     tables = {name.rpartition(".")[0] for name in stored if ".layers." not in name}
     return FAMILIES[model_type][1](config).graph(tables)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 
 from firstlight.checkpoint import Config
 from firstlight.graph.groups import with_cache_groups
@@ -13,12 +13,13 @@ from firstlight.graph.ops import (
     Graph,
     Inject,
     KeepSampled,
+    Linear,
     Logits,
     Op,
     VisionEncoder,
 )
 from firstlight.graph.weights import VOCAB, Split, Use, Weight
-from firstlight.models.layer import Layer, Stream
+from firstlight.models.layer import MAX_LAYERS, Layer, Stream
 from firstlight.models.parts import Module, matrix
 from firstlight.models.rope import read_positions
 
@@ -38,9 +39,15 @@ class Decoder:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
     # The names of the module that holds the embeddings and the layers, and of the head.
     root: tuple[str, ...] = ("model",)
     head: tuple[str, ...] = ("lm_head",)
+    # Within the root, those of the embeddings and of the last norm.
+    table: tuple[str, ...] = ("embed_tokens",)
+    norm: str = "norm"
+    # Given the op that embeds, makes what layers read besides the residual.
+    prelude: Callable[[Stream, Module, Embed], list[Op]] | None = None
     vision: VisionEncoder | None = None
     # Patterns for stored tensors that are not loaded, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
@@ -54,16 +61,22 @@ class Decoder:
         embedding, head, notes = self._tables(stored, hidden)
         notes += dict.fromkeys(note for rope in stream.ropes for note in rope.notes)
         positions = [rope.max_positions for rope in stream.ropes] or [read_positions(config)]
+        embed, short_rope = Embed(embedding, residual, self.embedding_scale), None
+        prelude = self.prelude(stream, root, embed) if self.prelude else []
+        for rope, table in stream.ropes.items():
+            short_rope = rope.short and (rope.short[0], replace(table, frequencies=rope.short[1]))
+        logits = Logits(normed, head, self.logit_scale, cap=self.logit_cap)
         graph = Graph(
-            opening=(Embed(embedding, residual, self.embedding_scale), *stream.ropes.values()),
+            opening=(embed, *prelude, *stream.ropes.values()),
             layers=layers,
-            closing=(stream.norm(root / "norm"), Logits(normed, head, self.logit_scale)),
+            closing=(stream.norm(root / self.norm), logits),
             vocab_size=head.shape[0],
             residual=residual,
             max_positions=min(positions),
             vision=self.vision,
             unused=_NEVER_USED + self.unused,
             notes=tuple(notes),
+            short_rope=short_rope,
         )
         return with_cache_groups(graph)
 
@@ -74,7 +87,7 @@ class Decoder:
             vocab = self.config.count("vocab_size")
             return Weight((matrix(Module(names), vocab, hidden, Split(VOCAB, 0, 1)),), use=use)
 
-        names = Module(self.root) / "embed_tokens"
+        names = Module(self.root) / self.table
         apart = table(Use.TABLE, names), table(Use.HEAD, self.head)
         if not self.config.switch("tie_word_embeddings"):
             return *apart, []
@@ -90,11 +103,34 @@ class Decoder:
         if self.vision and index + 1 < len(self.vision.features):
             inject = Inject(residual, (index + 1) * stream.hidden)
             return (*mixer, *mlp, inject, *[KeepSampled((residual,))] * is_last)
+        every = [*mixer, *mlp]
         if is_last:
             # Once the last keys are cached, a row matters only if a token is sampled from it.
-            output = next(n for n, op in enumerate(mixer) if op.is_partial)
-            mixer.insert(output, KeepSampled((residual, *mixer[output].inputs)))
-        return (*mixer, *mlp)
+            at = max((n for n, op in enumerate(mixer) if isinstance(op, Linear)), default=0)
+            live = {residual: None}
+            for op in reversed(every[at:]):
+                live = {own: None for own in live if own not in op.writes} | dict.fromkeys(op.reads)
+            every.insert(at, KeepSampled(tuple({residual: None} | live)))
+        return tuple(every)
+
+
+def drafting_layers(config: Config, layers: int) -> tuple[str, str]:
+    """For `Decoder.unused`: those that are stored after the last."""
+    key = "num_mtp_layers" if "num_mtp_layers" in config else "num_nextn_predict_layers"
+    extra = range(layers, layers + config.count(key, 0, low=0, high=MAX_LAYERS))
+    return rf"model\.layers\.({'|'.join(map(str, extra))})\..*", DRAFTING
+
+
+def within_wrapper(decoder: Decoder, encoders: str) -> Decoder:
+    """The language half of a model laid out as LLaVA is. `encoders` is a pattern for the rest."""
+    unused = [(rf"(language_model\.)?{pattern}", why) for pattern, why in decoder.unused]
+    return replace(
+        decoder,
+        # As it is stored, and as transformers holds it.
+        root=("language_model.model", "model.language_model"),
+        head=("language_model.lm_head", "lm_head"),
+        unused=(*unused, (rf"(model\.)?({encoders})\..*", TEXT_ONLY)),
+    )
 
 
 def language_config(config: Config, tied_by_default: bool = False) -> Config:

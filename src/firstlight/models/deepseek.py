@@ -1,4 +1,7 @@
-"""DeepSeek-V2 and V3: latent attention, shared experts, and routing by groups of experts."""
+"""DeepSeek-V2 and V3: latent attention, shared experts, and routing by groups of experts.
+
+Kimi K2 is V3 with other sizes.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ from firstlight.graph.cache import LatentCache
 from firstlight.graph.ops import Buffer, LatentAttention, Norm, Op, Routing
 from firstlight.graph.weights import HEADS, Absorbed, Split, Weight
 from firstlight.models.attention import MAX_HEAD_DIM, MAX_HEADS
-from firstlight.models.decoder import DRAFTING, Decoder
-from firstlight.models.layer import MAX_LAYERS, Layer, Stream, layer_count
+from firstlight.models.decoder import Decoder, drafting_layers, language_config, within_wrapper
+from firstlight.models.layer import Block, Layer, Stream, layer_count
 from firstlight.models.mixture import Mixture, expert_count
 from firstlight.models.mlp import Mlp
 from firstlight.models.parts import Module, linear, matrix, vector
@@ -93,7 +96,7 @@ class LatentSelfAttention:
         ]
 
 
-def _routing(config: Config, experts: int, v3: bool) -> Routing:
+def read_routing(config: Config, experts: int, v3: bool) -> Routing:
     methods = ("noaux_tc",) if v3 else ("greedy", "group_limited_greedy")
     scoring = "sigmoid" if v3 else "softmax"
     for key, known in (("topk_method", methods), ("scoring_func", (scoring,))):
@@ -114,29 +117,38 @@ def _routing(config: Config, experts: int, v3: bool) -> Routing:
     return Routing(v3, normalize, scale, groups, kept, group_best)
 
 
-def _deepseek(config: Config, *, v3: bool) -> Decoder:
+def decoder_with(config: Config, attention: Block, *, v3: bool = True) -> Decoder:
+    """Dense layers first, and then mixtures with a shared expert."""
     experts = expert_count(config, "n_routed_experts", "num_local_experts", "num_experts")
     width, bias = config.count("moe_intermediate_size"), config.switch("mlp_bias")
     sharing = config.count("n_shared_experts", 0, low=0)
     shared = Mlp(sharing * width, bias, name="mlp.shared_experts") if sharing else None
-    routing, attention = _routing(config, experts, v3), LatentSelfAttention.of(config)
+    routing = read_routing(config, experts, v3)
     mixture = Mixture.of(config, experts, width, routing, corrects_scores=v3, shared=shared)
     first, step = config.count("first_k_dense_replace", low=0), config.count("moe_layer_freq", 1)
-    layers = [
-        Layer(attention, mixture if n >= first and n % step == 0 else Mlp.of(config, bias))
-        for n in range(layer_count(config))
+    count, kinds = layer_count(config), config.texts("mlp_layer_types")
+    if kinds and (len(kinds) != count or not set(kinds) <= {"dense", "sparse"}):
+        raise config.refuse("mlp_layer_types", f"{count} of dense or sparse")
+    sparse = [own == "sparse" for own in kinds] or [
+        n >= first and n % step == 0 for n in range(count)
     ]
-    key = "num_mtp_layers" if "num_mtp_layers" in config else "num_nextn_predict_layers"
-    extra = range(len(layers), len(layers) + config.count(key, 0, low=0, high=MAX_LAYERS))
-    drafting = rf"model\.layers\.({'|'.join(map(str, extra))})\..*"
-    return Decoder(config, layers, unused=((drafting, DRAFTING),))
+    layers = [Layer(attention, mixture if own else Mlp.of(config, bias)) for own in sparse]
+    return Decoder(config, layers, unused=(drafting_layers(config, count),))
 
 
 def deepseek_v2(config: Config) -> Decoder:
-    defaults = {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "q_lora_rank": 1536}
-    return _deepseek(config.over(defaults), v3=False)
+    config = config.over(
+        {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "q_lora_rank": 1536}
+    )
+    return decoder_with(config, LatentSelfAttention.of(config), v3=False)
 
 
 def deepseek_v3(config: Config) -> Decoder:
-    defaults = {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "q_lora_rank": 1536}
-    return _deepseek(config.over(defaults), v3=True)
+    config = config.over(
+        {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "q_lora_rank": 1536}
+    )
+    return decoder_with(config, LatentSelfAttention.of(config))
+
+
+def kimi_k25(config: Config) -> Decoder:
+    return within_wrapper(deepseek_v3(language_config(config)), "vision_tower|mm_projector")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from firstlight.checkpoint import Config
 from firstlight.models.attention import SelfAttention
-from firstlight.models.decoder import TEXT_ONLY, Decoder, language_config
+from firstlight.models.decoder import Decoder, language_config, within_wrapper
 from firstlight.models.layer import Layer, layer_windows
 from firstlight.models.mlp import Mlp, read_gelu
 from firstlight.models.rope import FULL, SLIDING, RopeStyle, for_layer_type
@@ -24,8 +24,8 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-_NORMS = ("input_layernorm", "pre_feedforward_layernorm")
-_OUTPUT_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+NORMS = ("input_layernorm", "pre_feedforward_layernorm")
+OUTPUT_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 
 
 def gemma3_text(config: Config) -> Decoder:
@@ -43,7 +43,7 @@ def gemma3_text(config: Config) -> Decoder:
     mlp = Mlp(config.count("intermediate_size"), activation=read_gelu(config, "hidden_activation"))
     period = config.count("sliding_window_pattern", config.count("_sliding_window_pattern", 6))
     layers = [
-        Layer(replace(sliding, window=window) if window else full, mlp, _NORMS, _OUTPUT_NORMS)
+        Layer(replace(sliding, window=window) if window else full, mlp, NORMS, OUTPUT_NORMS)
         for window in layer_windows(config, slides=lambda layer: (layer + 1) % period > 0)
     ]
     embedding_scale = config.count("hidden_size") ** 0.5
@@ -51,10 +51,5 @@ def gemma3_text(config: Config) -> Decoder:
 
 
 def gemma3(config: Config) -> Decoder:
-    return replace(
-        gemma3_text(language_config(config, tied_by_default=True)),
-        # As it is stored, and as transformers holds it.
-        root=("language_model.model", "model.language_model"),
-        head=("language_model.lm_head", "lm_head"),
-        unused=((r"(model\.)?(vision_tower|multi_modal_projector)\..*", TEXT_ONLY),),
-    )
+    text = gemma3_text(language_config(config, tied_by_default=True))
+    return within_wrapper(text, "vision_tower|multi_modal_projector")

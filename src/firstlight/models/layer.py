@@ -31,8 +31,12 @@ class Stream:
     def hidden(self) -> int:
         return self.residual.width
 
-    def norm(self, module: Module) -> Norm:
-        weight = vector(module, self.hidden)
+    @property
+    def adds(self) -> bool:
+        return self.out == self.residual
+
+    def norm(self, module: Module, leaf: str = "weight") -> Norm:
+        weight = vector(module, self.hidden, leaf)
         return Norm(self.residual, weight, self.eps, self.normed, offset=self.norm_offset)
 
     def rotary(self, rope: Rope) -> Buffer:
@@ -45,8 +49,7 @@ class Stream:
 
     def result(self, x: Buffer, part: Part, bias: bool = False) -> Linear:
         """A block's output projection."""
-        add = self.out == self.residual
-        return linear(x, [part], self.out, bias=bias, add=add, scale=self.scale)
+        return linear(x, [part], self.out, bias=bias, add=self.adds, scale=self.scale)
 
 
 class Block(Protocol):
@@ -58,26 +61,31 @@ class Block(Protocol):
 
 @dataclass(frozen=True)
 class Layer:
-    """`norms` name those before the mixer and the MLP, and `output_norms` any after them."""
+    """`norms` name those before the mixer and the MLP, and `output_norms` any after them. It may
+    lack either block. An `ending` comes last, and has no norm."""
 
-    mixer: Block
-    mlp: Block
+    mixer: Block | None
+    mlp: Block | None
     norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     output_norms: tuple[str, str] | None = None
+    ending: Block | None = None
 
     def halves(self, stream: Stream, layer: Module) -> tuple[list[Op], list[Op]]:
-        def half(block: Block, index: int) -> list[Op]:
+        def half(block: Block | None, index: int) -> list[Op]:
+            if not block:
+                return []
             before = stream.norm(layer / self.norms[index])
             if not self.output_norms:
                 return [before, *block.ops(stream, layer)]
             branch = replace(stream.residual, name="branch")
             ops = block.ops(replace(stream, out=branch), layer)
             if stream.scale != 1 or next(op for op in ops if branch in op.writes).adds:
-                raise ValueError(f"No norm can follow a scaled block, or experts, in {layer[0]}")
+                raise ValueError(f"No norm can follow a scaled block in {layer[0]}")
             after = stream.norm(layer / self.output_norms[index])
             return [before, *ops, replace(after, x=branch, out=stream.residual, add=True)]
 
-        return half(self.mixer, 0), half(self.mlp, 1)
+        ending = self.ending.ops(stream, layer) if self.ending else []
+        return half(self.mixer, 0), half(self.mlp, 1) + ending
 
 
 def layer_count(config: Config) -> int:

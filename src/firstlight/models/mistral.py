@@ -5,11 +5,11 @@ from dataclasses import replace
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Routing
 from firstlight.models.attention import SelfAttention
-from firstlight.models.decoder import Decoder
+from firstlight.models.decoder import Decoder, language_config, within_wrapper
 from firstlight.models.layer import Block, Layer, layer_windows
 from firstlight.models.mixture import Mixture, expert_count
 from firstlight.models.mlp import Mlp
-from firstlight.models.rope import RopeStyle
+from firstlight.models.rope import RopeStyle, query_growth
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
 
@@ -22,6 +22,19 @@ def _decoder(config: Config, attention: SelfAttention, mlp: Block) -> Decoder:
 def mistral(config: Config) -> Decoder:
     config = config.over({**_DEFAULTS, "sliding_window": 4096})
     return _decoder(config, SelfAttention.of(config), Mlp.of(config))
+
+
+def ministral3(config: Config) -> Decoder:
+    """Its queries grow with their position."""
+    config = config.over({**_DEFAULTS, "head_dim": 128, "rms_norm_eps": 1e-5})
+    return _decoder(config, SelfAttention.of(config, **query_growth(config)), Mlp.of(config))
+
+
+def mistral3(config: Config) -> Decoder:
+    text, families = language_config(config, True), {"mistral": mistral, "ministral3": ministral3}
+    if (kind := text.text("model_type", "mistral")) not in families:
+        raise text.refuse("model_type", " or ".join(families))
+    return within_wrapper(families[kind](text), "vision_tower|multi_modal_projector")
 
 
 def mixtral(config: Config) -> Decoder:

@@ -1,14 +1,15 @@
-"""The gated MLP."""
+"""The MLP, which is gated in most models."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Activation, Buffer, Op
 from firstlight.graph.weights import Split
 from firstlight.models.layer import Stream
-from firstlight.models.parts import Module, linear, matrix
+from firstlight.models.parts import Module, linear, matrix, stored_together
 
 _GELUS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -40,18 +41,24 @@ class Mlp:
     bias: bool = False
     activation: Activation | None = None  # None is SiLU
     name: str = "mlp"
+    # Those of the first product, and then the output's. With only one of the first, it has no
+    # gate, unless the gate and what it gates are `fused` under that name.
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    is_fused: bool = False
 
     @classmethod
-    def of(cls, config: Config, bias: bool = False) -> Mlp:
+    def of(cls, config: Config, bias: bool = False, **options: Any) -> Mlp:
         require_silu(config)
-        return cls(config.count("intermediate_size"), bias)
+        return cls(config.count("intermediate_size"), bias, **options)
 
     def ops(self, stream: Stream, layer: Module) -> list[Op]:
         module, width, gated = layer / self.name, self.width, Buffer("gated", self.width)
-        inputs = [
-            matrix(module / name, width, stream.hidden, by_width(width, 0))
-            for name in ("gate_proj", "up_proj")
-        ]
-        up = linear(stream.normed, inputs, gated, bias=self.bias, gated=True)
-        output = matrix(module / "down_proj", stream.hidden, width, by_width(width, 1))
+        *names, last = self.projections
+        inputs = [matrix(module / name, width, stream.hidden, by_width(width, 0)) for name in names]
+        if self.is_fused:
+            inputs = stored_together(
+                module / names[0], [(width, by_width(width, 0))] * 2, stream.hidden
+            )
+        up = linear(stream.normed, inputs, gated, bias=self.bias, gated=len(inputs) == 2)
+        output = matrix(module / last, stream.hidden, width, by_width(width, 1))
         return [replace(up, activation=self.activation), stream.result(gated, output, self.bias)]

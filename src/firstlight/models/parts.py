@@ -54,6 +54,10 @@ def _bias(part: Part) -> Part:
     return Part(part.modules, "bias", part.shape[:1], split, region=region)
 
 
+def biases_of(parts: Sequence[Part], gated: bool = False) -> Weight:
+    return Weight(tuple(map(_bias, parts)), gated)
+
+
 def linear(
     x: Buffer,
     parts: Sequence[Part],
@@ -65,5 +69,5 @@ def linear(
     scale: float = 1.0,
     use: Use = Use.LAYER,
 ) -> Linear:
-    biases = Weight(tuple(map(_bias, parts)), gated) if bias else None
+    biases = biases_of(parts, gated) if bias else None
     return Linear(x, Weight(tuple(parts), gated, use), biases, out, add, scale)

@@ -26,6 +26,7 @@ class RopeStyle:
     theta: float = 10_000.0
     share: float | None = None
     three_axes: bool = False
+    is_long: bool = False  # older configs call its LongRoPE "su" or "yarn"
 
 
 USUAL_ROPE = RopeStyle()
@@ -40,6 +41,7 @@ class Rope:
     scale: float
     max_positions: int
     notes: tuple[str, ...]
+    short: tuple[int, tuple[float, ...]] | None = None  # other frequencies, up to that length
 
 
 def read_positions(config: Config) -> int:
@@ -47,7 +49,10 @@ def read_positions(config: Config) -> int:
 
 
 def read_rope(config: Config, head_dim: int, style: RopeStyle = USUAL_ROPE) -> Rope:
-    rope, turned = _section(config), _turned(config, head_dim, style.share)
+    rope = _section(config)
+    key = _type_key(rope)
+    kind = rope.text(key, "default")
+    turned = head_dim if kind == "proportional" else _turned(config, head_dim, style.share)
     theta = (holder := _holder(config, "rope_theta")).number("rope_theta", style.theta)
     if theta <= 1:
         raise holder.refuse("rope_theta", "a number above 1")
@@ -55,10 +60,9 @@ def read_rope(config: Config, head_dim: int, style: RopeStyle = USUAL_ROPE) -> R
     positions = read_positions(config)
     holder = config if _ORIGINAL in config else rope
     original = holder.count(_ORIGINAL, positions, high=MAX_POSITIONS)
-    scale = 1.0
+    scale, short = 1.0, None
 
-    key = _type_key(rope)
-    match rope.text(key, "default"):
+    match "longrope" if style.is_long and kind in ("su", "yarn") else kind:
         case "default" | "mrope":
             pass
         case "linear":
@@ -72,11 +76,24 @@ def read_rope(config: Config, head_dim: int, style: RopeStyle = USUAL_ROPE) -> R
             frequencies = _yarn(rope, frequencies, original, factor, theta)
             scale = rope.number("attention_factor", _yarn_scale(rope, factor))
             positions = max(positions, int(original * factor))
+        case "proportional":  # the slowest pairs do not turn
+            share = _holder(config, "partial_rotary_factor").number("partial_rotary_factor", 1.0)
+            factor, pairs = rope.number("factor", 1.0), int(share * head_dim // 2)
+            frequencies = [own / factor * (n < pairs) for n, own in enumerate(frequencies)]
+        case "longrope":
+            short = original, tuple(_divided(rope, "short_factor", frequencies))
+            frequencies = _divided(rope, "long_factor", frequencies)
+            stretch = math.log(
+                max(1, rope.number("factor", positions / original)), max(2, original)
+            )
+            scale = rope.number("attention_factor", math.sqrt(1 + stretch))
         case _:
             fix = "Remove the scaling to serve the model at its original length."
-            raise rope.refuse(key, "default, linear, llama3 or yarn", fix)
+            raise rope.refuse(key, "default, linear, llama3, yarn, longrope or proportional", fix)
     axes = _axes(rope, len(frequencies)) if style.three_axes else (0,) * len(frequencies)
-    return Rope(tuple(frequencies), axes, scale, min(positions, MAX_POSITIONS), _notes(config))
+    return Rope(
+        tuple(frequencies), axes, scale, min(positions, MAX_POSITIONS), _notes(config), short
+    )
 
 
 def _holder(config: Config, key: str) -> Config:
@@ -186,6 +203,23 @@ def _notes(config: Config) -> tuple[str, ...]:
     if config.section("rope_scaling").values and kinds[1] not in ("default", kinds[0]):
         notes.append("As in transformers, the config's rope_scaling wins over its rope_parameters.")
     return tuple(notes)
+
+
+def _divided(rope: Config, key: str, frequencies: list[float]) -> list[float]:
+    def test(value: Any) -> bool:
+        factors = value if isinstance(value, list) and len(value) == len(frequencies) else [0]
+        return all(type(own) in (int, float) and 1e-30 < own < 1e30 for own in factors)
+
+    factors = rope.read(key, None, test, f"{len(frequencies)} numbers above 0")
+    return [own / factor for own, factor in zip(frequencies, factors, strict=True)]
+
+
+def query_growth(config: Config) -> dict[str, Any]:
+    """As fields of `SelfAttention`. Ministral 3 keeps them in rope's section."""
+    rope = _section(config)
+    if not rope.values.get(key := "llama_4_scaling_beta"):
+        return {}
+    return {"growth": rope.number(key), "growth_span": rope.count(_ORIGINAL, high=MAX_POSITIONS)}
 
 
 def _blend(frequency: float, factor: float, kept: float) -> float:

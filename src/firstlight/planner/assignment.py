@@ -82,6 +82,7 @@ class Assignment:
     def rank_plan(self, checkpoint: Checkpoint) -> RankPlan:
         model = StoredModel.read(checkpoint, self.overrides, with_tensors=not self.is_dummy)
         whole = model.graph if self.has_vision else without_vision(model.graph)
+        whole = whole.for_length(self.memory.max_model_len)
         sharder = Sharder(whole, bind(model.contents(whole), self.dtype, self.quantization))
         graph, binding = sharder.rank_graph(self.ranks, self.rank)
         footprint = self.cpu or self.cuda or self.reference

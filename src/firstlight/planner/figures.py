@@ -63,5 +63,7 @@ def operations_a_token(plan: Plan) -> float:
         if isinstance(op, ops.Linear):
             total += math.prod(op.weight.shape)
         elif isinstance(op, ops.Experts):
-            total += 3 * op.hidden.rows_per_token * math.prod(op.down[0].shape)
+            total += (
+                (2 + op.gate_up[0].gated) * op.hidden.rows_per_token * math.prod(op.down[0].shape)
+            )
     return 2.0 * total

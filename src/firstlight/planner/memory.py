@@ -113,7 +113,7 @@ def _block_bytes(shard: RankShard, footprint: Footprint) -> int:
     """Any cache group may get any block, so it has the size of the largest group's."""
     groups = Counter[int]()
     for own, layers in shard.caches:
-        groups[own.group] += layers * footprint.block_bytes(own)
+        groups[own.group] += layers * footprint.block_bytes(own) * (not own.borrowed)
     return max(groups.values(), default=0)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -13,6 +14,7 @@ from firstlight.graph.weights import EXPERTS, HEADS, STATE_HEADS, Declared, Expe
 
 # Rows and columns that need not stay together are still sharded this many at a time, for speed.
 _LEAST_STEP = 8
+_HEADS = (HEADS, STATE_HEADS)
 
 Holds = Mapping[Declared, list[Held]]
 
@@ -51,15 +53,17 @@ def in_a_row(sizes: list[int]) -> list[range]:
     return [range(first, end) for first, end in pairwise([0, *accumulate(sizes)])]
 
 
-def stage_layers(layers: int, stages: int) -> list[range]:
+def stage_layers(layers: int, stages: int, cuts: Sequence[int] = ()) -> list[range]:
     """The first and last stages also hold the vocabulary, so they get an extra layer last. The last
-    always has one, since rows are dropped within it."""
+    always has one, since rows are dropped within it. A stage begins at one of `cuts`, if given."""
     counts = partition(layers, stages)
     if stages > layers:
         counts.reverse()
     elif stages > 2:
         counts = [counts[-2], *counts[:-2], counts[-1]]
-    return in_a_row(counts)
+    ends = [0, *accumulate(counts)]
+    ends = [cuts[bisect_right(cuts, end) - 1] for end in ends] if cuts else ends
+    return [range(*own) for own in pairwise(ends)]
 
 
 def has_ordered_inputs(kind: Kind) -> bool:
@@ -76,7 +80,7 @@ def partitions_whole_experts(held: Holds, ranks: Ranks) -> bool:
 def _step(part: Part, kind: Kind, count: int) -> int:
     """How many of its group's units must stay together."""
     assert part.split
-    inputs = _LEAST_STEP if part.split.unit == 1 and part.split.group != STATE_HEADS else 1
+    inputs = _LEAST_STEP if part.split.unit == 1 and part.split.group not in _HEADS else 1
     if part.split.axis == 1 and not isinstance(kind, Dense):
         if has_ordered_inputs(kind):
             return count
@@ -97,7 +101,7 @@ def partition_groups(held: Holds, ranks: Ranks) -> dict[str, list[range]]:
             if split := part.split:
                 count = counts[split.group] = part.shape[split.axis] // split.unit * split.shared_by
                 steps[split.group] = math.lcm(steps.get(split.group, 1), _step(part, kind, count))
-                per_key = max(per_key, split.shared_by)
+                per_key = max(per_key, split.shared_by, split.together)
     return {
         group: in_a_row(
             partition_heads(count, ranks.tensor, per_key, steps[group])

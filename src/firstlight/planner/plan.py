@@ -155,6 +155,13 @@ class Planner:
         notes = (*fit.notes, *graph.notes, *binding.notes, *_notes(settings, binding, fit, slots))
         if graph.vision and not self._processor().values:
             notes += ("There is no preprocessor_config.json, so images get the usual settings.",)
+        length = fit.ranks[0].max_model_len
+        if graph.short_rope and length > graph.short_rope[0]:
+            notes += (
+                "As in vLLM, every request gets rope's long factors. For the short ones, which "
+                f"suit short texts better, use --max-model-len {graph.short_rope[0]}.",
+            )
+        graph = graph.for_length(length)
         model_type = self._model.config.text("model_type")
         plan = Plan(settings, target, model_type, graph, binding, slots, fit, notes, preprocessing)
         return Outcome(plan, (*mismatches, *problems, *filter(None, [fit.problem])))

@@ -13,7 +13,7 @@ from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.base import Shard
 from firstlight.graph.kinds import Dense
-from firstlight.graph.weights import EXPERTS, VOCAB, Declared
+from firstlight.graph.weights import EXPERTS, HEADS, VOCAB, Declared
 from firstlight.planner.op_sharding import OpSharder
 from firstlight.planner.partition import Holds, Ranks, partition_groups, stage_layers
 
@@ -49,7 +49,7 @@ class _Section:
         reads: dict[Declared, float] = {}
         for op in self.every_op:
             if isinstance(op, ops.Experts):
-                reads[op.gate_up] = reads[op.down] = op.hidden.rows_per_token / op.among
+                reads |= dict.fromkeys(ops.declared_in([op]), op.hidden.rows_per_token / op.among)
             elif not isinstance(op, ops.Embed):  # one row of a table is next to nothing
                 reads |= dict.fromkeys(ops.declared_in([op]), 1.0)
         linear = [op.weight for op in self.every_op if isinstance(op, ops.Linear)]
@@ -123,7 +123,8 @@ class Sharder:
     def _ends_of_stage(self, is_first: bool, is_last: bool) -> _Section:
         """One section, so that a tied table is held once."""
         graph = self._graph
-        opening = tuple(op for op in graph.opening if is_first or isinstance(op, ops.RotaryTable))
+        # A later stage is handed the residual, and makes again whatever else its layers read.
+        opening = tuple(op for op in graph.opening if is_first or graph.residual not in op.writes)
         return self._section((opening, graph.closing * is_last))
 
     def _partition(self, section: _Section, ranks: Ranks) -> dict[str, tuple[list[range], int]]:
@@ -131,13 +132,19 @@ class Sharder:
         ranks take turns at the larger ones."""
         partitioned = partition_groups(section.held, ranks) if ranks.tensor > 1 else {}
         sizes = {group: list(map(len, shares)) for group, shares in partitioned.items()}
-        return {g: (shares, sizes[g].count(max(sizes[g]))) for g, shares in partitioned.items()}
+        moves = {group: own.count(max(own)) for group, own in sizes.items()}
+        if any(cache.borrowed for cache in self._graph.caches):
+            moves[HEADS] = 0  # a rank must have the same heads as in the layer that it borrows from
+        return {group: (shares, moves[group]) for group, shares in partitioned.items()}
 
     def _shares(
         self, layers: list[_Section], ranks: Ranks, rank: int
     ) -> Iterator[tuple[_Section, dict[str, range]]]:
         stage, place = divmod(rank, ranks.tensor)
-        own = (layers[index] for index in stage_layers(len(layers), ranks.pipeline)[stage])
+        own = (
+            layers[index]
+            for index in stage_layers(len(layers), ranks.pipeline, self._graph.cuts)[stage]
+        )
         for turn, section in enumerate([self._ends(stage == 0, stage == ranks.pipeline - 1), *own]):
             partitioned = self._partitioned(section, ranks).items()
             yield (
@@ -180,6 +187,10 @@ class Sharder:
             buffers=_widest([self._graph.residual, *ops.buffers_in(every_op)]),
             experts=max((op.among for op in every_op if isinstance(op, ops.Experts)), default=0),
             ungated_width=max(map(_ungated_width, every_op), default=0),
+            narrowed_width=max(
+                (op.x.width for op in every_op if isinstance(op, ops.Linear) and op.x.precise),
+                default=0,
+            ),
             vocab_size=self._graph.vocab_size * any(isinstance(op, ops.Logits) for op in every_op),
         )
 

@@ -238,7 +238,15 @@ def choice(*words: str, **synonyms: str) -> Reader:
 
 def quantization(value: Any) -> str:
     at_load = ("int8", "int4", "fp8")
-    stored = ("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors")
+    stored = (
+        "awq",
+        "awq_marlin",
+        "gptq",
+        "gptq_marlin",
+        "moe_wna16",
+        "compressed-tensors",
+        "mxfp4",
+    )
     if isinstance(value, str):
         value = {"auto_awq": "awq", "auto_gptq": "gptq"}.get(value, value)
     if value not in at_load + stored:

@@ -60,10 +60,10 @@ class Program:
                 return {"gated": op.weight.gated, **adapters}
             case ops.Attention() | ops.LatentAttention():
                 return {"pages": self._cached[op.cache], "dtype": _native.DType[self._cache_dtype]}
-            case ops.DeltaNet():
+            case ops.DeltaNet() | ops.StateSpace() | ops.GatedFilter():
                 return {"slots": self._cached[op.state]}
             case ops.Experts():
-                return {"first": op.down.number}
+                return {"first": op.down.number, "gated": op.gate_up[0].gated}
             case ops.AllReduce():
                 return {"exchange": self._exchange}
             case ops.Logits():

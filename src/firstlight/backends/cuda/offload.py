@@ -81,9 +81,9 @@ class Offloaded:
         threads = start_threads(offload.cpu, buffers["scratch"])
         self._experts = CpuWeights(threads, offload.cpu, self._arena)
         for op in largest[: offload.expert_layers]:
-            for weight in (*op.gate_up, *op.down):
-                self._experts.allocate(weight, binding.kinds[weight])
             alone = ops.Graph((), ((op,),), (), 1, op.out, graph.max_positions)
+            for weight in alone.weights:
+                self._experts.allocate(weight, binding.kinds[weight])
             given = (alone, threads, self._experts, buffers)
             self._programs[op] = CpuProgram(*given, {}, offload.cpu.cache_dtype, None)
 
@@ -101,7 +101,10 @@ class Offloaded:
             self.stacks[weight] = [lay_out(footprint, staging, weight, kinds[weight], 1, 0)]
 
     def holds(self, weight: Weight) -> bool:
-        return weight in self._matrices or bool(self._experts and weight in self._experts.matrices)
+        experts = self._experts
+        return weight in self._matrices or bool(
+            experts and (weight in experts.matrices or weight in experts.vectors)
+        )
 
     def load(self, weight: Weight, part: int, first: int, rows: Rows) -> int:
         if stack := self._matrices.get(weight):
@@ -125,4 +128,5 @@ class Offloaded:
         sums = cpu.rows(op.out)[:rows]
         sums[:] = 0
         cpu.native.step([Chunk([0] * rows, 0, [])])
-        program.rows(op.out, rows).add_(self._device.upload(sums.copy(), wide))
+        out, wide = program.rows(op.out, rows), program.view("products", torch.float32, *sums.shape)
+        (out.add_ if op.add else out.copy_)(self._device.upload(sums.copy(), wide))

@@ -109,10 +109,15 @@ class Program:
             self._group.gather(gathered[0], gathered[1:].view(-1))
             for piece, width, end in zip(gathered[1:], widths, op.ends, strict=True):
                 logits[:, end - width : end] = piece[: count * width].view(count, width)
+        if op.cap:
+            return logits.mul_(op.scale / op.cap).tanh_().mul_(op.cap)
         return logits if op.scale == 1 else logits.mul_(op.scale)
 
     def _vector(self, weight: Weight) -> Tensor:
         return self._stacks[weight][0].values[0]
+
+    def _vectors(self, *weights: Weight | None) -> list[Any]:
+        return [own and self._vector(own) for own in weights]
 
     def _settle(self, step: Pass) -> None:
         if step.pending:
@@ -148,8 +153,15 @@ class Program:
                     torch.cat([rotary.cos(), rotary.sin()], dim=1), op.scale, out=rows(op.out)
                 )
             case ops.Norm():
-                weight, bias = self._vector(op.weight), op.bias and self._vector(op.bias)
-                kernels.norm(op, rows(op.x), weight, bias, rows(op.out), addend, scale)
+                x, out = (rows(own).view(-1, op.weight.shape[0]) for own in (op.x, op.out))
+                kernels.norm(op, x, *self._vectors(op.weight, op.bias), out, addend, scale)
+            case ops.Multiply():
+                if op.by:
+                    rows(op.x).mul_(rows(op.by)[:, op.first : op.first + op.x.width])
+                if op.weight:
+                    rows(op.x).mul_(self._vector(op.weight))
+            case ops.MeanSquares():
+                kernels.mean_squares(op, rows(op.qkv), rows(op.out))
             case ops.Interpolate():
                 entries, shares = rows(op.taps).chunk(2, dim=1)
                 looked_up = self.view("products", self.dtype, step.rows, op.out.width)
@@ -165,16 +177,13 @@ class Program:
                 self._linear(op, step)
             case ops.Attention():
                 self._attention(op, step)
-            case ops.DeltaNet():
-                weights = [*map(self._vector, (op.filter, op.decay_log, op.step_bias, op.norm))]
-                mixed, slots = self._products(step.rows, op.state.channels), self._states[op.state]
-                inputs = (rows(op.qkvz), rows(op.ba), weights, batch, slots)
-                kernels.delta_net(op, *inputs, mixed, rows(op.out))
+            case ops.DeltaNet() | ops.StateSpace() | ops.GatedFilter():
+                self._recurrent(op, step)
             case ops.LatentAttention():
                 self._latent_attention(op, step)
             case ops.Route():
-                bias = self._vector(op.bias) if op.bias else None
-                kernels.route(rows(op.logits), op.routing, bias, rows(op.out))
+                bias, gains = self._vectors(op.bias, op.gains)
+                kernels.route(rows(op.logits), op.routing, bias, rows(op.out), gains)
             case ops.Experts():
                 self._experts(op, step)
             case ops.AllReduce():
@@ -210,7 +219,7 @@ class Program:
             own = batch.tokens[rows] - op.first
             held = own.clamp(0, table.shape[0] - 1)
             torch.mul(table.widen(0, held), (held == own)[:, None] * op.scale, out=out[rows])
-        for first, given in given_rows(batch.source, 0, op.out.width):
+        for first, given in () if op.by_token else given_rows(batch.source, 0, op.out.width):
             self._device.upload(given * (op.first == 0), out[first : first + len(given)])
 
     def _multiply(self, x: Tensor, stack: Stack, out: Tensor) -> None:
@@ -225,6 +234,8 @@ class Program:
 
     def _linear(self, op: ops.Linear, step: Pass) -> None:
         x, [stack] = self.rows(op.x, step.rows), self._stacks[op.weight]
+        if op.x.precise:
+            x = self.view("narrowed", self.dtype, *x.shape).copy_(x)
         if op.weight in self._streamed:
             stack.memory.copy_(self._streamed[op.weight], non_blocking=True)
         y = out = self.rows(op.out, step.rows)
@@ -257,14 +268,32 @@ class Program:
 
     def _attention(self, op: ops.Attention, step: Pass) -> None:
         qkv, cache, dim = self.rows(op.qkv, step.rows), self._caches[op.cache], op.cache.head_dim
-        norms = [own and self._vector(own) for own in (op.query_norm, op.key_norm)]
-        rotary = op.rotary and self.rows(op.rotary, step.rows)
-        self.kernels.write_keys(op, qkv, rotary, step.batch, cache, norms)
+        *norms, sinks = self._vectors(op.query_norm, op.key_norm, op.sinks)
+        rotary, means = (own and self.rows(own, step.rows) for own in (op.rotary, op.mean_squares))
+        self.kernels.write_keys(op, qkv, rotary, step.batch, cache, norms, means)
         heads = qkv[:, : op.heads * dim * (1 + op.gated)].unflatten(1, (op.heads, -1))
         out = self.rows(op.out, step.rows).unflatten(1, (-1, dim))
-        self.kernels.attend(op.cache, op.scale, heads[..., :dim], cache, step.batch, out)
+        self.kernels.attend(op.cache, op.scale, heads[..., :dim], cache, step.batch, out, sinks)
         if op.gated:
             out *= heads[..., dim:].sigmoid_()
+
+    def _recurrent(self, op: ops.DeltaNet | ops.StateSpace | ops.GatedFilter, step: Pass) -> None:
+        x, out = (self.rows(own, step.rows) for own in (op.inputs[0], op.out))
+        rest = (
+            step.batch,
+            self._states[op.state],
+            self._products(step.rows, op.state.channels),
+            out,
+        )
+        if isinstance(op, ops.GatedFilter):
+            self.kernels.gated_filter(op, x, self._vectors(op.filter, op.filter_bias), *rest)
+            return
+        if isinstance(op, ops.DeltaNet):
+            ba, bias, skip = self.rows(op.ba, step.rows), None, None
+        else:
+            ba, bias, skip = x[:, -op.state.value_heads :], op.filter_bias, op.skip
+        weights = self._vectors(op.filter, bias, op.decay_log, op.step_bias, skip, op.norm)
+        self.kernels.recurrent(op, x, ba, weights, *rest)
 
     def _latent_attention(self, op: ops.LatentAttention, step: Pass) -> None:
         assert op.maps.absorbed
@@ -283,8 +312,8 @@ class Program:
         batch, expands = step.batch, "expanded keys" in self._buffers and not step.is_captured
         ends = (chunk.end for chunk in batch.source if len(chunk.token_ids) > LONGEST_ABSORBED)
         expands = expands and 0 < max(ends, default=0) <= MOST_EXPANDED_KEYS
-        longest = [LONGEST_ABSORBED] * expands
-        self.kernels.attend(op.cache, op.scale, absorbed, cache, batch, absorbed, *longest)
+        longest = {"longest": LONGEST_ABSORBED} if expands else {}
+        self.kernels.attend(op.cache, op.scale, absorbed, cache, batch, absorbed, **longest)
         torch.bmm(by_head, maps[:, nope:].mT, out=out.transpose(0, 1))
         if expands:
             given = (
@@ -304,12 +333,23 @@ class Program:
         )
         scratch = self._buffers["expert groups"].view(torch.int32)
         groups = self.kernels.group(routes[:, : op.hidden.rows_per_token], op.among, scratch)
-        both = self.view("products", self.dtype, len(hidden), 2 * op.hidden.width)
-        for stack in self._stacks[op.gate_up]:
-            self.kernels.matmul(x, stack, both, groups)
-        self.kernels.gate(both, hidden)
-        for stack in self._stacks[op.down]:
-            self.kernels.matmul(hidden, stack, results, groups)
+
+        def product(x: Tensor, weights: Declared, biases: Declared | None, y: Tensor) -> Tensor:
+            for stack in self._stacks[weights]:
+                self.kernels.matmul(x, stack, y, groups)
+            for stack in self._stacks[biases] if biases else ():
+                self.kernels.add_bias(y, routes, stack)
+            return y
+
+        if op.gate_up[0].gated:
+            both = self.view("products", self.dtype, len(hidden), 2 * op.hidden.width)
+            product(x, op.gate_up, op.gate_up_bias, both)
+            self.kernels.gate(both, hidden, op.activation, limit=op.limit)
+        else:
+            ACTIVATIONS[op.activation](product(x, op.gate_up, op.gate_up_bias, hidden))
+        product(hidden, op.down, op.down_bias, results)
+        if not op.add:
+            out.zero_()
         self.kernels.combine(
             results, routes, range(op.down.number, op.down.number + len(op.down)), out
         )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch.nn.functional import layer_norm, rms_norm, silu
@@ -17,7 +18,7 @@ from firstlight.backends.cuda import torch_sampling
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import CudaDevice
-from firstlight.backends.cuda.torch_delta_net import delta_net
+from firstlight.backends.cuda.torch_recurrent import gated_filter, recurrent
 from firstlight.backends.cuda.weights import Stack
 from firstlight.backends.reference.attention import rotate
 from firstlight.backends.reference.routing import route
@@ -33,6 +34,7 @@ _MOST_ELEMENTS = 2**23
 # Each works in place. A gate that names none has SiLU.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: partial(silu, inplace=True),
+    "relu2": lambda x: x.relu_().square_(),
     "gelu": torch.ops.aten.gelu_,
     "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
 }
@@ -81,14 +83,28 @@ class TorchOps:
             (out[rows].add_ if op.add else out[rows].copy_)(normed)
 
     def gate(
-        self, both: Tensor, out: Tensor, activation: str | None = None, adds: bool = False
+        self,
+        both: Tensor,
+        out: Tensor,
+        activation: str | None = None,
+        adds: bool = False,
+        limit: float = 0.0,
     ) -> None:
         gates, ups = both.chunk(2, dim=1)
-        gates = ACTIVATIONS[activation](gates)
+        if activation == "clamped_silu":
+            gates = silu(gates.clamp_(max=limit).mul_(1.702), inplace=True).div_(1.702)
+            ups.clamp_(-limit, limit).add_(1)
+        else:
+            gates = ACTIVATIONS[activation](gates)
         if adds:
             out.addcmul_(gates, ups)
         else:
             torch.mul(gates, ups, out=out)
+
+    def mean_squares(self, op: ops.MeanSquares, qkv: Tensor, out: Tensor) -> None:
+        q, k, _ = qkv.tensor_split([op.heads * op.head_dim, -op.key_heads * op.head_dim], dim=1)
+        for column, (x, share) in enumerate([(q, op.query_share), (k, op.key_share)]):
+            out[:, column] = torch.linalg.vector_norm(x, dim=1, dtype=out.dtype).square() * share
 
     def write_keys(
         self,
@@ -98,22 +114,27 @@ class TorchOps:
         batch: Batch,
         cache: Tensor,
         norms: Sequence[Tensor | None],
+        means: Tensor | None = None,
     ) -> None:
-        def turned(x: Tensor, norm: Tensor | None, rows: slice) -> Tensor:
-            x = x[rows].float()
-            if norm is not None:
+        def turned(x: Tensor, which: int, rows: slice) -> Tensor:
+            x, norm = x[rows].float(), norms[which]
+            if norm is not None and means is not None:
+                x *= (means[rows, which, None, None] + op.eps).rsqrt()
+                x *= norm.view(x.shape[1:]) + op.norm_offset
+            elif norm is not None:
                 x = rms_norm(x, norm.shape, norm + op.norm_offset, op.eps)
-            if rotary is not None:
-                x[..., : rotary.shape[1]] = rotate(x[..., : rotary.shape[1]], rotary[rows])
-            return x
+            return x if rotary is None else rotate(x, rotary[rows])
 
-        heads, key_heads = qkv.unflatten(1, (-1, op.cache.head_dim)), op.cache.heads
-        queries, keys, values = heads.split([op.heads * (1 + op.gated), key_heads, key_heads], 1)
-        queries = queries[:, :: 1 + op.gated]
+        queries, keys, values = qkv.unflatten(1, (-1, op.cache.head_dim)).split(op.input_heads, 1)
+        queries, values = queries[:, :: 1 + op.gated], keys if op.keys_are_values else values
         for rows in pieces(*qkv.shape):
-            queries[rows] = turned(queries, norms[0], rows)
-            entries = torch.cat([turned(keys, norms[1], rows), values[rows].float()], dim=2)
-            _remember(cache, entries, batch.slots[op.cache.group][rows])
+            spans = (batch.positions[0, rows, None, None] // op.growth_span).log1p()
+            queries[rows] = turned(queries, 0, rows) * (1 + op.growth * spans)
+            if not op.cache.borrowed:
+                own = values[rows].float()
+                own = rms_norm(own, own.shape[2:], eps=op.eps) if op.norms_values else own
+                entries = torch.cat([turned(keys, 1, rows), own], dim=2)
+                _remember(cache, entries, batch.slots[op.cache.group][rows])
 
     def write_latent(
         self,
@@ -140,7 +161,14 @@ class TorchOps:
         )
 
     def attend(
-        self, kind: Cache, scale: float, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor
+        self,
+        kind: Cache,
+        scale: float,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """Each run of one-token chunks is one batch, and a longer chunk is a batch of one."""
         chunks, first_row, number = batch.source, 0, 0
@@ -168,26 +196,51 @@ class TorchOps:
                     keys, positions = range(tokens), positions.clamp(min=tokens - 1)
                 given = (queries[rows] * scale).unflatten(0, (count, length))
                 tables = batch.first_blocks[kind.group][own]
-                found = _attend(kind, given, positions, keys, cache, tables, batch.blocks)
+                found = _attend(kind, given, positions, keys, cache, tables, batch.blocks, sinks)
                 out[rows, :, : found.shape[-1]] = found.flatten(0, 1)
             first_row, number = first_row + count * tokens, end
 
-    def delta_net(
+    def recurrent(
         self,
-        op: ops.DeltaNet,
+        op: ops.DeltaNet | ops.StateSpace,
         qkvz: Tensor,
         ba: Tensor,
-        weights: Sequence[Tensor],
+        weights: Sequence[Any],
         batch: Batch,
         slots: StateSlots,
         mixed: Tensor,
         out: Tensor,
     ) -> None:
         # It has about a dozen temporaries at once.
-        delta_net(op, qkvz, ba, weights, batch, slots, out, _MOST_ELEMENTS // 2)
+        recurrent(op, qkvz, ba, weights, batch, slots, out, _MOST_ELEMENTS // 2)
 
-    def route(self, logits: Tensor, routing: ops.Routing, bias: Tensor | None, out: Tensor) -> None:
-        out.copy_(route(logits, routing, bias, out.shape[1] // 2))
+    def gated_filter(
+        self,
+        op: ops.GatedFilter,
+        x: Tensor,
+        weights: Sequence[Any],
+        batch: Batch,
+        slots: StateSlots,
+        mixed: Tensor,
+        out: Tensor,
+    ) -> None:
+        gated_filter(op, x, weights, batch, slots, out, _MOST_ELEMENTS // 2)
+
+    def route(
+        self,
+        logits: Tensor,
+        routing: ops.Routing,
+        bias: Tensor | None,
+        out: Tensor,
+        gains: Tensor | None = None,
+    ) -> None:
+        out.copy_(route(logits, routing, bias, out.shape[1] // 2, gains))
+
+    def add_bias(self, y: Tensor, routes: Tensor, biases: Stack) -> None:
+        chosen = routes.chunk(2, dim=1)[0].flatten().long() - biases.first
+        for rows in pieces(*y.shape):
+            own = chosen[rows].clamp(0, len(biases) - 1)
+            y[rows] += biases.values[own] * (own == chosen[rows])[:, None]
 
     def group(self, choices: Tensor, among: int, scratch: Tensor) -> Groups:
         chosen, pairs = choices.flatten().long().sort(stable=True)
@@ -235,6 +288,7 @@ def _attend(
     cache: Tensor,
     first_blocks: Tensor,
     blocks: Tensor,
+    sinks: Tensor | None,
 ) -> Tensor:
     """`queries` are [sequence, token, head, dimension]. Keys come a segment at a time."""
     count, length, heads, _ = queries.shape
@@ -246,6 +300,8 @@ def _attend(
     )
     peak = torch.full((*grouped.shape[:3], 1), -1e30, device=queries.device)
     total, sums = torch.zeros_like(peak), peak.new_zeros((*grouped.shape[:3], dim))
+    if sinks is not None:
+        peak, total = sinks.view(key_heads, -1).repeat(1, length)[..., None] + total, total + 1
     for piece in pieces(len(keys), count * max(key_heads * entry, length * heads)):
         index = torch.arange(keys.start + piece.start, keys.start + piece.stop, device=peak.device)
         # A place outside a sequence may hold anything, so its nearest own key stands in, unseen.

@@ -8,25 +8,22 @@ import torch
 from triton import cdiv
 
 from firstlight.backends.cuda.batch import Batch
-from firstlight.backends.cuda.cache import StateSlots
-from firstlight.backends.cuda.kernels import attention, delta_net, experts, rowwise, sampling
-from firstlight.backends.cuda.triton_products import BLOCK, TritonProducts
+from firstlight.backends.cuda.kernels import attention, experts, rowwise, sampling
+from firstlight.backends.cuda.triton_products import BLOCK
+from firstlight.backends.cuda.triton_recurrent import TritonRecurrent
+from firstlight.backends.cuda.weights import Stack
 from firstlight.footprints import tiles
 from firstlight.footprints.tiles import power_of_two
 from firstlight.graph import ops
-from firstlight.graph.batch import MOST_SAVES
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
 
 Tensor = torch.Tensor
 
 _HEADS = 8
 _NO_WINDOW = 2**30
-_FILTERED_TOKENS = 16
-# Of a delta net's matrix, one warp keeps this many elements in its registers.
-_STATE_ELEMENTS = 2048
 
 
-class TritonOps(TritonProducts):
+class TritonOps(TritonRecurrent):
     def norm(
         self,
         op: ops.Norm,
@@ -51,11 +48,23 @@ class TritonOps(TritonProducts):
         )
 
     def gate(
-        self, both: Tensor, out: Tensor, activation: str | None = None, adds: bool = False
+        self,
+        both: Tensor,
+        out: Tensor,
+        activation: str | None = None,
+        adds: bool = False,
+        limit: float = 0.0,
     ) -> None:
         rows, width = out.shape
         constants = {"ACTIVATION": activation or "silu", "ADDS": adds, "BLOCK": BLOCK}
-        self.launch(rowwise.gate, (rows, cdiv(width, BLOCK)), None, both, out, width, **constants)
+        self.launch(
+            rowwise.gate, (rows, cdiv(width, BLOCK)), None, both, out, width, limit, **constants
+        )
+
+    def mean_squares(self, op: ops.MeanSquares, qkv: Tensor, out: Tensor) -> None:
+        widths = (qkv.shape[1], op.heads * op.head_dim, op.key_heads * op.head_dim)
+        given = (qkv, out, *widths, op.query_share, op.key_share)
+        self.launch(rowwise.mean_squares, (len(qkv), 2), None, *given, BLOCK=BLOCK)
 
     def write_keys(
         self,
@@ -65,17 +74,29 @@ class TritonOps(TritonProducts):
         batch: Batch,
         cache: Tensor,
         norms: Sequence[Tensor | None],
+        means: Tensor | None = None,
     ) -> None:
-        dim, key_heads = op.cache.head_dim, op.cache.heads
+        dim, key_heads, cached = op.cache.head_dim, op.cache.heads, op.input_heads[1:]
         self.launch(
             rowwise.write_keys,
-            (len(qkv), cdiv(op.heads + 2 * key_heads, _HEADS)),
+            (len(qkv), cdiv(op.heads + 2 * cached[0], _HEADS)),
             None,
-            *(qkv, rotary, batch.slots[op.cache.group], cache, *norms),
-            *(op.eps, float(op.norm_offset), op.heads, key_heads, cache.stride(0)),
+            *(qkv, rotary, batch.slots[op.cache.group], cache, *norms, means),
+            batch.positions[0] if op.growth else None,
+            *(
+                op.eps,
+                float(op.norm_offset),
+                op.growth,
+                op.growth_span,
+                op.heads,
+                key_heads,
+                cache.stride(0),
+            ),
             DIM=dim,
             ROPE=0 if rotary is None else rotary.shape[1],
             GATED=op.gated,
+            CACHED=sum(cached) // key_heads,
+            NORMS_VALUES=op.norms_values,
             PAGE=BLOCK_TOKENS,
             HEADS=_HEADS,
             HALF=power_of_two(dim // 2),
@@ -117,6 +138,7 @@ class TritonOps(TritonProducts):
         cache: Tensor,
         batch: Batch,
         out: Tensor,
+        sinks: Tensor | None = None,
         longest: int | None = None,
     ) -> None:
         """`queries` and `out` are [row, head, dimension]. For a latent they are the same memory.
@@ -135,7 +157,16 @@ class TritonOps(TritonProducts):
                 attention.attend,
                 (along, key_heads * cdiv(group, tile.rows)),
                 tile,
-                *(queries, cache, out, self._partial, pieces, batch.first_rows, batch.starts),
+                *(
+                    queries,
+                    cache,
+                    out,
+                    self._partial,
+                    pieces,
+                    sinks,
+                    batch.first_rows,
+                    batch.starts,
+                ),
                 *(batch.first_blocks[kind.group], batch.blocks, scale),
                 *(chunks, shortest, longest or rows),
                 *(kind.window or _NO_WINDOW, 0 if kind.causal else rows, group, key_heads),
@@ -153,68 +184,21 @@ class TritonOps(TritonProducts):
         grid, given = (min(most, len(pieces)), heads), (self._partial, pieces, out, out.stride(0))
         self.launch(attention.merge, grid, None, *given, DIM=dim, ROPE=rope, SPLITS=most, BLOCK=32)
 
-    def delta_net(
+    def route(
         self,
-        op: ops.DeltaNet,
-        qkvz: Tensor,
-        ba: Tensor,
-        weights: Sequence[Tensor],
-        batch: Batch,
-        slots: StateSlots,
-        mixed: Tensor,
+        logits: Tensor,
+        routing: ops.Routing,
+        bias: Tensor | None,
         out: Tensor,
+        gains: Tensor | None = None,
     ) -> None:
-        """`weights` are the op's four, in its order. `mixed` is room for the filtered channels."""
-        state, (taps, decay_log, step_bias, norm) = op.state, weights
-        rows, chunks, stride = len(qkvz), len(batch.starts) - 1, slots.matrices.stride(0)
-        where = (batch.first_rows, batch.states, batch.saves)
-        layout = {
-            "KEY_HEADS": state.key_heads,
-            "VALUE_HEADS": state.value_heads,
-            "KEY_DIM": state.key_dim,
-            "VALUE_DIM": state.value_dim,
-            "RUNS": state.key_heads if op.interleaved else 1,
-        }
-        keys, values, past = map(power_of_two, (state.key_dim, state.value_dim, state.taps - 1))
-        tokens = 1 if batch.is_decoding else max(_FILTERED_TOKENS, past)
-        along = rows if batch.is_decoding else rows // tokens + chunks
-        self.launch(
-            delta_net.convolve,
-            (along, 2 * state.key_heads + state.value_heads),
-            None,
-            *(qkvz, taps, slots.history, mixed, *where, chunks, stride),
-            **layout,
-            TAPS=state.taps,
-            SAVES=MOST_SAVES,
-            DECODING=batch.is_decoding,
-            TOKENS=tokens,
-            PAST=past,
-            BLOCK=max(keys, values),
-        )
-        columns = min(values, max(1, _STATE_ELEMENTS // keys))
-        self.launch(
-            delta_net.recur,
-            (chunks, state.value_heads, cdiv(state.value_dim, columns)),
-            None,
-            *(mixed, ba, decay_log, step_bias, slots.matrices, *where, stride),
-            **layout,
-            SAVES=MOST_SAVES,
-            BLOCK=keys,
-            COLUMNS=columns,
-            num_warps=1,
-            maxnreg=255,
-        )
-        grid, given = (rows, cdiv(state.value_heads, _HEADS)), (mixed, qkvz, norm, out, op.eps)
-        self.launch(delta_net.gated_norm, grid, None, *given, **layout, HEADS=_HEADS, BLOCK=values)
-
-    def route(self, logits: Tensor, routing: ops.Routing, bias: Tensor | None, out: Tensor) -> None:
         groups = routing.groups if routing.kept_groups < routing.groups else 1
         size, top_k = logits.shape[1] // groups, out.shape[1] // 2
         self.launch(
             experts.route,
             (len(logits),),
             None,
-            *(logits, logits if bias is None else bias, out, routing.scale),
+            *(logits, logits if bias is None else bias, gains, out, routing.scale),
             *(top_k, groups, size, routing.kept_groups),
             SIGMOID=routing.sigmoid,
             NORMALIZE=routing.normalize,
@@ -225,6 +209,20 @@ class TritonOps(TritonProducts):
             CHOICES=power_of_two(top_k),
             num_warps=1 if logits.shape[1] <= 512 else 8,
         )
+
+    def add_bias(self, y: Tensor, routes: Tensor, biases: Stack) -> None:
+        (pairs, width), values = y.shape, biases.values
+        given = (
+            y,
+            routes,
+            values,
+            width,
+            values.stride(0),
+            routes.shape[1] // 2,
+            biases.first,
+            len(biases),
+        )
+        self.launch(experts.add_bias, (pairs, cdiv(width, BLOCK)), None, *given, BLOCK=BLOCK)
 
     def combine(self, results: Tensor, routes: Tensor, own: range, out: Tensor) -> None:
         rows, width = out.shape

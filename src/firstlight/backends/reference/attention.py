@@ -51,6 +51,7 @@ def attend(
     chunks: list[Chunk],
     causal: bool = True,
     group: int = 0,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`expand` makes keys and values of what `cache` holds for some tokens."""
     out: list[torch.Tensor] = []
@@ -65,5 +66,9 @@ def attend(
                 torch.einsum("thgd,shd->hgts", q.unflatten(1, (keys.shape[1], -1)), keys) * scale
             )
             scores = scores.masked_fill((age < 0) | (age >= reach), -torch.inf)
-            out.append(torch.einsum("hgts,shd->thgd", scores.softmax(-1), values).flatten(1))
+            totals = scores.logsumexp(-1, keepdim=True)
+            shares = scores.softmax(-1)
+            if sinks is not None:
+                shares *= (totals - sinks.view(len(scores), -1, 1, 1)).sigmoid()
+            out.append(torch.einsum("hgts,shd->thgd", shares, values).flatten(1))
     return torch.cat(out)

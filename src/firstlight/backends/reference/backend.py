@@ -12,8 +12,8 @@ from torch.nn.functional import gelu, layer_norm, linear, pad, rms_norm, silu
 from firstlight._native import Exchange
 from firstlight.backends import Backend
 from firstlight.backends.patches import Patches
+from firstlight.backends.reference import recurrent
 from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
-from firstlight.backends.reference.delta_net import delta_net
 from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample_token
 from firstlight.backends.reference.weights import HeldWeight
@@ -37,11 +37,18 @@ def _rotary(op: ops.RotaryTable, chunks: list[Chunk]) -> torch.Tensor:
     return torch.cat([rotary.cos(), rotary.sin()], dim=1) * op.scale
 
 
-def _activated(y: torch.Tensor, activation: ops.Activation | None, gated: bool) -> torch.Tensor:
-    y, up = y.chunk(2, dim=1) if gated else (y, 1)
+def _activated(
+    y: torch.Tensor, activation: ops.Activation | None, gated: bool, limit: float = 0.0
+) -> torch.Tensor:
+    if activation == "clamped_silu":
+        gate, up = y.clamp(max=limit).chunk(2, dim=1)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(min=-limit) + 1)
+    y, factor = y.chunk(2, dim=1) if gated else (y, 1)
+    if activation == "relu2":
+        return y.relu().square() * factor
     if activation:
-        return gelu(y, approximate="none" if activation == "gelu" else "tanh") * up
-    return silu(y) * up if gated else y
+        return gelu(y, approximate="none" if activation == "gelu" else "tanh") * factor
+    return silu(y) * factor if gated else y
 
 
 class ReferenceBackend(Backend):
@@ -141,8 +148,20 @@ class ReferenceBackend(Backend):
                 case ops.RotaryTable():
                     values[op.out] = _rotary(op, chunks)
                 case ops.Norm():
-                    y = self._norm(values[op.x], op.weight, op.eps, op.offset, op.bias)
+                    x = values[op.x].unflatten(1, (op.groups, -1))
+                    y = self._norm(x, op.weight, op.eps, op.offset, op.bias).flatten(1)
                     values[op.out] = sum_so_far(op.out) + y if op.add else y
+                case ops.Multiply():
+                    if op.by:
+                        values[op.x] *= values[op.by][:, op.first :][:, : op.x.width]
+                    if op.weight:
+                        values[op.x] *= self._widen(op.weight)
+                case ops.MeanSquares():
+                    heads = values[op.qkv].unflatten(1, (-1, op.head_dim)).square().sum(2)
+                    q, k, _ = heads.split_with_sizes([op.heads, op.key_heads, op.key_heads], 1)
+                    values[op.out] = torch.stack(
+                        [q.sum(1) * op.query_share, k.sum(1) * op.key_share], 1
+                    )
                 case ops.Linear():
                     y = self._linear(values[op.x], op.weight, op.bias, slots) * op.scale
                     y = _activated(y, op.activation, op.weight.gated)
@@ -163,12 +182,21 @@ class ReferenceBackend(Backend):
                 case ops.DeltaNet():
                     weights = (op.filter, op.decay_log, op.step_bias, op.norm)
                     inputs = values[op.qkvz], values[op.ba], self._states[op.state], chunks
-                    values[op.out] = delta_net(op, *inputs, *map(self._widen, weights))
+                    values[op.out] = recurrent.delta_net(op, *inputs, *map(self._widen, weights))
+                case ops.StateSpace():
+                    kept_in = (self._states[op.state], chunks, self._widen)
+                    values[op.out] = recurrent.state_space(op, values[op.qkvz], *kept_in)
+                case ops.GatedFilter():
+                    kept_in = (self._states[op.state], chunks, self._widen)
+                    values[op.out] = recurrent.gated_filter(op, values[op.x], *kept_in)
                 case ops.Route():
-                    bias = self._widen(op.bias) if op.bias else None
-                    values[op.out] = route(values[op.logits], op.routing, bias, op.out.width // 2)
+                    bias, gains = (self._widen(own) if own else None for own in (op.bias, op.gains))
+                    top_k = op.out.width // 2
+                    values[op.out] = route(values[op.logits], op.routing, bias, top_k, gains)
                 case ops.Experts():
-                    self._experts(op, values, sum_so_far(op.out))
+                    self._experts(
+                        op, values, sum_so_far(op.out) if op.add else sum_so_far(op.out).zero_()
+                    )
                 case ops.AllReduce():
                     assert self._exchange
                     self._exchange.sum(sum_so_far(op.x).numpy(), sum_so_far(op.out).numpy(), op.add)
@@ -187,6 +215,7 @@ class ReferenceBackend(Backend):
         head, exchange = self._widen(op.weight), self._exchange
         for block in x.split(ROWS_AT_ONCE) if len(x) else ():
             logits = linear(block, head) * op.scale
+            logits = op.cap * (logits / op.cap).tanh() if op.cap else logits
             if exchange:
                 end = op.ends[exchange.rank]
                 logits = pad(logits, (end - len(head), op.ends[-1] - end))
@@ -198,7 +227,7 @@ class ReferenceBackend(Backend):
         held = (own >= 0) & (own < op.table.shape[0])
         rows = torch.zeros(len(own), op.out.width)
         rows[held] = self._weights[op.table].widen(own[held].tolist()) * op.scale
-        for offset, given in chunk.embeddings:
+        for offset, given in () if op.by_token else chunk.embeddings:
             rows[offset : offset + len(given)] = torch.from_numpy(given[:, : op.out.width]) * (
                 op.first == 0
             )
@@ -241,18 +270,30 @@ class ReferenceBackend(Backend):
         if (cache := self._caches.get(kind)) is None:  # a vision encoder's
             shape = (blocks_for(len(heads)), BLOCK_TOKENS, kind.block_elements() // BLOCK_TOKENS)
             cache = torch.empty(shape, dtype=getattr(torch, self._dtype))
-        q, k, v = heads.split_with_sizes([op.heads * (1 + op.gated), kind.heads, kind.heads], dim=1)
+        q, k, v = heads.split_with_sizes(op.input_heads, dim=1)
         q, gates = (q[:, 0::2], q[:, 1::2].flatten(1).sigmoid()) if op.gated else (q, 1)
-        q = self._norm(q, op.query_norm, op.eps, op.norm_offset)
-        k = self._norm(k, op.key_norm, op.eps, op.norm_offset)
+        v = k if op.keys_are_values else v
+        v = rms_norm(v, v.shape[2:], eps=op.eps) if op.norms_values else v
+
+        def normed(x: torch.Tensor, weight: Weight | None, which: int) -> torch.Tensor:
+            if not (weight and op.mean_squares):
+                return self._norm(x, weight, op.eps, op.norm_offset)
+            factors = (values[op.mean_squares][:, which, None, None] + op.eps).rsqrt()
+            return x * factors * (self._widen(weight).view(x.shape[1:]) + op.norm_offset)
+
+        q, k = normed(q, op.query_norm, 0), normed(k, op.key_norm, 1)
         if op.rotary:
             q, k = rotate(q, values[op.rotary]), rotate(k, values[op.rotary])
-        remember(cache, torch.cat([k, v], dim=1).flatten(1), chunks, kind.group)
+        positions = torch.cat([torch.arange(chunk.start, chunk.end) for chunk in chunks])
+        q = q * (1 + op.growth * (positions // op.growth_span).log1p())[:, None, None]
+        if not kind.borrowed:
+            remember(cache, torch.cat([k, v], dim=1).flatten(1), chunks, kind.group)
 
         def expand(entries: torch.Tensor) -> tuple[torch.Tensor, ...]:
             return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
 
-        seen = (kind.window, chunks, kind.causal, kind.group)
+        sinks = self._widen(op.sinks) if op.sinks else None
+        seen = (kind.window, chunks, kind.causal, kind.group, sinks)
         return attend(q, cache, expand, op.scale, *seen) * gates
 
     def _latent_attention(
@@ -279,6 +320,10 @@ class ReferenceBackend(Backend):
         chosen = chosen - op.down.number
         for expert in sorted(set(chosen.long().flatten().tolist()) & set(range(len(op.down)))):
             rows, ranks = torch.where(chosen == expert)
-            both = self._linear(values[op.x][rows], op.gate_up[expert])
-            y = self._linear(_activated(both, None, gated=True), op.down[expert])
+            up, biases = op.gate_up[expert], (op.gate_up_bias, op.down_bias)
+            first, second = (own[expert] if own else None for own in biases)
+            both = self._linear(values[op.x][rows], up, first)
+            y = self._linear(
+                _activated(both, op.activation, up.gated, op.limit), op.down[expert], second
+            )
             out.index_add_(0, rows, y * weights[rows, ranks, None])

@@ -8,7 +8,11 @@ from firstlight.graph.ops import Routing
 
 
 def route(
-    logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None, top_k: int
+    logits: torch.Tensor,
+    routing: Routing,
+    bias: torch.Tensor | None,
+    top_k: int,
+    gains: torch.Tensor | None = None,
 ) -> torch.Tensor:
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
     merits = scores + (0 if bias is None else bias)
@@ -20,4 +24,5 @@ def route(
     weights = scores.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    weights = weights if gains is None else weights * gains[chosen]
     return torch.cat([chosen.float(), weights * routing.scale], dim=1)

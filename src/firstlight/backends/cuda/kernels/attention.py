@@ -30,6 +30,7 @@ def attend(
     out,
     partial,
     pieces,
+    sinks,
     first_rows,
     starts,
     first_blocks,
@@ -110,6 +111,10 @@ def attend(
 
     peak = tl.full([ROWS], LOWEST, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # it counts once, however the keys are split
+        is_first = first_key <= low
+        sink = tl.load(sinks + head, mask=is_real, other=0.0) * LOG2_E
+        peak, total = tl.where(is_first, sink, peak), tl.where(is_first, 1.0, total)
     sums = tl.zeros([ROWS, BLOCK], tl.float32)
     for at in range(first_key, end, KEYS):
         key = at + tl.arange(0, KEYS)

@@ -1,4 +1,4 @@
-"""A gated delta net, as three kernels that pass their results on in `mixed`.
+"""A gated delta net or a state space, as three kernels, which pass their results on in `mixed`.
 
 That has a float32 row for each token: all queries, then keys, then values. A row of `qkvz` or `ba`
 is RUNS equal runs, each with its heads' parts one after another. A slot of -1 is none.
@@ -30,6 +30,7 @@ def _inputs(given, stride, earlier, oldest, token, mask, CHANNELS: tl.constexpr)
 def convolve(
     qkvz,
     filters,
+    biases,
     history,
     mixed,
     first_rows,
@@ -42,6 +43,8 @@ def convolve(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RUNS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    RECALLS: tl.constexpr,
     TAPS: tl.constexpr,
     SAVES: tl.constexpr,
     DECODING: tl.constexpr,
@@ -49,14 +52,14 @@ def convolve(
     PAST: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Filters one head of TOKENS tokens, and gives queries and keys their length.
+    """Filters one head of TOKENS tokens, and if it RECALLS gives queries and keys their length.
+    Without keys it is a filter alone, and there is no SiLU.
 
     Only a chunk's first tile reaches the history, so that tile may also overwrite it.
     """
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM // RUNS
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM // RUNS
     CHANNELS: tl.constexpr = RUNS * (2 * KEYS + VALUES)
-    STRIDE: tl.constexpr = 2 * RUNS * (KEYS + VALUES)
     tile, head = tl.program_id(0), tl.program_id(1)
     chunk = tile if DECODING else find_chunk(first_rows, chunks, tile, TOKENS)
     first_row = tl.load(first_rows + chunk)
@@ -65,13 +68,12 @@ def convolve(
     if first_token >= count:
         return
 
-    value_head, key_column = head - 2 * KEY_HEADS, head % KEY_HEADS * KEY_DIM
+    value_head, key_column = head - (2 * KEY_HEADS if KEYS else 0), head % KEY_HEADS * KEY_DIM
     is_value = value_head >= 0
-    source = tl.where(
-        is_value,
-        _value_column(value_head, KEYS, VALUES, VALUE_DIM),
-        key_column // KEYS * 2 * (KEYS + VALUES) + head // KEY_HEADS * KEYS + key_column % KEYS,
-    )
+    source = _value_column(value_head, KEYS, VALUES, VALUE_DIM)
+    if KEYS:
+        within = head // KEY_HEADS * KEYS + key_column % KEYS
+        source = tl.where(is_value, source, key_column // KEYS * 2 * (KEYS + VALUES) + within)
     column = tl.arange(0, BLOCK)[None, :]
     inside = column < tl.where(is_value, VALUE_DIM, KEY_DIM)
     channel = tl.where(is_value, 2 * RUNS * KEYS + value_head * VALUE_DIM, head * KEY_DIM) + column
@@ -86,11 +88,15 @@ def convolve(
     for tap in tl.static_range(TAPS):
         inputs = _inputs(given, STRIDE, earlier, oldest, token + tap + 1 - TAPS, wanted, CHANNELS)
         sums += inputs * tl.load(filters + channel * TAPS + tap, mask=inside, other=0.0)
-    sums *= tl.sigmoid(sums)
-    shrink = tl.where(head < KEY_HEADS, KEY_DIM, 1)
-    factor = tl.rsqrt((tl.sum(sums * sums, axis=1)[:, None] + 1e-6) * shrink)
-    place = mixed + (first_row + token) * CHANNELS + channel
-    tl.store(place, tl.where(is_value, sums, sums * factor), mask=wanted)
+    if biases is not None:
+        sums += tl.load(biases + channel, mask=inside, other=0.0)
+    if KEYS:
+        sums *= tl.sigmoid(sums)
+    if RECALLS:
+        shrink = tl.where(head < KEY_HEADS, KEY_DIM, 1)
+        factor = tl.rsqrt((tl.sum(sums * sums, axis=1)[:, None] + 1e-6) * shrink)
+        sums = tl.where(is_value, sums, sums * factor)
+    tl.store(mixed + (first_row + token) * CHANNELS + channel, sums, mask=wanted)
 
     if first_token == 0:
         lane = tl.arange(0, SAVES * PAST)[:, None]
@@ -109,11 +115,13 @@ def recur(
     ba,
     decay_log,
     step_bias,
+    skip,
     matrices,
     first_rows,
     states,
     saves,
     slot_stride,
+    ba_stride,
     KEY_HEADS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -125,7 +133,8 @@ def recur(
 ):
     """Takes some columns of one head's matrix through a chunk, a token at a time, in registers.
 
-    Each value in `mixed` is replaced by its output.
+    Each value in `mixed` is replaced by its output. With a `skip` it is a state space, and `ba`
+    has only the a.
     """
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     IN_RUN: tl.constexpr = VALUE_HEADS // RUNS
@@ -152,16 +161,21 @@ def recur(
         target = tl.load(save + 1, mask=number < SAVES, other=-1).to(tl.int64)
         stop = tl.load(save, mask=target >= 0, other=count)
         for token in range(done, stop):
-            own, gate = mixed + (row + token) * CHANNELS, gates + (row + token) * 2 * VALUE_HEADS
+            own, gate = mixed + (row + token) * CHANNELS, gates + (row + token) * ba_stride
             query = tl.load(own + queries, mask=is_inner, other=0.0)
             key = tl.load(own + KEY_HEADS * KEY_DIM + queries, mask=is_inner, other=0.0)
             value = tl.load(own + values, mask=is_column, other=0.0)
-            step = tl.load(gate + IN_RUN).to(tl.float32) + bias
+            step = tl.load(gate + (IN_RUN if skip is None else 0)).to(tl.float32) + bias
             softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
             matrix *= tl.exp(rate * softplus)
-            surprise = value - tl.sum(matrix * key, axis=0)[None, :]
-            matrix += key * (surprise * tl.sigmoid(tl.load(gate).to(tl.float32)))
-            tl.store(own + values, tl.sum(matrix * query, axis=0)[None, :], mask=is_column)
+            if skip is None:
+                surprise = value - tl.sum(matrix * key, axis=0)[None, :]
+                matrix += key * (surprise * tl.sigmoid(tl.load(gate).to(tl.float32)))
+                value *= 0
+            else:
+                matrix += key * (value * softplus)
+                value *= tl.load(skip + head)
+            tl.store(own + values, value + tl.sum(matrix * query, axis=0)[None, :], mask=is_column)
         done = stop
         if target >= 0:
             tl.store(place + target * slot_stride, matrix, mask=inside)
@@ -196,3 +210,14 @@ def gated_norm(
     gates = tl.load(qkvz + row * 2 * RUNS * (KEYS + VALUES) + place, mask=inside, other=0.0)
     gates = gates.to(tl.float32)
     float8.store(out + row * RUNS * VALUES + own, values * gates * tl.sigmoid(gates), inside)
+
+
+@triton.jit
+def group_norm(values, gates, weight, out, width, stride, gate_stride, eps, BLOCK: tl.constexpr):
+    """A state space's output, which is gated first. A block takes one group of one row."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    column, inside = tl.program_id(1) * width + lane, lane < width
+    gate = tl.load(gates + row * gate_stride + column, mask=inside, other=0.0).to(tl.float32)
+    x = tl.load(values + row * stride + column, mask=inside, other=0.0) * gate * tl.sigmoid(gate)
+    x *= tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + column, mask=inside, other=0.0)
+    float8.store(out + row * tl.num_programs(1) * width + column, x, inside)

@@ -16,6 +16,7 @@ def _best(values, index, limit):
 def route(
     logits,
     bias,
+    gains,
     out,
     scale,
     top_k,
@@ -64,6 +65,8 @@ def route(
         merits = tl.where(expert == best, STRUCK, merits)
     if NORMALIZE:
         weights /= tl.sum(weights) + 1e-20
+    if gains is not None:
+        weights *= tl.load(gains + chosen.to(tl.int32))
     tl.store(out + row * 2 * top_k + place, chosen, mask=place < top_k)
     tl.store(out + (row * 2 + 1) * top_k + place, weights * scale, mask=place < top_k)
 
@@ -102,6 +105,18 @@ def sort_pairs(choices, pairs, tiles, count, top_k, stride, rows, by_pair, BLOCK
         tl.store(tiles + 3 * tile, expert, mask=tile < last)
         tl.store(tiles + 3 * tile + 1, start, mask=tile < last)
         tl.store(tiles + 3 * tile + 2, tl.minimum(end, start + rows), mask=tile < last)
+
+
+@triton.jit(do_not_specialize=["top_k", "first", "count"])
+def add_bias(y, routes, biases, width, stride, top_k, first, count, BLOCK: tl.constexpr):
+    """To each pair's row, that of its expert, if it is among the `count` from `first`."""
+    pair = tl.program_id(0).to(tl.int64)
+    own = tl.load(routes + pair // top_k * 2 * top_k + pair % top_k).to(tl.int64) - first
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < tl.where((own >= 0) & (own < count), width, 0)
+    sums = tl.load(biases + own * stride + column, mask=inside, other=0.0)
+    sums += tl.load(y + pair * width + column, mask=inside, other=0.0).to(tl.float32)
+    tl.store(y + pair * width + column, sums.to(y.dtype.element_ty), mask=inside)
 
 
 @triton.jit(do_not_specialize=["top_k", "first", "count"])

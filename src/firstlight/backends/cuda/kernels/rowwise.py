@@ -35,13 +35,20 @@ def norm(
 
 
 @triton.jit
-def gate(both, out, width, ACTIVATION: tl.constexpr, ADDS: tl.constexpr, BLOCK: tl.constexpr):
+def gate(
+    both, out, width, limit, ACTIVATION: tl.constexpr, ADDS: tl.constexpr, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     gates = tl.load(both + row * 2 * width + columns, mask=inside, other=0.0).to(tl.float32)
     ups = tl.load(both + (row * 2 + 1) * width + columns, mask=inside, other=0.0).to(tl.float32)
-    if ACTIVATION == "gelu":
+    if ACTIVATION == "clamped_silu":  # each comparison is false for a NaN, which so survives
+        gates, ups = tl.where(gates > limit, limit, gates), tl.where(ups > limit, limit, ups)
+        share, ups = tl.sigmoid(1.702 * gates), tl.where(ups < -limit, -limit, ups) + 1
+    elif ACTIVATION == "relu2":
+        share = tl.maximum(gates, 0.0)
+    elif ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
         share = tl.sigmoid(1.5957691216057308 * gates * (1 + 0.044715 * gates * gates))
@@ -52,6 +59,17 @@ def gate(both, out, width, ACTIVATION: tl.constexpr, ADDS: tl.constexpr, BLOCK: 
 
 
 @triton.jit
+def mean_squares(qkv, out, width, queries, keys, query_share, key_share, BLOCK: tl.constexpr):
+    row, is_key = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    end, sums = queries + is_key * keys, tl.zeros([BLOCK], tl.float32)
+    for at in range(is_key * queries, end, BLOCK):
+        column = at + tl.arange(0, BLOCK)
+        values = tl.load(qkv + row * width + column, mask=column < end, other=0.0).to(tl.float32)
+        sums += values * values
+    tl.store(out + 2 * row + is_key, tl.sum(sums) * tl.where(is_key > 0, key_share, query_share))
+
+
+@triton.jit
 def write_keys(
     qkv,
     rotary,
@@ -59,21 +77,28 @@ def write_keys(
     cache,
     query_norm,
     key_norm,
+    means,
+    positions,
     eps,
     offset,
+    growth,
+    growth_span,
     heads,
     key_heads,
     block_stride,
     DIM: tl.constexpr,
     ROPE: tl.constexpr,
     GATED: tl.constexpr,
+    CACHED: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
 ):
     """Norms and turns queries in place, and caches keys and values. A slot of -1 is padding.
 
-    A head is taken as pairs: first those that rope turns, and then any others.
+    A head is taken as pairs: first those that rope turns, and then any others. For each key head,
+    `qkv` has CACHED heads: none, a key that is also the value, or both.
     """
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
@@ -82,17 +107,26 @@ def write_keys(
     if ROPE < DIM:
         low += tl.where(pair < ROPE // 2, 0, ROPE // 2)
         high -= tl.where(pair < ROPE // 2, (DIM - ROPE) // 2, 0)
-    every = heads + 2 * key_heads
+    every = heads + CACHED * key_heads
     within = pair < DIM // 2
-    inside = (head < every) & within
+    inside = (head < heads + (2 if CACHED else 0) * key_heads) & within
     is_query, is_value = head < heads, head >= heads + key_heads
     is_key = (head >= heads) & (head < heads + key_heads)
-    source = qkv + (row * every + head) * DIM
+    source = qkv + (row * every + tl.where(head < every, head, head - key_heads)) * DIM
     if GATED:
         source += (row * heads + tl.minimum(head, heads)) * DIM
     a = tl.load(source + low, mask=inside, other=0.0).to(tl.float32)
     b = tl.load(source + high, mask=inside, other=0.0).to(tl.float32)
     factor = tl.rsqrt(tl.sum(a * a + b * b, axis=1) / DIM + eps)[:, None]
+    if NORMS_VALUES:
+        a, b = tl.where(is_value, a * factor, a), tl.where(is_value, b * factor, b)
+    if means is not None:
+        factor = tl.rsqrt(tl.load(means + 2 * row + tl.where(is_query, 0, 1)) + eps)
+        query_norm += tl.where(is_query, head, 0) * DIM
+        key_norm += tl.where(is_key, head - heads, 0) * DIM
+    if positions is not None:
+        spans = (tl.load(positions + row) // growth_span).to(tl.float32)
+        grown = tl.where(is_query, 1 + growth * tl.log(1 + spans), 1.0)
     if query_norm is not None:
         a *= _scales(query_norm + low, within, offset, factor, is_query)
         b *= _scales(query_norm + high, within, offset, factor, is_query)
@@ -103,6 +137,8 @@ def write_keys(
         cos = tl.load(rotary + row * ROPE + pair, mask=pair < ROPE // 2, other=1.0)
         sin = tl.load(rotary + row * ROPE + ROPE // 2 + pair, mask=pair < ROPE // 2, other=0.0)
         a, b = tl.where(is_value, a, a * cos - b * sin), tl.where(is_value, b, b * cos + a * sin)
+    if positions is not None:
+        a, b = a * grown, b * grown
     float8.store(source + low, a, inside & is_query)
     float8.store(source + high, b, inside & is_query)
 

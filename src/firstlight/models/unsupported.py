@@ -1,0 +1,47 @@
+"""What to tell somebody whose model is of no family that we run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+_ENCODER = "two-way attention and pooling, as it makes embeddings and no text"
+# By model_type: the nearest family that runs, and what this one has beyond it.
+_LACKING = {
+    "gemma": ("gemma3_text", "layers with neither query norms nor norms after their blocks"),
+    "gemma2": ("gemma3_text", "a soft cap on attention's scores"),
+    "gemma3n": ("gemma4", "several residual streams, and sparse activations"),
+    "llama4": ("llama", "chunked attention, and routing that weighs an expert's input"),
+    "phi": ("phi3", "attention and an MLP side by side, with layer norms"),
+    "phimoe": ("phi3", "its own routing, and layer norms"),
+    "deepseek_v32": ("deepseek_v3", "an indexer that chooses the tokens to attend to"),
+    "glm_moe_dsa": ("glm4_moe_lite", "an indexer that chooses the tokens to attend to"),
+    "deepseek_v4": ("deepseek_v3", "compressed and indexed attention, and four residual streams"),
+    "deepseek_v41": ("deepseek_v3", "compressed and indexed attention, and n-gram tables"),
+    "glm5_next": ("glm4_moe_lite", "delta nets with a decay for each channel, and an indexer"),
+    "kimi_linear": ("qwen3_next", "delta nets with a decay for each channel"),
+    "qwen4_exp": ("qwen3_5_moe", "four residual streams, an indexer and an n-gram table"),
+    "qwen2_vl": ("qwen3_vl", "its own vision encoder"),
+    "qwen2_5_vl": ("qwen3_vl", "a vision encoder with windows"),
+    "mamba2": ("nemotron_h", "its own names for the same Mamba-2 layers"),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "nomic_bert"), ("qwen3", _ENCODER)),
+}
+
+
+def _shared_letters(a: str, b: str) -> int:
+    return max(n for n in range(len(a) + 1) if b.startswith(a[:n]))
+
+
+def advice(model_type: str, architectures: Mapping[str, str]) -> str:
+    """`architectures` has the one of each family that runs."""
+    if model_type in architectures:
+        return f"Of this family, only {architectures[model_type]} runs, which generates text."
+    if known := _LACKING.get(model_type.removesuffix("_text"), _LACKING.get(model_type)):
+        return "The nearest family that runs is {}. This one would also need {}.".format(*known)
+    shared = {name: _shared_letters(name, model_type) for name in architectures}
+    nearest = max(shared, key=lambda name: (shared[name], -len(name)))
+    if shared[nearest] < 3:
+        return "Choose a model of one of those families."
+    return (
+        f"By its name, the nearest family that runs is {nearest}. This one would need a file of "
+        'its own: see "Adding a family" in docs/architecture.md.'
+    )
