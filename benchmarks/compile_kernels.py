@@ -39,7 +39,7 @@ _TYPES |= {
     torch.float8_e4m3fn: "fp8e4nv",
 }
 _FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-# The reported models under their own splits, what a refusal may suggest for them, and two hybrids.
+# The reported models under their own splits, what a refusal may suggest for them, and newer ones.
 _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.QWEN2_5_7B, {}),
     (full_size.QWEN2_5_7B, {"quantization": "int4", "kv_cache_dtype": "fp8"}),
@@ -51,6 +51,10 @@ _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.QWEN3_VL_30B, {"tensor_parallel_size": 2, "quantization": "fp8"}),
     (full_size.QWEN3_VL_30B, {"tensor_parallel_size": 4, "enable_lora": True}),
     (full_size.GEMMA_3_27B, {}),
+    (full_size.GEMMA_4_26B, {}),
+    (full_size.GPT_OSS_20B, {}),
+    (full_size.NEMOTRON_3_NANO | {"hybrid_override_pattern": "M*E"}, {}),
+    (full_size.GLM_5_2, {"tensor_parallel_size": 8}),
     (full_size.QWEN3_5_27B | {"full_attention_interval": 2}, {}),
 ]
 # For each weight of a decoding product, by BITS. With more, arithmetic would set the pace.

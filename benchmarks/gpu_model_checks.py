@@ -35,6 +35,23 @@ _EXPERTS |= {"moe_intermediate_size": 64, "num_key_value_heads": 4, "routed_scal
 _WINDOWED = full_size.GEMMA_3_27B | _SMALL | {"sliding_window_pattern": 2, "sliding_window": 48}
 _RECURRENT = full_size.QWEN3_5_27B | _SMALL | {"full_attention_interval": 2}
 _RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+_FEW = {"num_experts": 8, "num_local_experts": 8, "n_routed_experts": 8, "top_k_experts": 2}
+_SINKS = full_size.GPT_OSS_20B | _SMALL | _FEW | {"quantization_config": None, "sliding_window": 48}
+_BORROWING = (
+    full_size.GEMMA_4_26B | _SMALL | _FEW | {"moe_intermediate_size": 64, "sliding_window": 48}
+)
+_BORROWING |= {
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+}
+_BORROWING |= {
+    "num_kv_shared_layers": 1,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": _VOCAB,
+}
+_STATE_SPACE = full_size.NEMOTRON_3_NANO | _SMALL | _FEW | {"hybrid_override_pattern": "M*E"}
+_STATE_SPACE |= {"mamba_num_heads": 8, "n_groups": 2, "moe_intermediate_size": 64}
+_INDEXED = full_size.GLM_5_2 | _SMALL | _LATENT | {"index_topk": 60}
 _ENCODER = {"depth": 2, "hidden_size": 144, "intermediate_size": 200, "num_heads": 2}
 _ENCODER |= {"out_hidden_size": 128, "deepstack_visual_indexes": [0]}  # type: ignore[dict-item]
 _SEEING: dict[str, Any] = full_size.QWEN3_VL_30B
@@ -54,7 +71,7 @@ def write_model(folder: Path, config: Mapping[str, Any]) -> Path:
     for weight in build_graph(read_json(folder / "config.json")).weights:
         for part in weight.parts:
             shape = part.whole_shape
-            mean = {"A_log": -2, "weight": 1}.get(part.leaf, 0) * (len(shape) == 1)
+            mean = {"A_log": -2, "bias": 0, "dt_bias": 0}.get(part.leaf, 1) * (len(shape) == 1)
             spread = np.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2
             tensors[part.name] = rng.normal(mean, spread, shape).astype("f2")
     save_file(tensors, folder / "model.safetensors")
@@ -156,6 +173,13 @@ CHECKS: dict[str, Check] = {
     "experts and latent attention": partial(model, _EXPERTS),
     "windows": partial(model, _WINDOWED),
     "delta net": partial(model, _RECURRENT),
+    "sinks and clamped experts": partial(model, _SINKS),
+    "borrowed caches": partial(model, _BORROWING),
+    "state space": partial(model, _STATE_SPACE),
+    "short convolution": partial(
+        model, DENSE | {"model_type": "lfm2", "full_attn_idxs": [1], "architectures": []}
+    ),
+    "index": partial(model, _INDEXED),
     "int4": partial(model, _EXPERTS, quantization="int4"),
     "fp8": partial(model, _EXPERTS, quantization="fp8", quantize_activations=False),
     "fp8 activations": partial(model, DENSE, quantization="fp8"),

@@ -71,6 +71,13 @@ struct Attention {
   int growth_span;
 };
 
+struct Index {
+  Rows queries, key, weights, rotary, out;
+  Rows scores;  // room for a few rows' scores, each twice over
+  Cache cache;
+  bool interleaved;
+};
+
 // One sequence's consecutive tokens within a step, as attention sees them.
 struct PagedChunk {
   int first_row, start, count;
@@ -131,6 +138,8 @@ struct Kernels {
   // `rows` counts (token, query head) pairs of that KV head. With no relay it takes every key.
   void (*attend)(const Attention&, const PagedChunk&, int kv_head, Range rows, const Relay*,
                  Scratch);
+  // Of one row, for keys that begin at a segment.
+  void (*index_scores)(const Index&, const PagedChunk& row, Range keys, float* scores, Scratch);
   // The causal filter and any SiLU, in place. It saves its own part of the states.
   void (*filter)(const DeltaNet&, const RecurrentChunk&, FilteredHead, Scratch);
   // The delta rule for some of a value head's columns. `ba` must hold the rates and decays.

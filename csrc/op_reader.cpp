@@ -166,8 +166,8 @@ Op read_linear(Fields& f, Limits&) {
   return adapted_matmul_op(op, own);
 }
 
-// What both kinds of attention have. `cache` comes with its shape.
-Attention read_paged(Fields& f, Limits& limits, Cache cache) {
+// `cache` comes with its shape.
+Cache read_cache(Fields& f, Limits& limits, Cache cache) {
   const auto pages = f.get<ByteRows>("pages");
   cache.data = reinterpret_cast<char*>(pages.data());
   cache.block_stride = pages.stride(0);
@@ -176,16 +176,46 @@ Attention read_paged(Fields& f, Limits& limits, Cache cache) {
   const size_t element = with_type(cache.dtype, [](auto t) { return sizeof t; });
   require(cache.heads * head_size(cache) * element == pages.shape(1),
           "the plan and the kernels disagree on a block's size");
+  limits.blocks = std::min(limits.blocks, int(pages.shape(0)));
+  int& window = limits.windows[cache.group];
+  window = std::max(window, f.get_or("cache.window", INT_MAX));
+  return cache;
+}
+
+Cache latent_shape(Fields& f) {
+  Cache cache{};
+  cache.heads = 1, cache.latent = true;
+  cache.head_dim = f.get<int>("cache.rank") + f.get<int>("cache.rope_dim");
+  return cache;
+}
+
+Op read_index(Fields& f, Limits& limits) {
+  Index op{};
+  op.cache = read_cache(f, limits, latent_shape(f));
+  op.queries = f.rows("queries");
+  op.key = f.rows("key");
+  op.weights = f.rows("weights");
+  op.rotary = f.rows("rotary");
+  op.out = f.rows("out");
+  op.scores = f.rows("scores");
+  op.interleaved = f.get<bool>("interleaved");
+  const int dim = op.cache.head_dim;
+  require(f.get<bool>("cache.causal") && op.key.width == dim && op.rotary.width <= dim &&
+              op.queries.width == op.weights.width * dim,
+          "an index's buffers do not fit its heads");
+  return index_op(op);
+}
+
+// What both kinds of attention have.
+Attention read_paged(Fields& f, Limits& limits, Cache cache) {
   Attention op{};
-  op.cache = cache;
+  op.cache = read_cache(f, limits, cache);
   op.window = f.get_or("cache.window", INT_MAX);
   op.causal = f.get<bool>("cache.causal");
   op.scale = f.get<float>("scale");
   op.query_norm.eps = op.key_norm.eps = f.get<float>("eps");
   if (!f.is_none("rotary")) op.rotary = f.rows("rotary");
   require(op.rotary.width <= cache.head_dim, "rope is wider than a head");
-  limits.blocks = std::min(limits.blocks, int(pages.shape(0)));
-  limits.windows[cache.group] = std::max(limits.windows[cache.group], op.window);
   return op;
 }
 
@@ -221,12 +251,9 @@ Op read_attention(Fields& f, Limits& limits) {
 
 Op read_latent_attention(Fields& f, Limits& limits) {
   const int rank = f.get<int>("cache.rank");
-  Cache cache{};
-  cache.heads = 1, cache.latent = true;
-  cache.head_dim = rank + f.get<int>("cache.rope_dim");
   const auto maps = f.get<Matrices>("maps");
   LatentAttention op{};
-  Attention& inner = op.absorbed = read_paged(f, limits, cache);
+  Attention& inner = op.absorbed = read_paged(f, limits, latent_shape(f));
   inner.qkv = inner.out = f.rows("absorbed");
   inner.key_norm.weight = f.vector("norm", rank);
   inner.heads = int(maps.size()) / 2;
@@ -238,6 +265,15 @@ Op read_latent_attention(Fields& f, Limits& limits) {
   op.key_maps.assign(maps.begin(), maps.begin() + inner.heads);
   op.value_maps.assign(maps.begin() + inner.heads, maps.end());
   op.interleaved = f.get<bool>("interleaved");
+  if (!f.is_none("chosen")) {
+    const auto pages = f.get<ByteRows>("gathered");
+    op.chosen = f.rows("chosen");
+    op.gathered = inner.cache;
+    op.gathered.data = reinterpret_cast<char*>(pages.data());
+    op.gathered.block_stride = pages.stride(0), op.gathered.group = 0;
+    op.gathered_rows = int(pages.shape(0)) / ceil_div(op.chosen.width, kPageTokens);
+    require(op.gathered_rows > 0, "there is no room for the chosen tokens");
+  }
   return latent_attention_op(op);
 }
 
@@ -370,6 +406,7 @@ const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
     {"Embed", read_embed},
     {"Experts", read_experts},
     {"Fold", read_fold},
+    {"Index", read_index},
     {"Inject", read_inject},
     {"Interpolate", read_interpolate},
     {"KeepSampled", read_keep_sampled},

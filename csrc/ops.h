@@ -22,6 +22,9 @@ struct LatentAttention {
   Rows queries, latent, out;
   std::vector<Matrix> key_maps, value_maps;  // for each head, into the latent and out of it
   bool interleaved;
+  Rows chosen;     // without a width, every token is attended to
+  Cache gathered;  // room for the chosen tokens of `gathered_rows` rows
+  int gathered_rows;
 };
 
 // A row of `out` gets the chosen experts, as floats, and then their weights.
@@ -49,6 +52,11 @@ struct Adapters {
   Rows shrunk, expanded;
 };
 
+// Rotates each pair where it lies. `to` may be `from`.
+void rotate_pairs(const float* from, const float* rotary, int pairs, bool interleaved, float* to);
+// Each row of the step whose position is at least that, as a chunk of its own.
+std::vector<PagedChunk> rows_from(const Step& step, const Cache& cache, int position);
+
 // The table has the tokens from `first` onwards. The rows of other tokens are left alone.
 Op embed_op(Matrix table, int first, float scale, bool by_token, Rows out);
 Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
@@ -64,6 +72,7 @@ Op inject_op(int first_column, Rows x);
 Op matmul_op(Matmul matmul);
 Op adapted_matmul_op(Matmul matmul, Adapters adapters);
 Op attention_op(Attention attention);
+Op index_op(Index index);
 Op latent_attention_op(LatentAttention attention);
 Op delta_net_op(DeltaNet net);
 Op gated_filter_op(DeltaNet filter);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "ops.h"
 #include "spin.h"
@@ -8,27 +9,6 @@ namespace fl {
 namespace {
 
 constexpr size_t kMostRelayedFloats = 1 << 19;  // they are not in the plan
-
-struct Piece {
-  PagedChunk chunk;
-  Range range;
-};
-
-// Calls body(chunk, KV head, tokens) in parallel, for tokens that share a page.
-template <class Body>
-void each_page(Device& device, const Step& step, const Cache& cache, const Body& body) {
-  const int kv_heads = cache.heads;
-  std::vector<Piece> pages;
-  for (const Chunk& chunk : step.chunks) {
-    for (int t = 0; t < chunk.count; t = pages.back().range.end) {
-      const int room = kPageTokens - (chunk.start + t) % kPageTokens;
-      pages.push_back({chunk.paged(cache), {t, std::min(chunk.count, t + room)}});
-    }
-  }
-  device.run(int(pages.size()) * kv_heads, [&](int task, Scratch) {
-    body(pages[task / kv_heads].chunk, task % kv_heads, pages[task / kv_heads].range);
-  });
-}
 
 // Every chunk must be cached first, since one may read a prefix that another brings.
 void attend(Device& device, const Step& step, const Attention& op) {
@@ -70,16 +50,6 @@ void attend(Device& device, const Step& step, const Attention& op) {
   });
 }
 
-// Rotates each pair where it lies. `to` may be `from`.
-void rotate(const float* from, const float* rotary, int pairs, bool interleaved, float* to) {
-  for (int i = 0; i < pairs; ++i) {
-    const int first = interleaved ? 2 * i : i, second = interleaved ? first + 1 : i + pairs;
-    const float a = from[first], b = from[second], cos = rotary[i], sin = rotary[pairs + i];
-    to[first] = a * cos - b * sin;
-    to[second] = b * cos + a * sin;
-  }
-}
-
 // Each head's slice of `x` times its own matrix, into its slice of `out`.
 void map_heads(Device& device, int rows, Rows x, const std::vector<Matrix>& maps, Rows out) {
   const int heads = int(maps.size());
@@ -99,19 +69,76 @@ void write_latent(Device& device, const LatentAttention& op, const PagedChunk& c
             query_dim = op.queries.width / inner.heads;
   const float* rotary = row_of(inner.rotary, row);
   for (int h = 0; h < inner.heads; ++h) {
-    rotate(row_of(op.queries, row) + (h + 1) * query_dim - rope, rotary, rope / 2, op.interleaved,
+    rotate_pairs(row_of(op.queries, row) + (h + 1) * query_dim - rope, rotary, rope / 2, op.interleaved,
            row_of(inner.qkv, row) + h * inner.query_stride + rank);
   }
   float* const latent = row_of(op.latent, row);
   device.kernels.norm(inner.key_norm, latent, rank, latent);
-  rotate(latent + rank, rotary, rope / 2, op.interleaved, latent + rank);
+  rotate_pairs(latent + rank, rotary, rope / 2, op.interleaved, latent + rank);
   with_type(inner.cache.dtype, [&](auto type) {
     auto* page = value_page<decltype(type)>(inner.cache, chunk.blocks[position / kPageTokens], 0);
     write_value(inner.cache, page, position % kPageTokens, latent);
   });
 }
 
+// Copies a page's worth of one row's chosen tokens.
+template <class T>
+void gather_page(const LatentAttention& op, const PagedChunk& row, int page, int into) {
+  const Cache& cache = op.absorbed.cache;
+  const int width = round_up(cache.head_dim, kValueAlign), first = page * kPageTokens;
+  T* const to = value_page<T>(op.gathered, into, 0);
+  const int count = std::min(kPageTokens, op.chosen.width - first);
+  if (count < kPageTokens) std::fill_n(to, kPageTokens * width, T{});
+  for (int slot = 0; slot < count; ++slot) {
+    const int key = int(row_of(op.chosen, row.first_row)[first + slot]);
+    const T* from = value_page<T>(cache, row.blocks[key / kPageTokens], 0) +
+                    lane_index<T>(key % kPageTokens, 0, width);
+    T* const own = to + lane_index<T>(slot, 0, width);
+    for (int d = 0; d < cache.head_dim * kRun<T>; d += kRun<T>) own[d] = from[d];
+  }
+}
+
+// A row's chosen tokens are gathered into a short context of their own, for the usual kernel.
+void attend_to_chosen(Device& device, const Step& step, const LatentAttention& op) {
+  const int top_k = op.chosen.width, pages = ceil_div(top_k, kPageTokens);
+  Step part;
+  for (const Chunk& chunk : step.chunks) {
+    if (chunk.start >= top_k) continue;
+    part.chunks.push_back(chunk);
+    part.rows += part.chunks.back().count = std::min(chunk.count, top_k - chunk.start);
+  }
+  if (part.rows) attend(device, part, op.absorbed);
+
+  Attention inner = op.absorbed;
+  inner.cache = op.gathered;
+  const std::vector<PagedChunk> rows = rows_from(step, op.absorbed.cache, top_k);
+  for (size_t first = 0; first < rows.size(); first += op.gathered_rows) {
+    part.rows = int(std::min<size_t>(op.gathered_rows, rows.size() - first));
+    device.run(part.rows * pages, [&](int task, Scratch) {
+      with_type(inner.cache.dtype, [&](auto type) {
+        gather_page<decltype(type)>(op, rows[first + task / pages], task % pages, task);
+      });
+    });
+    part.chunks.clear();
+    for (int i = 0; i < part.rows; ++i) {
+      std::vector<int> table(pages);
+      std::iota(table.begin(), table.end(), i * pages);
+      part.chunks.push_back({rows[first + i].first_row, top_k - 1, 1, {table}, -1, {}});
+    }
+    attend(device, part, inner);
+  }
+}
+
 }  // namespace
+
+void rotate_pairs(const float* from, const float* rotary, int pairs, bool interleaved, float* to) {
+  for (int i = 0; i < pairs; ++i) {
+    const int first = interleaved ? 2 * i : i, second = interleaved ? first + 1 : i + pairs;
+    const float a = from[first], b = from[second], cos = rotary[i], sin = rotary[pairs + i];
+    to[first] = a * cos - b * sin;
+    to[second] = b * cos + a * sin;
+  }
+}
 
 void await_turn(const Relay& relay) {
   const auto is_due = [&] {
@@ -136,7 +163,7 @@ Op latent_attention_op(LatentAttention op) {
     each_page(device, step, op.absorbed.cache, [&](const PagedChunk& chunk, int, Range tokens) {
       for (int t = tokens.begin; t < tokens.end; ++t) write_latent(device, op, chunk, t);
     });
-    attend(device, step, op.absorbed);
+    op.chosen.width ? attend_to_chosen(device, step, op) : attend(device, step, op.absorbed);
     map_heads(device, step.rows, op.absorbed.out, op.value_maps, op.out);
   };
 }

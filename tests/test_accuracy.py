@@ -67,7 +67,11 @@ def test_a_slightly_wrong_model_fails_the_comparison(variant, name, tmp_path):
     assert worst_ratio(wrong, truth=variant(name)) > 1.5
 
 
-@pytest.mark.parametrize("name", cases(VARIANTS, quick=["llama3", "qwen2", "gemma3", "qwen3.5"]))
+# The others have no rope, or layers that only `layer_types` can describe.
+_RESPELT = [n for n in VARIANTS if not n.startswith(("nemotron", "granite4", "lfm2-", "gemma4-s"))]
+
+
+@pytest.mark.parametrize("name", cases(_RESPELT, quick=["llama3", "qwen2", "gemma3", "qwen3.5"]))
 def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
     rope = json.loads((variant(name) / "config.json").read_text())["rope_parameters"]
     local = rope.pop("sliding_attention", None)

@@ -86,6 +86,7 @@ def error_against_the_cpu(folder, vocab=320, length=40, **options):
     llm = LLM(folder, max_logprobs=-1, **CUDA | options)
     tokens, ours = logprobs_of(llm, random_tokens(length, vocab=vocab), 3)
     shared = {name: options[name] for name in ("quantization",) if name in options}
+    shared["max_model_len"] = llm.plan.memory.max_model_len  # LongRoPE goes by it
     _, theirs = all_logprobs(
         folder, tokens[:-1], 1, dtype="float32", quantize_activations=False, **shared
     )

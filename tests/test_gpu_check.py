@@ -65,6 +65,12 @@ FAULTS = {
     "no quantised experts": ("int4", changing(ops.Experts, lambda *_: None)),
     "no offset in norms": ("windows", changing(ops.Norm, lambda op, _: replace(op, offset=0))),
     "no state": ("delta net", changing(ops.DeltaNet, forget_states)),
+    "no sinks": (
+        "sinks and clamped experts",
+        changing(ops.Attention, lambda op, _: replace(op, sinks=None)),
+    ),
+    "no state in a state space": ("state space", changing(ops.StateSpace, forget_states)),
+    "no index": ("index", changing(ops.LatentAttention, lambda op, _: replace(op, chosen=None))),
     "no adapters": ("adapters", changing(ops.Linear, forget_adapters)),
     "no rope in the encoder": (
         "vision encoder",

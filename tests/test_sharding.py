@@ -53,9 +53,12 @@ def test_ranks_hold_each_element_of_a_cut_matrix_once(variant, name):
         ranks = Ranks(rng.randint(1, 9), rng.randint(1, 3), rng.random() < 0.5)
         shards = sharder.shards(ranks)
         second_table = (tied and ranks.pipeline > 1) * 320 * 96
+        copies = ranks.tensor
+        if name == "gemma4-shared":  # each stage makes the layers' own embeddings again
+            second_table, copies = (ranks.pipeline - 1) * 320 * (96 + 5 * 24), ranks.count
         assert len(shards) == ranks.count
         assert elements(shards)["sharded"] == alone["sharded"] + second_table
-        assert alone["copied"] <= elements(shards)["copied"] <= alone["copied"] * ranks.tensor
+        assert alone["copied"] <= elements(shards)["copied"] <= alone["copied"] * copies
 
 
 def test_key_heads_are_divided_until_they_must_be_copied(tmp_path):

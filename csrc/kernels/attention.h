@@ -287,6 +287,31 @@ void attend_rows(const Attention& op, const PagedChunk& chunk, int kv_head, Rang
   }
 }
 
+template <class T>
+void score_index(const Index& op, const PagedChunk& row, Range keys, float* scores, Scratch scratch) {
+  const int heads = op.weights.width, dim = op.cache.head_dim;
+  const float* weights = row_of(op.weights, row.first_row);
+  float* const dots = take<float>(scratch, heads * kSegmentKeys);
+  LatentScorer<T> scorer(heads, dim, scratch);
+  for (int h = 0; h < heads; ++h) scorer.set_query(h, row_of(op.queries, row.first_row) + h * dim);
+  for (int key = keys.begin; key < keys.end; key += kPageTokens) {
+    const int count = lesser(kPageTokens, keys.end - key);
+    scorer.score(value_page<T>(op.cache, row.blocks[key / kPageTokens], 0), count, dots);
+    for (int t = 0; t < count; t += kLanes) {
+      Floats sum{};
+      for (int h = 0; h < heads; ++h) {
+        const Floats dot = load_first(dots + h * kSegmentKeys + t, count - t);
+        sum = multiply_add(larger(dot, Floats{}), splat(weights[h]), sum);
+      }
+      store_first(scores + key + t, sum, count - t);
+    }
+  }
+}
+
+void index_scores(const Index& op, const PagedChunk& row, Range keys, float* scores, Scratch scratch) {
+  with_type(op.cache.dtype, [&](auto t) { score_index<decltype(t)>(op, row, keys, scores, scratch); });
+}
+
 void write_cache(const Attention& op, const PagedChunk& chunk, int kv_head, Range tokens) {
   with_type(op.cache.dtype, [&](auto t) { write_page<decltype(t)>(op, chunk, kv_head, tokens); });
 }

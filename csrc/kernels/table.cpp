@@ -20,6 +20,7 @@ const Kernels FL_TABLE = {
     norm,
     write_cache,
     attend,
+    index_scores,
     filter,
     recur,
     times_silu,

@@ -88,6 +88,7 @@ _GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 4.0,
 }
+_INDEXED = {"index_n_heads": 20, "index_head_dim": 24, "index_topk": 37}
 _KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _GPT_OSS = {"head_dim": 16, "sliding_window": 40, "num_local_experts": 8, "swiglu_limit": 1.0}
 _GPT_OSS["intermediate_size"] = 96  # square, as the real ones are
@@ -239,6 +240,23 @@ VARIANTS = {
         "glm4_moe_lite",
         {**_DEEPSEEK, **_rope("default"), "n_routed_experts": 12},
         {"routed_scaling_factor": 1.0},
+    ),
+    "deepseek-v3.2": (
+        "deepseek_v32",
+        {**_DEEPSEEK, **_INDEXED, "n_routed_experts": 16, "n_group": 2, "topk_group": 1},
+        {"index_topk": 1024},
+    ),
+    "glm5": (
+        "glm_moe_dsa",
+        {
+            **_DEEPSEEK,
+            **_INDEXED,
+            **_rope("default"),
+            "n_routed_experts": 12,
+            "num_hidden_layers": 3,
+            "index_topk_pattern": "FFS",
+        },
+        {"indexer_rope_interleave": False},
     ),
     "minimax-m2": (
         "minimax_m2",

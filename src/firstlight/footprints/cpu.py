@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from firstlight.footprints.base import LOGIT_ROWS, RankShard, process_reserves, round_up
 from firstlight.footprints.features import COMMON_FEATURES
-from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState, blocks_for
 from firstlight.graph.kinds import DTYPE_BYTES, FP8, GROUP_UNIT, INT4, INT8, BlockQuant, Dense, Kind
 from firstlight.graph.weights import Weight
 
@@ -34,6 +34,8 @@ _BLOCK_ROWS, _GROUPED_BLOCK_COLUMNS, _BLOCK_DEPTH = 96, 512, 512
 _UNPACKED_BYTES = 9 * 1024
 _ATTENTION_ROWS, _SEGMENT_KEYS = 48, 256
 _STATE_COLUMNS = 32
+# Rows whose tokens are chosen, or gathered, at once.
+INDEXED_ROWS = 16
 
 
 class _Packing(NamedTuple):
@@ -121,6 +123,11 @@ class CpuFootprint:
         sizes = {b.name: b.rows(tokens) * row_bytes(b.width) for b in shard.buffers}
         if shard.vocab_size:
             sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(shard.vocab_size)
+        if shard.index:
+            rows, top_k = min(tokens, INDEXED_ROWS), shard.index.out.width
+            sizes["index scores"] = rows * row_bytes(2 * length)
+            block = max(self.block_bytes(cache) for cache, _ in shard.caches)
+            sizes["chosen keys"] = rows * blocks_for(top_k) * block
         if all(
             cache.causal for cache, _ in shard.caches
         ):  # a vision encoder uses its model's threads
@@ -146,6 +153,11 @@ def _scratch_bytes(shard: RankShard) -> int:
     looked_up = max(
         row_bytes(buffer.width) for buffer in shard.buffers if buffer.name == "residual"
     )
+    if shard.index:
+        heads = round_up(shard.index.weights.width, _WIDEST_VECTOR)
+        attention = max(
+            attention, 4 * (heads + BLOCK_TOKENS) * (head + _SEGMENT_KEYS + BLOCK_TOKENS)
+        )
     recurrent = (_delta_net_bytes(state) for state, _ in shard.states)
     return max(matmul, attention, router, sampler, looked_up, *recurrent)
 

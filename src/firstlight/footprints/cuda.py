@@ -24,6 +24,8 @@ SCORED_ROWS = 16
 MOST_CAPTURED_ROWS = 512
 # Latent attention expands the keys of a chunk longer than this, in a context no longer than that.
 LONGEST_ABSORBED, MOST_EXPANDED_KEYS = 256, 65536
+# An index scores the contexts of this many rows at a time.
+INDEXED_ROWS = 64
 # For each row: its token, the sample that it follows, three positions, its adapter, and the row
 # that takes its place once only the sampled ones are kept.
 ROW_FIELDS = 7
@@ -160,7 +162,9 @@ class CudaFootprint:
             sizes["rounded"] = 16 + max(inputs)
         latents = [cache for cache, _ in shard.caches if isinstance(cache, LatentCache)]
         maps = next((own.weight.absorbed for own in shard.weights if own.weight.absorbed), None)
-        if maps and tokens > LONGEST_ABSORBED:
+        if shard.index:
+            sizes["index scores"] = 4 * INDEXED_ROWS * length
+        elif maps and tokens > LONGEST_ABSORBED:
             rope, entry = latents[0].rope_dim, latents[0].head_dim
             key, value = maps.key_dim + rope, maps.value_dim
             if value <= key <= 256 and not (key % 8 or value % 8):  # as flash attention needs

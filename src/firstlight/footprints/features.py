@@ -25,7 +25,8 @@ COMMON_FEATURES = features(
     Inject="",
     Attention="norm_offset gated window causal group borrowed mean_squares keys_are_values "
     "norms_values sinks growth growth_span",
-    LatentAttention="group",
+    Index="",
+    LatentAttention="group chosen",
     DeltaNet="",
     Route="sigmoid normalize scale groups kept_groups group_best gains",
     Experts="add activation=gelu activation=gelu_tanh activation=relu2 activation=clamped_silu "

@@ -61,7 +61,9 @@ def offload_of(
     if expert_layers:
         used = {buffer.name for own, _ in shard.mixtures for buffer in own.buffers} | {"residual"}
         buffers = tuple(buffer for buffer in shard.buffers if buffer.name in used)
-        experts = replace(shard, buffers=buffers, caches=(), states=(), vocab_size=0, vision=None)
+        experts = replace(
+            shard, buffers=buffers, caches=(), states=(), vocab_size=0, vision=None, index=None
+        )
         activations = cpu.activations(experts, tokens, 0)
     streamed, freed = sum(matrices), moved - max(matrices, default=0)
     counts = (expert_layers, len(matrices))

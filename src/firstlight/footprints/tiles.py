@@ -102,6 +102,11 @@ def matmul_tile(kind: Kind, rows: int, capability: tuple[int, int]) -> Tile:
     return _first_that_fits([tile(3), tile(2), tile(1)], capability)
 
 
+def index_tile(heads: int, dim: int) -> Tile:
+    rows, depth = power_of_two(heads, LEAST_ROWS), power_of_two(dim, 16)
+    return Tile(rows, 64, depth, 4, 2, 2 * depth * (rows + 3 * 64) + _BOOKKEEPING_BYTES)
+
+
 def value_width(cache: Cache) -> int:
     return cache.rank if isinstance(cache, LatentCache) else cache.head_dim
 

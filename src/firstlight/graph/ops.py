@@ -386,11 +386,37 @@ class GatedFilter(BaseOp):
 
 
 @dataclass(frozen=True)
+class Index(BaseOp):
+    """Chooses the earlier tokens that each row attends to: as many as `out` is wide.
+
+    Rope turns the start of each query head, and of the one key, which is cached. A token's score
+    is the sum over heads of weight * ReLU(query . key), and at a tie the earlier one wins. A row of
+    `out` gets their positions, rising. What it holds where there are no more than that is the
+    backend's affair. `queries` and `key` are overwritten.
+    """
+
+    queries: Buffer
+    key: Buffer
+    weights: Buffer
+    rotary: Buffer
+    cache: LatentCache
+    interleaved: bool
+    out: Buffer
+
+    ON_EVERY_RANK = True
+
+    def widths(self) -> Widths:
+        dim = self.cache.head_dim
+        return [(self.queries, self.weights.width * dim), (self.key, dim)]
+
+
+@dataclass(frozen=True)
 class LatentAttention(BaseOp):
     """Attention whose keys and values are `maps` times a cached latent.
 
     Each head of `queries`, and `latent` too, ends in the part that rope turns. A backend may fold
-    `maps` into the queries and the output instead, working in `absorbed`.
+    `maps` into the queries and the output instead, working in `absorbed`. With an `Index`'s
+    `chosen`, a row attends only to those tokens.
     """
 
     queries: Buffer
@@ -404,6 +430,7 @@ class LatentAttention(BaseOp):
     interleaved: bool  # rope turns neighbouring dimensions, not the two halves
     absorbed: Buffer
     out: Buffer
+    chosen: Buffer | None = None
 
     SCRATCH = ("absorbed",)
 
@@ -580,6 +607,7 @@ Op = (
     | Inject
     | MeanSquares
     | Attention
+    | Index
     | LatentAttention
     | DeltaNet
     | StateSpace
@@ -639,10 +667,15 @@ class Graph:
 
     @cached_property
     def cuts(self) -> tuple[int, ...]:
-        """The layers that a stage may begin with, as none from there borrows an earlier cache."""
+        """The layers that a stage may begin with, as none from there needs an earlier one's cache
+        or choice of tokens."""
         layer_of = {own: n for n, layer in enumerate(self.layers) for own in caches_in(layer)}
         spans = [(layer_of[b], layer_of[a]) for a, b in lenders(layer_of).items() if a is not b]
         tied = {n for first, last in spans for n in range(first + 1, last + 1)}
+        for number, layer in enumerate(self.layers):
+            chooses = any(isinstance(op, Index) for op in layer)
+            if not chooses and any(getattr(op, "chosen", None) for op in layer):
+                tied.add(number)
         return tuple(n for n in range(len(self.layers) + 1) if n not in tied)
 
     @property

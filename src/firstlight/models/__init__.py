@@ -57,6 +57,8 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "granitemoe": ("GraniteMoeForCausalLM", granite.granite_moe),
     "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", deepseek.deepseek_v32),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", glm.glm_moe_dsa),
     "kimi_k2": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "kimi_k25": ("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
     "gemma4_text": ("Gemma4ForCausalLM", gemma4.gemma4_text),

@@ -1,16 +1,17 @@
 """DeepSeek-V2 and V3: latent attention, shared experts, and routing by groups of experts.
 
-Kimi K2 is V3 with other sizes.
+Kimi K2 is V3 with other sizes. V3.2 adds an indexer, which chooses the tokens to attend to.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from firstlight.checkpoint import Config
 from firstlight.graph.cache import LatentCache
-from firstlight.graph.ops import Buffer, LatentAttention, Norm, Op, Routing
-from firstlight.graph.weights import HEADS, Absorbed, Split, Weight
+from firstlight.graph.ops import Buffer, Index, LatentAttention, Norm, Op, Routing
+from firstlight.graph.weights import HEADS, Absorbed, Split, Use, Weight
 from firstlight.models.attention import MAX_HEAD_DIM, MAX_HEADS
 from firstlight.models.decoder import Decoder, drafting_layers, language_config, within_wrapper
 from firstlight.models.layer import Block, Layer, Stream, layer_count
@@ -21,6 +22,53 @@ from firstlight.models.rope import Rope, read_rope, yarn_score_scale
 
 # The norms inside attention were trained with this, whatever rms_norm_eps says.
 _INNER_EPS = 1e-6
+V3_DEFAULTS = {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "q_lora_rank": 1536}
+
+
+@dataclass(frozen=True)
+class Indexer:
+    heads: int
+    head_dim: int
+    top_k: int
+    interleaved: bool = False
+    reuses: bool = False  # it has no weights, and takes the last earlier layer's choice
+
+    @classmethod
+    def of(cls, config: Config, heads: int) -> Indexer:
+        config.count("q_lora_rank")  # its queries are made from theirs
+        size = config.count(
+            "index_head_dim", 128, low=config.count("qk_rope_head_dim"), high=MAX_HEAD_DIM
+        )
+        return cls(
+            config.count("index_n_heads", heads, high=MAX_HEADS),
+            size,
+            config.count("index_topk", 2048),
+        )
+
+    @property
+    def chosen(self) -> Buffer:
+        return Buffer("chosen", self.top_k, precise=True)
+
+    def ops(self, stream: Stream, module: Module, query_latent: Buffer, rotary: Buffer) -> list[Op]:
+        size, hidden = self.head_dim, stream.hidden
+        queries, key = Buffer("index queries", self.heads * size), Buffer("index key", size)
+        weights = Buffer("index weights", self.heads, precise=True)
+        scales, shifts = (vector(module / "k_norm", size, leaf) for leaf in ("weight", "bias"))
+        cache = LatentCache(size - rotary.width, rotary.width)
+        return [
+            linear(
+                query_latent, [matrix(module / "wq_b", queries.width, query_latent.width)], queries
+            ),
+            linear(stream.normed, [matrix(module / "wk", size, hidden)], key),
+            Norm(key, scales, _INNER_EPS, key, shifts),
+            linear(
+                stream.normed,
+                [matrix(module / "weights_proj", self.heads, hidden)],
+                weights,
+                use=Use.ROUTER,
+            ),
+            Index(queries, key, weights, rotary, cache, self.interleaved, self.chosen),
+        ]
 
 
 @dataclass(frozen=True)
@@ -34,6 +82,7 @@ class LatentSelfAttention:
     sharpness: float = 1.0
     interleaved: bool = True
     bias: bool = False
+    indexer: Indexer | None = None
 
     @classmethod
     def of(cls, config: Config) -> LatentSelfAttention:
@@ -68,6 +117,8 @@ class LatentSelfAttention:
                 Norm(narrow, vector(module / "q_a_layernorm", narrow.width), _INNER_EPS, narrow),
                 linear(narrow, [up], queries),
             ]
+            if self.indexer and not self.indexer.reuses:
+                ops += self.indexer.ops(stream, module / "indexer", narrow, rotary)
         else:
             whole = matrix(module / "q_proj", queries.width, hidden, by_head)
             ops = [linear(stream.normed, [whole], queries)]
@@ -91,6 +142,7 @@ class LatentSelfAttention:
                 interleaved=self.interleaved,
                 absorbed=Buffer("absorbed", heads * cache.head_dim),
                 out=attended,
+                chosen=self.indexer.chosen if self.indexer else None,
             ),
             stream.result(attended, output, self.bias),
         ]
@@ -117,7 +169,7 @@ def read_routing(config: Config, experts: int, v3: bool) -> Routing:
     return Routing(v3, normalize, scale, groups, kept, group_best)
 
 
-def decoder_with(config: Config, attention: Block, *, v3: bool = True) -> Decoder:
+def decoder_with(config: Config, attention: Block | Sequence[Block], *, v3: bool = True) -> Decoder:
     """Dense layers first, and then mixtures with a shared expert."""
     experts = expert_count(config, "n_routed_experts", "num_local_experts", "num_experts")
     width, bias = config.count("moe_intermediate_size"), config.switch("mlp_bias")
@@ -132,7 +184,8 @@ def decoder_with(config: Config, attention: Block, *, v3: bool = True) -> Decode
     sparse = [own == "sparse" for own in kinds] or [
         n >= first and n % step == 0 for n in range(count)
     ]
-    layers = [Layer(attention, mixture if own else Mlp.of(config, bias)) for own in sparse]
+    mixers = attention if isinstance(attention, Sequence) else [attention] * count
+    layers = list(map(Layer, mixers, (mixture if own else Mlp.of(config, bias) for own in sparse)))
     return Decoder(config, layers, unused=(drafting_layers(config, count),))
 
 
@@ -144,10 +197,14 @@ def deepseek_v2(config: Config) -> Decoder:
 
 
 def deepseek_v3(config: Config) -> Decoder:
-    config = config.over(
-        {"first_k_dense_replace": 3, "routed_scaling_factor": 2.5, "q_lora_rank": 1536}
-    )
+    config = config.over(V3_DEFAULTS)
     return decoder_with(config, LatentSelfAttention.of(config))
+
+
+def deepseek_v32(config: Config) -> Decoder:
+    config = config.over({**V3_DEFAULTS, "num_nextn_predict_layers": 1})
+    attention = replace(LatentSelfAttention.of(config), indexer=Indexer.of(config, heads=64))
+    return decoder_with(config, attention)
 
 
 def kimi_k25(config: Config) -> Decoder:

@@ -191,6 +191,7 @@ class Sharder:
                 (op.x.width for op in every_op if isinstance(op, ops.Linear) and op.x.precise),
                 default=0,
             ),
+            index=next((op for op in every_op if isinstance(op, ops.Index)), None),
             vocab_size=self._graph.vocab_size * any(isinstance(op, ops.Logits) for op in every_op),
         )
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from firstlight import _native
 from firstlight.backends.cpu.adapters import CpuAdapters
 from firstlight.backends.cpu.weights import CpuWeights
-from firstlight.footprints.cpu import row_bytes
+from firstlight.footprints.cpu import INDEXED_ROWS, row_bytes
 from firstlight.graph import ops
 from firstlight.graph.cache import Cache, RecurrentState
 from firstlight.graph.weights import ExpertWeights, Weight
@@ -58,8 +58,18 @@ class Program:
             case ops.Linear():
                 adapters = self._adapters.beside(op.weight) if self._adapters else {}
                 return {"gated": op.weight.gated, **adapters}
-            case ops.Attention() | ops.LatentAttention():
-                return {"pages": self._cached[op.cache], "dtype": _native.DType[self._cache_dtype]}
+            case ops.Attention() | ops.LatentAttention() | ops.Index():
+                pages = self._cached[op.cache]
+                named = {"pages": pages, "dtype": _native.DType[self._cache_dtype]}
+                if isinstance(op, ops.Index):
+                    rows = min(INDEXED_ROWS, len(self.rows(self._graph.residual)))
+                    named["scores"] = (
+                        self._buffers["index scores"].view(np.float32).reshape(rows, -1)
+                    )
+                elif getattr(op, "chosen", None):
+                    memory, size = self._buffers["chosen keys"], pages.shape[1]
+                    named["gathered"] = memory[: len(memory) // size * size].reshape(-1, size)
+                return named
             case ops.DeltaNet() | ops.StateSpace() | ops.GatedFilter():
                 return {"slots": self._cached[op.state]}
             case ops.Experts():

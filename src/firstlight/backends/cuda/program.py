@@ -179,6 +179,10 @@ class Program:
                 self._attention(op, step)
             case ops.DeltaNet() | ops.StateSpace() | ops.GatedFilter():
                 self._recurrent(op, step)
+            case ops.Index():
+                kernels.index(
+                    op, [*map(rows, op.inputs)], batch, self._caches[op.cache], rows(op.out)
+                )
             case ops.LatentAttention():
                 self._latent_attention(op, step)
             case ops.Route():
@@ -312,8 +316,9 @@ class Program:
         batch, expands = step.batch, "expanded keys" in self._buffers and not step.is_captured
         ends = (chunk.end for chunk in batch.source if len(chunk.token_ids) > LONGEST_ABSORBED)
         expands = expands and 0 < max(ends, default=0) <= MOST_EXPANDED_KEYS
-        longest = {"longest": LONGEST_ABSORBED} if expands else {}
-        self.kernels.attend(op.cache, op.scale, absorbed, cache, batch, absorbed, **longest)
+        options: dict[str, Any] = {"longest": LONGEST_ABSORBED} if expands else {}
+        options["chosen"] = op.chosen and self.rows(op.chosen, step.rows)
+        self.kernels.attend(op.cache, op.scale, absorbed, cache, batch, absorbed, **options)
         torch.bmm(by_head, maps[:, nope:].mT, out=out.transpose(0, 1))
         if expands:
             given = (

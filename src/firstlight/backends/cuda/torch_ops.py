@@ -169,6 +169,7 @@ class TorchOps:
         batch: Batch,
         out: Tensor,
         sinks: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> None:
         """Each run of one-token chunks is one batch, and a longer chunk is a batch of one."""
         chunks, first_row, number = batch.source, 0, 0
@@ -195,10 +196,41 @@ class TorchOps:
                 if not kind.causal:
                     keys, positions = range(tokens), positions.clamp(min=tokens - 1)
                 given = (queries[rows] * scale).unflatten(0, (count, length))
+                picks = (
+                    None if chosen is None else chosen[rows].long().unflatten(0, (count, length))
+                )
                 tables = batch.first_blocks[kind.group][own]
-                found = _attend(kind, given, positions, keys, cache, tables, batch.blocks, sinks)
+                found = _attend(
+                    kind, given, positions, keys, cache, tables, batch.blocks, sinks, picks
+                )
                 out[rows, :, : found.shape[-1]] = found.flatten(0, 1)
             first_row, number = first_row + count * tokens, end
+
+    def index(
+        self, op: ops.Index, given: Sequence[Tensor], batch: Batch, cache: Tensor, out: Tensor
+    ) -> None:
+        """A row that sees fewer tokens than it may choose repeats its own."""
+        (queries, key, weights, rotary), group, first = given, op.cache.group, 0
+        _remember(cache, rotate(key.float()[:, None], rotary, op.interleaved), batch.slots[group])
+        for number, chunk in enumerate(batch.source):
+            seen, count = torch.arange(chunk.end, device=out.device), len(chunk.token_ids)
+            table = batch.blocks[
+                batch.first_blocks[group][number : number + 1] + seen // BLOCK_TOKENS
+            ]
+            keys = cache[table, 0, seen % BLOCK_TOKENS]
+            keys = (keys.view(torch.float8_e4m3fn) if keys.dtype == torch.uint8 else keys).float()
+            for piece in pieces(count, weights.shape[1] * chunk.end):
+                rows, own = (
+                    slice(first + piece.start, first + piece.stop),
+                    seen[chunk.start :][piece, None],
+                )
+                heads = queries[rows].float().unflatten(1, (weights.shape[1], -1))
+                dots = (rotate(heads, rotary[rows], op.interleaved) @ keys.T).relu_()
+                scores = (weights[rows, None] @ dots)[:, 0].masked_fill_(seen > own, -torch.inf)
+                best = scores.argsort(dim=1, descending=True, stable=True)[:, : out.shape[1]]
+                out[rows] = own
+                out[rows, : best.shape[1]] = torch.minimum(best, own)
+            first += count
 
     def recurrent(
         self,
@@ -289,6 +321,7 @@ def _attend(
     first_blocks: Tensor,
     blocks: Tensor,
     sinks: Tensor | None,
+    chosen: Tensor | None,
 ) -> Tensor:
     """`queries` are [sequence, token, head, dimension]. Keys come a segment at a time."""
     count, length, heads, _ = queries.shape
@@ -312,6 +345,12 @@ def _attend(
         is_latent = isinstance(kind, LatentCache)
         scores = (grouped @ (entries if is_latent else entries[..., :dim]).mT).float()
         scores.masked_fill_((index > reach) | (index <= reach - window), -torch.inf)
+        if chosen is not None:
+            places = (chosen - (keys.start + piece.start - 1)).clamp(0, len(index) + 1)
+            is_out = places.new_ones((count, length, len(index) + 2), dtype=torch.bool).scatter_(
+                2, places, False
+            )
+            scores.view(count, length, heads, -1).masked_fill_(is_out[:, :, None, 1:-1], -torch.inf)
         higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, fading = scores.sub_(higher).exp_(), (peak - higher).exp()
         mass = weights.sum(-1, keepdim=True)

@@ -8,11 +8,12 @@ import torch
 from triton import cdiv
 
 from firstlight.backends.cuda.batch import Batch
-from firstlight.backends.cuda.kernels import attention, experts, rowwise, sampling
+from firstlight.backends.cuda.kernels import attention, experts, index, rowwise, sampling
 from firstlight.backends.cuda.triton_products import BLOCK
 from firstlight.backends.cuda.triton_recurrent import TritonRecurrent
 from firstlight.backends.cuda.weights import Stack
 from firstlight.footprints import tiles
+from firstlight.footprints.cuda import INDEXED_ROWS
 from firstlight.footprints.tiles import power_of_two
 from firstlight.graph import ops
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
@@ -140,6 +141,7 @@ class TritonOps(TritonRecurrent):
         out: Tensor,
         sinks: Tensor | None = None,
         longest: int | None = None,
+        chosen: Tensor | None = None,
     ) -> None:
         """`queries` and `out` are [row, head, dimension]. For a latent they are the same memory.
 
@@ -150,12 +152,14 @@ class TritonOps(TritonRecurrent):
         cache = self._as_float8(cache) if cache.dtype == torch.uint8 else cache
         group, pieces = heads // key_heads, batch.pieces[kind.group]
         shortest = 1 + tiles.SHORT_CHUNK * kind.causal
-        for decodes in (True,) if batch.is_decoding and kind.causal else (True, False):
+        by_row = chosen is not None or (batch.is_decoding and kind.causal)
+        longest = longest if chosen is None else chosen.shape[1]
+        for decodes in (True,) if by_row else (True, False):
             tile = tiles.attention_tile(kind, decodes, self._capability)
             along = len(pieces) if decodes else rows // max(1, tile.rows // group) + chunks
             self.launch(
                 attention.attend,
-                (along, key_heads * cdiv(group, tile.rows)),
+                (along if chosen is None else rows, key_heads * cdiv(group, tile.rows)),
                 tile,
                 *(
                     queries,
@@ -164,6 +168,7 @@ class TritonOps(TritonRecurrent):
                     self._partial,
                     pieces,
                     sinks,
+                    chosen,
                     batch.first_rows,
                     batch.starts,
                 ),
@@ -180,9 +185,52 @@ class TritonOps(TritonRecurrent):
                 BLOCK=tile.depth,
                 ROPE_BLOCK=power_of_two(rope, 16),
             )
+        if chosen is not None:
+            return
         most = self._footprint.key_pieces
         grid, given = (min(most, len(pieces)), heads), (self._partial, pieces, out, out.stride(0))
         self.launch(attention.merge, grid, None, *given, DIM=dim, ROPE=rope, SPLITS=most, BLOCK=32)
+
+    def index(
+        self, op: ops.Index, given: Sequence[Tensor], batch: Batch, cache: Tensor, out: Tensor
+    ) -> None:
+        """`given` are the op's four inputs, in its order."""
+        (queries, key, weights, rotary), group = given, op.cache.group
+        (rows, top_k), heads, dim = out.shape, op.weights.width, op.key.width
+        sizes = {"DIM": dim, "PAGE": BLOCK_TOKENS, "HEADS": power_of_two(heads, tiles.LEAST_ROWS)}
+        sizes["BLOCK"] = power_of_two(dim, 16)
+        self.launch(
+            index.write_index,
+            (rows,),
+            None,
+            *(queries, key, rotary, batch.slots[group], cache, heads, cache.stride(0)),
+            **sizes,
+            ROPE=op.rotary.width,
+            INTERLEAVED=op.interleaved,
+            HALF=power_of_two(op.rotary.width // 2),
+        )
+        cache = self._as_float8(cache) if cache.dtype == torch.uint8 else cache
+        scores, where = (
+            self._buffers["index scores"].view(torch.float32),
+            (batch.first_rows, batch.starts),
+        )
+        length = len(scores) // INDEXED_ROWS
+        for first in range(0, rows, INDEXED_ROWS):
+            count, counts = (
+                min(INDEXED_ROWS, rows - first),
+                (first, len(batch.starts) - 1, top_k, length),
+            )
+            self.launch(
+                index.score,
+                (count, cdiv(2 * self._footprint.key_pieces, count)),
+                tiles.index_tile(heads, dim),
+                *(queries, weights, cache, scores, *where, batch.first_blocks[group], batch.blocks),
+                *(*counts, heads, cache.stride(0)),
+                **sizes,
+                KEYS=tiles.index_tile(heads, dim).columns,
+            )
+            options = {"BLOCK": 2 * BLOCK, "num_warps": 8, "maxnreg": 255}
+            self.launch(index.choose, (count,), None, scores, out, *where, *counts, **options)
 
     def route(
         self,

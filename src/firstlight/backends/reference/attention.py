@@ -42,6 +42,25 @@ def remember(
         _pages(cache)[_places(chunk, chunk.start, group)] = own
 
 
+def choose(
+    queries: torch.Tensor,
+    weights: torch.Tensor,
+    cache: torch.Tensor,
+    top_k: int,
+    chunks: list[Chunk],
+    group: int,
+) -> torch.Tensor:
+    """A row that sees fewer than `top_k` repeats its last."""
+    out: list[torch.Tensor] = []
+    for chunk in chunks:
+        keys = _pages(cache)[_places(chunk, 0, group)].view(cache.dtype).float()
+        for seen in range(chunk.start + 1, chunk.end + 1):
+            scores = weights[len(out)] @ (queries[len(out)] @ keys[:seen].T).relu()
+            best = scores.argsort(descending=True, stable=True)[:top_k].sort().values
+            out.append(best[torch.arange(top_k).clamp(max=seen - 1)])
+    return torch.stack(out).float()
+
+
 def attend(
     queries: torch.Tensor,
     cache: torch.Tensor,
@@ -52,6 +71,7 @@ def attend(
     causal: bool = True,
     group: int = 0,
     sinks: torch.Tensor | None = None,
+    chosen: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`expand` makes keys and values of what `cache` holds for some tokens."""
     out: list[torch.Tensor] = []
@@ -66,6 +86,10 @@ def attend(
                 torch.einsum("thgd,shd->hgts", q.unflatten(1, (keys.shape[1], -1)), keys) * scale
             )
             scores = scores.masked_fill((age < 0) | (age >= reach), -torch.inf)
+            if chosen is not None:
+                picks = chosen[sum(map(len, out)) :][: len(q)].long()
+                is_picked = torch.zeros_like(age, dtype=torch.bool).scatter_(1, picks, True)
+                scores = scores.masked_fill(~is_picked, -torch.inf)
             totals = scores.logsumexp(-1, keepdim=True)
             shares = scores.softmax(-1)
             if sinks is not None:

@@ -13,7 +13,7 @@ from firstlight._native import Exchange
 from firstlight.backends import Backend
 from firstlight.backends.patches import Patches
 from firstlight.backends.reference import recurrent
-from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, remember, rotate
+from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, choose, remember, rotate
 from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample_token
 from firstlight.backends.reference.weights import HeldWeight
@@ -177,6 +177,8 @@ class ReferenceBackend(Backend):
                         values[op.x][first : first + len(given)] += torch.from_numpy(given)
                 case ops.Attention():
                     values[op.out] = self._attention(op, values, chunks)
+                case ops.Index():
+                    values[op.out] = self._index(op, values, chunks)
                 case ops.LatentAttention():
                     values[op.out] = self._latent_attention(op, values, chunks)
                 case ops.DeltaNet():
@@ -296,6 +298,15 @@ class ReferenceBackend(Backend):
         seen = (kind.window, chunks, kind.causal, kind.group, sinks)
         return attend(q, cache, expand, op.scale, *seen) * gates
 
+    def _index(self, op: ops.Index, values: Values, chunks: list[Chunk]) -> torch.Tensor:
+        cache, group = self._caches[op.cache], op.cache.group
+        q, k = (
+            rotate(values[own].unflatten(1, (-1, op.key.width)), values[op.rotary], op.interleaved)
+            for own in (op.queries, op.key)
+        )
+        remember(cache, k[:, 0], chunks, group)
+        return choose(q, values[op.weights], cache, op.out.width, chunks, group)
+
     def _latent_attention(
         self, op: ops.LatentAttention, values: Values, chunks: list[Chunk]
     ) -> torch.Tensor:
@@ -313,7 +324,8 @@ class ReferenceBackend(Backend):
             shared = entries[:, None, rank:].expand(-1, heads, -1)
             return torch.cat([both[..., :nope], shared], dim=2), both[..., nope:]
 
-        return attend(q, cache, expand, op.scale, None, chunks, group=op.cache.group)
+        chosen = values[op.chosen] if op.chosen else None
+        return attend(q, cache, expand, op.scale, None, chunks, group=op.cache.group, chosen=chosen)
 
     def _experts(self, op: ops.Experts, values: Values, out: torch.Tensor) -> None:
         chosen, weights = values[op.routes].chunk(2, dim=1)

@@ -21,6 +21,18 @@ def find_chunk(first_rows, chunks, tile, tokens):
     return low
 
 
+@triton.jit
+def locate_row(first_rows, starts, chunks, row):
+    """Its chunk, and its position, which is negative if it is padding."""
+    low, high = 0, chunks
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_later = tl.load(first_rows + middle) <= row
+        low, high = tl.where(is_later, middle, low), tl.where(is_later, high, middle)
+    position = tl.load(starts + low) + row - tl.load(first_rows + low)
+    return low, tl.where(row < tl.load(first_rows + chunks), position, -1)
+
+
 @triton.jit(
     do_not_specialize=["chunks", "shortest", "longest", "window", "ahead", "group", "key_heads"]
 )
@@ -31,6 +43,7 @@ def attend(
     partial,
     pieces,
     sinks,
+    chosen,
     first_rows,
     starts,
     first_blocks,
@@ -61,7 +74,8 @@ def attend(
 
     Without DECODING it takes the chunks of `shortest` to `longest` tokens. With it, a block takes
     one of `Batch.pieces`. The pieces of a split row leave their results in `partial`, each with the
-    log of its total weight, for `merge`.
+    log of its total weight, for `merge`. With `chosen`, which has `longest` positions for each row,
+    a block takes a whole row, and only those keys.
     """
     heads = tl.minimum(group, ROWS)
     head_tiles = tl.cdiv(group, heads)
@@ -70,7 +84,12 @@ def attend(
     member = tl.program_id(1) % head_tiles * heads + lane % heads
     if DECODING:
         piece = pieces + 4 * tl.program_id(0)
-        own_row, chunk, splits = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
+        if chosen is None:
+            own_row, chunk, splits = tl.load(piece), tl.load(piece + 1), tl.load(piece + 3)
+        else:
+            own_row = tl.program_id(0)
+            chunk, own_position = locate_row(first_rows, starts, chunks, own_row)
+            splits = tl.where(own_position < 0, 0, 1)
         if splits < 1:
             return
         first_row = tl.load(first_rows + chunk)
@@ -104,7 +123,9 @@ def attend(
     low = tl.maximum(0, start + first_token + 1 - window)
     end = start + tl.minimum(count, first_token + tokens + ahead)
     first_key = low // KEYS * KEYS
-    if DECODING:
+    if chosen is not None:
+        end = tl.minimum(end, longest)
+    elif DECODING:
         share = tl.cdiv(tl.cdiv(end - first_key, splits), KEYS) * KEYS
         first_key += tl.load(piece + 2) * share
         end = tl.minimum(end, first_key + share)
@@ -120,6 +141,10 @@ def attend(
         key = at + tl.arange(0, KEYS)
         # What lies outside may be another sequence's, or not a number.
         is_held = (key >= low) & (key < end)
+        if chosen is not None:
+            key = tl.load(
+                chosen + own_row.to(tl.int64) * longest + key, mask=is_held, other=0.0
+            ).to(tl.int32)
         block = tl.load(table + key // PAGE, mask=is_held, other=0).to(tl.int64)
         entry = (cache + block * block_stride + (key_head * PAGE + key % PAGE) * ENTRY)[:, None]
         wanted = is_held[:, None] & (column < DIM)

@@ -157,14 +157,26 @@ def _scales(weights, mask, offset, factor, is_normed):
 
 
 @triton.jit
-def _turn(source, target, cos, sin, pair, mask, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """The result has its pairs half a head apart, which queries and keys need only agree on."""
+def turn(
+    source,
+    target,
+    cos,
+    sin,
+    pair,
+    mask,
+    ROPE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    STAYS: tl.constexpr = False,
+):
+    """Unless each pair STAYS where it lay, the result has them half a head apart. Queries and keys
+    need only agree."""
     step: tl.constexpr = 2 if INTERLEAVED else 1
     gap: tl.constexpr = 1 if INTERLEAVED else ROPE // 2
     a = tl.load(source + step * pair, mask=mask, other=0.0).to(tl.float32)
     b = tl.load(source + step * pair + gap, mask=mask, other=0.0).to(tl.float32)
-    float8.store(target + pair, a * cos - b * sin, mask)
-    float8.store(target + ROPE // 2 + pair, b * cos + a * sin, mask)
+    target += (step if STAYS else 1) * pair
+    float8.store(target, a * cos - b * sin, mask)
+    float8.store(target + (gap if STAYS else ROPE // 2), b * cos + a * sin, mask)
 
 
 @triton.jit
@@ -197,13 +209,13 @@ def write_latent(
     sin = tl.load(rotary + row * ROPE + ROPE // 2 + pair, mask=within, other=0.0)
     source = queries + (row * heads + head + 1) * QUERY - ROPE
     target = absorbed + (row * heads + head) * (RANK + ROPE) + RANK
-    _turn(source, target, cos, sin, pair, within & (head < heads), ROPE, INTERLEAVED)
+    turn(source, target, cos, sin, pair, within & (head < heads), ROPE, INTERLEAVED)
 
     slot = tl.load(slots + row).to(tl.int64)
     if (tl.program_id(1) == 0) & (slot >= 0):
         own = latent + row * (RANK + ROPE)
         entry = cache + slot // PAGE * block_stride + slot % PAGE * (RANK + ROPE)
-        _turn(own + RANK, entry + RANK, cos, sin, pair, within, ROPE, INTERLEAVED)
+        turn(own + RANK, entry + RANK, cos, sin, pair, within, ROPE, INTERLEAVED)
         columns = tl.arange(0, BLOCK)
         inside = columns < RANK
         values = tl.load(own + columns, mask=inside, other=0.0).to(tl.float32)

@@ -45,17 +45,19 @@ def _mass(values, count, peak, scale, floor, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _threshold(values, count, peak, scale, low, target, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest log from `low` up, at and above which there is that much mass or that many.
+def threshold(
+    values, count, peak, scale, low, high, target, BY_MASS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The highest from `low` to `high`, at and above which there is that much mass or that many.
 
     Each end of the range moves to a value of the row, so it ends exactly on one.
     """
-    low, high = tl.maximum(low, -LARGEST), 0.0
+    low, high = tl.maximum(low, -LARGEST), tl.minimum(high, LARGEST)
     while low < high:
         middle = 0.5 * low + 0.5 * high
         middle = tl.where(middle > low, middle, high)
         sums = tl.zeros([BLOCK], tl.float32)
-        above, below = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], STRUCK, tl.float32)
+        above, below = tl.full([BLOCK], high, tl.float32), tl.full([BLOCK], STRUCK, tl.float32)
         for at in range(0, count, BLOCK):
             logs = _logs(values, count, peak, scale, at, BLOCK)
             is_in = logs >= middle
@@ -138,10 +140,10 @@ def draw(logits, filters, tokens, floors, candidates, vocab, room, BLOCK: tl.con
         count = vocab
 
     if top_k > 0:
-        bound = _threshold(values, count, peak, scale, bound, top_k, False, BLOCK)
+        bound = threshold(values, count, peak, scale, bound, 0.0, top_k, False, BLOCK)
         whole = _mass(values, count, peak, scale, bound, BLOCK)
     if top_p < 1:
-        bound = _threshold(values, count, peak, scale, bound, top_p * whole, True, BLOCK)
+        bound = threshold(values, count, peak, scale, bound, 0.0, top_p * whole, True, BLOCK)
     point = tl.load(own + 4) * _mass(values, count, peak, scale, bound, BLOCK)
     token = _pick(values, count, peak, scale, bound, point, BLOCK)
     if is_narrowed:
