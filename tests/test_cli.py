@@ -147,7 +147,7 @@ def test_a_key_is_never_printed(tiny, capsys, monkeypatch):
         ("serve m -x 2", ["'-x'"]),
         ("serve ./nowhere --port 0", ["no such folder"]),
         ("serve ./m -q bitsandbytes", ["'bitsandbytes'"]),
-        ("serve ./m --tool-call-parser gemma4 --kv-cache-dtype fp8_e5m2", ["gemma4", "e5m2"]),
+        ("serve ./m --tool-call-parser jamba --kv-cache-dtype fp8_e5m2", ["jamba", "e5m2"]),
         (
             "serve ./m --offload-group-size 4 --task embed",
             ["support --offload-group-size", "support --task"],

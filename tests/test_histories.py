@@ -120,6 +120,22 @@ def test_calls_that_a_continuation_leaves_out_are_warned_of(caplog):
     assert "write its beginning in content" in caplog.text
 
 
+def test_text_is_parted_from_calls_for_a_template_that_writes_one_or_the_other():
+    source = "{% for m in messages %}{{ m.content or '' }}{% endfor %}"
+    source += CALLS % ("if m.content is none", "{{ '' + c.function.arguments }}")
+    assert render(source, calling("{}") | {"content": "Well"}) == "Well{}"
+
+
+def test_the_switch_for_thinking_has_a_second_name():
+    switch = ChatTemplate("{{ thinking }}", {"enable_thinking": True})
+    for variables, text in [
+        ({}, "True"),
+        ({"reasoning_effort": "none"}, "False"),
+        ({"reasoning_effort": "none", "thinking": "own"}, "own"),
+    ]:
+        assert switch.render([ASK], variables=variables) == text
+
+
 def test_reasoning_effort_switches_thinking():
     switch = ChatTemplate("{{ enable_thinking }}", {"enable_thinking": "default"})
     for variables, text in [

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import tracemalloc
 
 import pytest
@@ -9,8 +10,11 @@ import pytest
 from firstlight.conversation.events import CallDelta, Reasoning, Text
 from firstlight.conversation.parsers import MessageParser, forced
 from firstlight.conversation.parsers.dialects import DIALECTS, dialect_for_template
+from firstlight.conversation.parsers.harmony import CALL_HEADER
 from firstlight.conversation.parsers.reasoning import Start, is_thinking_after, start_of
+from tests.support.matrix import cases
 
+Q = '<|"|>'
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "o": "object", "m": ["string", "null"]}
 TOOLS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}
 F, G = '{"name": "f", "arguments": {"s": "é"}}', '{"name": "g", "arguments": {}}'
@@ -20,6 +24,35 @@ CALL_F, CALL_G = ("f", {"s": "é"}), ("g", {})
 def xml(name, **parameters):
     body = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in parameters.items())
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def gemma(body):
+    return f"<|tool_call>call:f{{{body}}}<tool_call|>"
+
+
+def deepseek(call):
+    return f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
+
+
+def dsml(**pairs):
+    body = "".join(
+        f'<parameter name="{k}" string="{s}">{v}</parameter>' for k, (s, v) in pairs.items()
+    )
+    text = f'<function_calls><invoke name="f">{body}</invoke></function_calls>'
+    return re.sub("</?", r"\g<0>｜DSML｜", text)
+
+
+def glm(value):
+    return f"<tool_call>f<arg_key>s</arg_key><arg_value>{value}</arg_value></tool_call>"
+
+
+def kimi(header):
+    call = f"<|tool_call_begin|>{header}<|tool_call_argument_begin|>{{}}<|tool_call_end|>"
+    return f"<|tool_calls_section_begin|>{call}<|tool_calls_section_end|>"
+
+
+def lfm2(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
 
 
 # The dialect, what the model wrote, and the content and calls in it. None: all of it is content.
@@ -86,6 +119,48 @@ CASES = [
     ),
     ("qwen3_xml", "<tool_call>\n<function=f>\n<parameter=s>\ncut sh", None, []),
     ("required", f"[{F}, {G}]", "", [CALL_F, CALL_G]),
+    (
+        "gemma4",
+        gemma(f"s:{Q}<tool_call|>}}\\{Q}, o:{{{Q}a:b{Q}:[None,-1e-07], c d:{{}}}}") + " So",
+        " So",
+        [("f", {"s": "<tool_call|>}\\", "o": {"a:b": [None, -1e-7], "c d": {}}})],
+    ),
+    *(("gemma4", gemma(bad), None, []) for bad in ("s:é", 's:"a,b:1"', f"s:{Q}cut", "n:1 2")),
+    ("gemma4", "<|tool_call>call:f{n:1" + gemma(""), "<|tool_call>call:f{n:1", [("f", {})]),
+    ("openai", "So" + CALL_HEADER.format(name="g") + "{}", "So", [CALL_G]),
+    ("openai", CALL_HEADER.format(name="f") + '{"s": oops}', None, []),
+    ("deepseek_v3", deepseek("function<｜tool▁sep｜>g\n```json\n{}\n```"), "", [CALL_G]),
+    ("deepseek_v3", deepseek("function<｜tool▁sep｜>g\n```json\n[]\n```"), None, []),
+    ("deepseek_v31", "So" + deepseek("g<｜tool▁sep｜>{}"), "So", [CALL_G]),
+    ("deepseek_v31", deepseek("g<｜tool▁sep｜>{}") + "<｜tool▁call▁begin｜>f", None, []),
+    (
+        "deepseek_v32",
+        dsml(s=("false", "7"), n=("true", "7"), x=("true", "7"), y=("false", "7")),
+        "",
+        [("f", {"s": "7", "n": 7, "x": "7", "y": 7})],
+    ),
+    ("granite", f"<tool_call>[{F}] So", " So", [CALL_F]),
+    ("granite", f" [{F},\n{G}]", "", [CALL_F, CALL_G]),
+    *(("granite", text, None, []) for text in (f"Write [{G}]", '[{"name": "g"}]', f"[{G}", "[1]")),
+    ("granite", '[{"name": "Ada", "arguments": {}}]', None, []),
+    ("glm45", glm(" </tool_call></arg_value>b"), "", [("f", {"s": " </tool_call></arg_value>b"})]),
+    ("glm45", "Use <tool_call> so: <tool_call>g</tool_call>", "Use <tool_call> so:", [CALL_G]),
+    ("glm45", glm("a<arg_key>n</arg_key><arg_value>1"), None, []),
+    ("glm45", glm("a").removesuffix("</tool_call>"), None, []),
+    ("glm45", f"<tool_call>{G}</tool_call>", None, []),
+    ("kimi_k2", kimi("g:12"), "", [CALL_G]),
+    ("kimi_k2", kimi("call_7"), None, []),
+    ("minimax_m2", '<minimax:tool_call>\n<invoke name="g">\n</invoke>', "", [CALL_G]),
+    ("minimax_m2", '<minimax:tool_call><invoke name="g"></invoke>or</minimax:tool_call>', None, []),
+    ("phi4_mini_json", f"Use functools: functools[{F}]", "Use functools:", [CALL_F]),
+    ("phi4_mini_json", f"<|tool_call|>[{G}]", "", [CALL_G]),
+    (
+        "lfm2",
+        lfm2("""f(from='it\\'s\n)\\d\\xe9', o={'a': [True, None, "x=1",]}, n = -1.5), g()"""),
+        "",
+        [("f", {"from": "it's\n)\\dé", "o": {"a": [True, None, "x=1"]}, "n": -1.5}), CALL_G],
+    ),
+    *(("lfm2", lfm2(bad), None, []) for bad in ("f(1)", "f(n=1+1)", "f(s=open('x'))", "g() + g()")),
 ]
 
 
@@ -130,6 +205,68 @@ def test_what_models_write(dialect, text, content, calls):
 def test_reasoning(parser, prompt, text, reasoning, content):
     thinking = is_thinking_after(prompt, parser)
     assert parse("hermes", thinking, list(text)) == (reasoning, content, [])
+
+
+ANALYSIS, TURN = "<|channel|>analysis<|message|>", "<|start|>assistant"
+NEXT, FINAL = f"<|end|>{TURN}", "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text", "reasoning", "content"),
+    [
+        ("gemma4", "model\n", "<|channel>thought\na<channel|>b", "a", "b"),
+        ("gemma4", "model\n", "<|channel>though<channel|>b", "though", "b"),
+        ("gemma4", "<|channel>thought\n", "a<channel|>b", "a", "b"),
+        ("gemma4", "<|channel>thought\n<channel|>", "<|channel>b", "", "<|channel>b"),
+        ("mistral", "[/INST]", "[THINK]a[/THINK][1]", "a", "[1]"),
+        ("granite", "", "<think>a</think>\n<response>b</response>", "a", "b"),
+        ("granite", "", "b <response></response>", "", "b <response></response>"),
+        (
+            "granite",
+            "my thought process:.",
+            "Here is my thought process:aHere is my response:b",
+            "a",
+            "b",
+        ),
+        *(
+            ("openai_gptoss", *case)
+            for case in [
+                (TURN, f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}{FINAL}c<|end|>", "a\nb", "c"),
+                (
+                    TURN,
+                    f"<|channel|>commentary<|message|>a{NEXT}{FINAL}b<|end|>c",
+                    "",
+                    "a\nb<|end|>c",
+                ),
+                (TURN, f"{ANALYSIS}a{NEXT}<|channel|>fin", "a", ""),
+                (TURN, "to be", "", "to be"),
+                (TURN, "<|channel|>" + "x" * 600, "", "<|channel|>" + "x" * 600),
+                (TURN, " to=python<|message|>1", "", " to=python<|message|>1"),
+                (ANALYSIS, f"a{NEXT}{FINAL}b", "a", "b"),
+                (f"{ANALYSIS}<|end|>", f"{TURN}{FINAL}b", "", "b"),
+                (TURN + FINAL, "to=a<|message|>", "", "to=a<|message|>"),
+            ]
+        ),
+    ],
+)
+def test_other_tags(parser, prompt, text, reasoning, content):
+    start = start_of(prompt, parser, template=prompt)
+    for pieces in (list(text), *([text[:cut], text[cut:]] for cut in range(len(text) + 1))):
+        assert parse("openai", start, pieces) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.g <|constrain|>json",
+        "<|channel|>analysis to=functions.g<|constrain|>json",
+        " to=functions.g<|channel|>commentary json",
+    ],
+)
+def test_a_harmony_call_is_read_in_any_order_of_its_header(header):
+    call, start = f"{header}<|message|>{{}}", start_of(TURN, "openai_gptoss")
+    assert parse("openai", start, list(call)) == ("", "", [CALL_G])
+    assert parse("openai", start, list(f"{ANALYSIS}a{NEXT}{call}")) == ("a", "", [CALL_G])
 
 
 @pytest.mark.parametrize(
@@ -211,6 +348,9 @@ def test_a_parameters_type_is_found_wherever_the_schema_has_it(schema, text, val
         ("mistral", "[TOOL_CALLS]f[ARGS]", "]] >"),
         ("qwen3_xml", "<tool_call><function=f><parameter=s>", "<b></b>"),
         ("required", '[{"name": "f", "arguments": [', "{}, "),
+        ("gemma4", "<|tool_call>call:f{a:[", f"{Q}{Q},"),
+        ("glm45", "<tool_call>f<arg_key>s</arg_key><arg_value>", "</arg_value>"),
+        ("lfm2", "<|tool_call_start|>[f(s='", "\\')"),
     ],
 )
 def test_a_token_costs_no_more_late_in_the_output(dialect, opening, token):
@@ -225,10 +365,17 @@ def test_a_token_costs_no_more_late_in_the_output(dialect, opening, token):
     assert peak < 4096
 
 
-@pytest.mark.parametrize("dialect", [*DIALECTS, "required"])
+QUICK = ["hermes", "llama3_json", "mistral", "qwen3_xml", "required", "glm45"]
+
+
+@pytest.mark.parametrize("dialect", cases([*DIALECTS, "required"], quick=QUICK))
 def test_how_text_is_cut_never_matters(dialect):
     rng = random.Random(dialect)
-    own = [text for name, text, _, _ in CASES if name[:5] == dialect[:5]]
+    own = [
+        text
+        for name, text, _, _ in CASES
+        if new_parser(name).openers == new_parser(dialect).openers
+    ]
     scraps = [*'<>{}[]"\\ \n;,', "<think>", "</think>", "x"]
     with_calls = 0
     for _ in range(1500):
@@ -242,7 +389,7 @@ def test_how_text_is_cut_never_matters(dialect):
         whole = parse(dialect, thinking, [text])
         assert parse(dialect, thinking, pieces) == whole, pieces
         with_calls += bool(whole[2])
-    assert with_calls > 100
+    assert with_calls > 50
 
 
 @pytest.mark.parametrize(

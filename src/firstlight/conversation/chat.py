@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from firstlight.conversation.gaps import fill_gaps
 from firstlight.conversation.parsers import MessageParser, parser_names
+from firstlight.conversation.parsers.dialects import DIALECTS
 from firstlight.conversation.parsers.reasoning import start_of
 from firstlight.conversation.prompt import Prompt
 from firstlight.conversation.tools import Tool, ToolChoice, tool_use
-from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN, ChatTemplate, Message
+from firstlight.inputs.chat import ChatTemplate, Message
 from firstlight.inputs.content import images_in
 from firstlight.inputs.history import final_text
+from firstlight.inputs.thinking import HARMONY
 from firstlight.request.images import check_count
 from firstlight.request.params import check_params
 from firstlight.settings import LoRARequest, SamplingParams
@@ -53,12 +57,15 @@ class Conversation:
             "documents": self.documents,
             "reasoning_effort": (settings.reasoning_effort_map or {}).get(effort, effort),
         }
-        text = (self.template or startup.template_for(self.adapter, bool(tools))).render(
+        template = self.template or startup.template_for(self.adapter, bool(tools))
+        parser, _ = parser_names(settings, template.source or "")
+        text = template.render(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             variables={**(self.variables or {}), **{k: v for k, v in named.items() if v}},
             as_parts=self.as_parts or settings.chat_template_content_format == "openai",
+            amend=partial(fill_gaps, template, parser, tools) if parser else None,
         )
         return Prompt(
             text,
@@ -87,20 +94,33 @@ class Turn:
             tokenizer=startup.tokenizer,
         )
         prompt = chat.render(startup)
-        start = start_of(str(prompt.text), reasoning, prompt.continued)
+        start = start_of(str(prompt.text), reasoning, prompt.continued, source)
         if tools.grammar:
             params = replace(params, structured_outputs=tools.grammar)
+        params = _stopping_at(tools.stops, params, startup)
         rules = check_params(startup, params, chat.adapter)
         if tools.grammar:
             begun = tools.begun(start.answer)
             grammar = startup.grammars.compile(tools.grammar, tools.or_else, begun)
             rules, start = replace(rules, grammar=grammar), start._replace(answer=grammar.written)
-        may_reason = start.thinking is not False
-        markers = tools.markers + (THINK_OPEN, THINK_CLOSE) * may_reason
-        self.request = prompt.request_under(startup, rules, chat.adapter, start.thinking, markers)
-        self.is_only_text = not (may_reason or tools.make_parser)
+        has_tags = start.thinking is not False or bool(start.tags.lead or start.tags.wrapper)
+        markers = [*tools.markers, *start.tags.markers * has_tags]
+        if start.tags == HARMONY:  # a header must be seen whole, even where no call is wanted
+            markers += DIALECTS["openai"].markers
+        self.request = prompt.request_under(startup, rules, chat.adapter, start, markers)
+        self.is_only_text = not (has_tags or tools.make_parser)
         self._start, self._calls, self._parallel = start, tools.make_parser, chat.parallel_calls
 
     def parser(self) -> MessageParser:
         """For one of the request's `n` outputs."""
         return MessageParser(self._start, self._calls() if self._calls else None, self._parallel)
+
+
+def _stopping_at(stops: Sequence[str], params: SamplingParams, startup: Startup) -> SamplingParams:
+    """Adds those of the tokens that the model has, and does not list as endings."""
+    ids = {token for token in map(startup.tokenizer.token_id, stops) if token is not None}
+    vocab = startup.plan.graph.vocab_size
+    more = sorted(token for token in ids - startup.eos_token_ids if token < vocab)
+    return (
+        replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *more]) if more else params
+    )

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from firstlight.conversation.parsers.reasoning import thinks_first
+from firstlight.conversation.parsers.reasoning import Start, thinks_first, unparsed_tags
 from firstlight.errors import bad_field, show
-from firstlight.inputs.chat import THINK_CLOSE
 from firstlight.inputs.content import ImageInput
 from firstlight.request.params import Rules, check_params
 from firstlight.request.request import Request, make_request
@@ -37,20 +36,22 @@ class Prompt:
                 "mm_processor_kwargs", found=show(self.processor_kwargs), expected="a dict"
             )
         rules = params if isinstance(params, Rules) else check_params(startup, params, adapter)
+        tags, thinking = unparsed_tags(startup), thinks_first(self.text, startup)
         if self.continued and (wanted := rules.params.structured_outputs):
-            answer = self.continued.rpartition(THINK_CLOSE)[2]
+            answer = self.continued.rpartition(tags.close)[2]
             rules = replace(rules, grammar=startup.grammars.compile(wanted, written=answer))
-        return self.request_under(startup, rules, adapter, thinks_first(self.text, startup))
+        start = Start(thinking, tags=tags, is_led=thinking is False)
+        return self.request_under(startup, rules, adapter, start)
 
     def request_under(
         self,
         startup: Startup,
         rules: Rules,
         adapter: LoRARequest | None,
-        thinking: bool | None,
+        start: Start,
         markers: Iterable[str] = (),
     ) -> Request:
-        """For a caller that knows how the output begins. See `Request` for the last two."""
+        """For a caller that knows how the output begins. See `Request` for `markers`."""
         return make_request(
             startup,
             self.text,
@@ -58,7 +59,8 @@ class Prompt:
             add_special_tokens=self.add_special_tokens,
             cache_salt=self.cache_salt and str(self.cache_salt),
             lora_request=adapter,
-            thinking=thinking,
+            thinking=start.thinking,
+            tags=start.due,
             markers=markers,
             keep_start=self.keep_start,
             images=self.images,

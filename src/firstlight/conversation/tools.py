@@ -34,6 +34,7 @@ class ToolUse(NamedTuple):
     markers: tuple[str, ...] = ()
     # From the answer so far, what the grammar may go on from.
     begun: Callable[[str], str] = str
+    stops: tuple[str, ...] = ()
 
 
 def functions(tools: Sequence[Tool] | None) -> list[dict[str, Any]]:
@@ -42,7 +43,8 @@ def functions(tools: Sequence[Tool] | None) -> list[dict[str, Any]]:
         raise bad_field("tools", found=f"{len(tools or ()):,}", expected=f"at most {MAX_TOOLS}")
     found = []
     for tool in tools or ():
-        function = tool.get("function") if tool.get("type", "function") == "function" else None
+        is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
+        function = tool.get("function") if is_function else None
         if not (
             isinstance(function, dict)
             and isinstance(function.get("name"), str)
@@ -80,7 +82,7 @@ def tool_use(
         kind = DIALECTS[dialect]
         calls = constraint and forced.dialect_grammar(kind, tools, tokenizer.token_id)
         parser = partial(kind, tools, whole_answer=constraint is not None)
-        return ToolUse(parser, constraint, calls, kind.markers)
+        return ToolUse(parser, constraint, calls, kind.markers, stops=kind.stops)
     if constraint and binds_all:
         found, expected = f"a forced call, and a {constraint.kind} too", "one of them"
         raise bad_field("tool_choice", found=found, expected=expected)

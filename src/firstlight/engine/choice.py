@@ -18,7 +18,6 @@ from firstlight.engine.thinking_budget import ThinkingBudget
 from firstlight.errors import FirstlightError, Problem
 from firstlight.grammar import Constraint
 from firstlight.graph.batch import Chunk, History, Sample, Sampled
-from firstlight.inputs.chat import THINK_OPEN
 from firstlight.request.request import Request
 from firstlight.scheduler import Work
 from firstlight.startup import Startup
@@ -64,7 +63,9 @@ class Choice:
         # Set where its grammar gave out. The step still runs, as others may share its blocks.
         self.failure: Problem | None = None
         grammar, tokenizer = request.rules.grammar, startup.tokenizer
-        self._constraint = Constraint(grammar, tokenizer, request.thinking) if grammar else None
+        self._constraint = (
+            Constraint(grammar, tokenizer, request.thinking, request.tags) if grammar else None
+        )
         self.prompt_length = len(request.prompt_token_ids)
         self._prompt_logprobs: FlatLogprobs | None = None
         if request.rules.prompt_logprobs is not None and index == 0:
@@ -93,8 +94,9 @@ class Choice:
         request, tokenizer = self.request, self._startup.tokenizer
         if (tokens := request.params.thinking_token_budget) is None:
             return None
-        ending = tokenizer.decode(request.prompt_token_ids[-8:]).rstrip()
-        return ThinkingBudget(tokens, tokenizer, request.thinking or ending.endswith(THINK_OPEN))
+        ending, tags = tokenizer.decode(request.prompt_token_ids[-8:]), request.tags
+        is_open = request.thinking or tags.are_opened_by(ending)
+        return ThinkingBudget(tokens, tokenizer, is_open, tags)
 
     @property
     def written(self) -> int:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN
+from firstlight.inputs.thinking import Tags
 from firstlight.inputs.tokenizer import Tokenizer
-
-_OPEN, _CLOSE = THINK_OPEN.encode(), THINK_CLOSE.encode()
 
 
 class ThinkingBudget:
     """Follows one output. Reasoning is opened by the prompt, or by the output's first words."""
 
-    def __init__(self, tokens: int, tokenizer: Tokenizer, is_open: bool) -> None:
+    def __init__(self, tokens: int, tokenizer: Tokenizer, is_open: bool, tags: Tags) -> None:
         self._left, self._tokenizer, self._is_open = tokens, tokenizer, is_open
-        self._closing = tokenizer.encode(THINK_CLOSE, add_special_tokens=False)
+        self._open, self._close = tags.open.encode(), tags.close.encode()
+        self._closing = tokenizer.encode(tags.close, add_special_tokens=False)
         self._text = b""
         self.is_over = False
 
@@ -27,9 +26,9 @@ class ThinkingBudget:
         piece = self._tokenizer.token_bytes(token)
         if self._is_open:
             self._left -= 1
-            self._text = self._text[-len(_CLOSE) :] + piece
-            self.is_over = _CLOSE in self._text or -self._left == len(self._closing)
+            self._text = self._text[-len(self._close) :] + piece
+            self.is_over = self._close in self._text or -self._left == len(self._closing)
         else:
             self._text = (self._text + piece).lstrip()
-            self._is_open = self._text.startswith(_OPEN)
-            self.is_over = not (self._is_open or _OPEN.startswith(self._text))
+            self._is_open = self._text.startswith(self._open)
+            self.is_over = not (self._is_open or self._open.startswith(self._text))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -11,12 +12,25 @@ from firstlight.errors import FirstlightError, RequestError, bad_field, refusal,
 from firstlight.inputs.content import content_parts
 from firstlight.inputs.history import Message, Style, normalise
 from firstlight.inputs.notices import warn_once
+from firstlight.inputs.thinking import HARMONY, HARMONY_TURN, THINK, parser_for_template
 
-__all__ = ["THINK_CLOSE", "THINK_OPEN", "ChatTemplate", "Message"]
+__all__ = ["ChatTemplate", "Message"]
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _MARK = "\ue000continue\ue000"
 _QUESTION = {"role": "user", "content": "Hello"}
+# gpt-oss knows only low, medium and high.
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+def _calling(*values: str, **fields: str) -> list[Message]:
+    """A conversation that shows what a template does with calls: one for each value."""
+    ids = [str(index) * 9 for index in range(len(values))]
+    calls = [
+        {"id": own, "function": {"name": "f", "arguments": f'{{"key": "{value}"}}'}}
+        for own, value in zip(ids, values, strict=True)
+    ]
+    results = [{"role": "tool", "tool_call_id": own, "content": "Done"} for own in ids]
+    return [_QUESTION, {"role": "assistant", "tool_calls": calls, **fields}, *results]
 
 
 def _bad_template(what: str, found: str) -> FirstlightError:
@@ -44,9 +58,9 @@ class ChatTemplate:
     def exists(self) -> bool:
         return self._template is not None
 
-    def _try(self, messages: Sequence[Message], style: Style) -> str:
+    def _try(self, messages: Sequence[Message], style: Style, **variables: Any) -> str:
         try:
-            return self._render(normalise(messages, style), True, {})
+            return self._render(normalise(messages, style), True, variables)
         except Exception:
             return ""
 
@@ -61,25 +75,46 @@ class ChatTemplate:
     @cached_property
     def _call_style(self) -> Style | None:
         """The first style in which the template writes a call's arguments, if there is one."""
-        function = {"name": "f", "arguments": '{"key": "firstlight"}'}
-        probe: list[Message] = [
-            _QUESTION,
-            {"role": "assistant", "tool_calls": [{"id": "a" * 9, "function": function}]},
-            {"role": "tool", "tool_call_id": "a" * 9, "content": "Done"},
-        ]
         for null_content, text_arguments in product((False, True), repeat=2):
             style = self._style._replace(null_content=null_content, text_arguments=text_arguments)
-            text = self._try(probe, style)
+            text = self._try(_calling("firstlight"), style)
             # A template that prints the object as it is gives Python's quotes, not JSON's.
             if "firstlight" in text and "{'key'" not in text:
-                return style
+                text = self._try(_calling("one", "firstlight"), style)
+                return style._replace(single_calls="firstlight" not in text)
         return None
+
+    @cached_property
+    def _whole_style(self) -> Style:
+        """With the first place from which the template takes reasoning, if there is one."""
+        plain = self._call_style or self._style
+        probe = _calling("one", content="Well", reasoning="firstlight")
+        for place in ("", "thinking", "joined", "part"):
+            text = self._try(probe, style := plain._replace(reasoning=place))
+            if "firstlight" in text and not re.search("""['"]firstlight""", text):
+                return style
+        return plain
+
+    @property
+    def writes_calls(self) -> bool:
+        return "tool_calls" in (self.source or "")
+
+    @cached_property
+    def writes_tools(self) -> bool:
+        function = {"name": "firstlight", "description": "", "parameters": {}}
+        tools = [{"type": "function", "function": function}]
+        return "firstlight" in self._try([_QUESTION], self._style, tools=tools)
 
     def _render(
         self, messages: Any, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> str:
         assert self._template
-        context = {"tools": None, "documents": None, **self.variables, **variables}
+        context = {
+            "tools": None,
+            "documents": None,
+            **_aliased(self.variables),
+            **_aliased(variables),
+        }
         context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         return self._template.render(context)
 
@@ -103,8 +138,10 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
         as_parts: bool = False,
+        amend: Callable[[list[dict[str, Any]]], None] | None = None,
     ) -> str:
-        """With `as_parts`, content is a list of parts even for a template that takes text."""
+        """With `as_parts`, content is a list of parts even for a template that takes text.
+        `amend` may change the messages once they are in the template's form."""
         if self._template is None:
             raise bad_field(
                 "messages",
@@ -122,8 +159,18 @@ class ChatTemplate:
         variables = dict(variables or {})
         if effort := variables.get("reasoning_effort"):
             variables.setdefault("enable_thinking", effort != "none")
-        style = self._call_style or self._style
+        if effort and parser_for_template(self.source or "") == "openai_gptoss":
+            variables["reasoning_effort"] = _HARMONY_EFFORTS.get(str(effort), effort)
+        if continue_final_message and _ends_in_calls(messages):
+            warn_once(
+                "continue_final_message goes on from the message's content, so its tool_calls are "
+                "left out. To continue a call, write its beginning in content."
+            )
+            messages = [*messages[:-1], {**messages[-1], "tool_calls": None}]
+        style = self._whole_style
         plain = normalise(messages, style._replace(needs_parts=as_parts or style.needs_parts))
+        if amend:
+            amend(plain)
         if continue_final_message:
             content: Any = plain[-1]["content"] or ""
             plain[-1]["content"] = content + (
@@ -139,28 +186,36 @@ class ChatTemplate:
                 expected="one that the model's template accepts",
                 fix="Check the roles and their order.",
             ) from None
-        self._warn_of_losses(text, plain, variables.get("tools"), continue_final_message)
+        self._warn_of_losses(text, plain, variables.get("tools"))
         # Some templates have no switch, and open the reasoning whatever they are told.
         is_off = effort == "none" and not variables["enable_thinking"]
-        if is_off and add_generation_prompt and text.rstrip().endswith(THINK_OPEN):
-            return f"{text.rstrip()}\n\n{THINK_CLOSE}\n\n"
+        if is_off and add_generation_prompt and THINK.are_opened_by(text):
+            return f"{text.rstrip()}\n\n{THINK.close}\n\n"
+        if is_off and add_generation_prompt and text.endswith(HARMONY_TURN):
+            return text + HARMONY.open + HARMONY.close
         return text
 
-    def _warn_of_losses(
-        self, text: str, messages: Sequence[Message], tools: Any, continues: bool
-    ) -> None:
+    def _warn_of_losses(self, text: str, messages: Sequence[Message], tools: Any) -> None:
         advice = "Give a template that takes them with --chat-template."
-        if tools and not ("tools" in (self.source or "") and _first_name(tools) in text):
+        # The template may list them, or a system message under that heading.
+        is_offered = "tools" in (self.source or "") or "## Tools" in text
+        if tools and not (is_offered and _first_name(tools) in text):
             warn_once(
                 f"The chat template leaves out the tools, so the model cannot see them. {advice}"
             )
         if not self._call_style and any("tool_calls" in message for message in messages):
             warn_once(f"The chat template leaves out the arguments of earlier tool calls. {advice}")
-        if continues and "tool_calls" in messages[-1]:
-            warn_once(
-                "continue_final_message goes on from the message's content, so its tool_calls are "
-                "left out. To continue a call, write its beginning in content."
-            )
+
+
+def _aliased(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """DeepSeek's and Granite's templates have their own name for the switch."""
+    own = {"thinking": variables["enable_thinking"]} if "enable_thinking" in variables else {}
+    return {**own, **variables}
+
+
+def _ends_in_calls(messages: Any) -> bool:
+    last = messages[-1] if isinstance(messages, list | tuple) and messages else None
+    return isinstance(last, Mapping) and bool(last.get("tool_calls"))
 
 
 def _first_name(tools: Any) -> str:

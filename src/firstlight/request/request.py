@@ -14,6 +14,7 @@ from firstlight.footprints.requests import FLAT_BYTES
 from firstlight.formats.lora import Adapter
 from firstlight.inputs import allowance
 from firstlight.inputs.content import ImageInput
+from firstlight.inputs.thinking import THINK, Tags
 from firstlight.inputs.tokenizer import Tokenizer
 from firstlight.request.images import MultimodalInputs, insert_images
 from firstlight.request.params import Rules, check_params, checked_ids
@@ -39,6 +40,7 @@ class Request:
     salt: bytes
     # Whether the output begins within reasoning, which a grammar waits out. None: it may.
     thinking: bool | None
+    tags: Tags  # of that reasoning
     # Special tokens that are shown all the same, for a parser's sake.
     markers: frozenset[int]
     lora_request: LoRARequest | None
@@ -82,6 +84,7 @@ def make_request(
     cache_salt: str | None = None,
     lora_request: LoRARequest | None = None,
     thinking: bool | None = False,
+    tags: Tags = THINK,
     markers: Iterable[str] = (),
     keep_start: bool = False,
     images: Sequence[ImageInput] = (),
@@ -127,6 +130,7 @@ def make_request(
         lora_request=lora_request,
         multimodal=multimodal,
         thinking=thinking,
+        tags=tags,
         markers=frozenset(t for t in map(startup.tokenizer.token_id, markers) if t is not None),
     )
     allowance.current().keep(request.size, "its prompts")

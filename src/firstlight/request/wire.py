@@ -15,6 +15,7 @@ import msgspec
 
 from firstlight.grammar import Grammar
 from firstlight.grammar.trial import Tried
+from firstlight.inputs.thinking import Tags
 from firstlight.request.images import MultimodalInputs
 from firstlight.request.params import check_params
 from firstlight.request.request import Request
@@ -42,6 +43,7 @@ class _Request(msgspec.Struct, array_like=True):
     max_tokens: int
     salt: bytes
     thinking: bool | None
+    tags: Tags
     markers: frozenset[int]
     adapter: _Adapter | None
     images: MultimodalInputs | None
@@ -63,6 +65,7 @@ def encode(request: Request) -> bytes:
         int(request.max_tokens),
         request.salt,
         request.thinking,
+        request.tags,
         request.markers,
         adapter,
         request.multimodal,
@@ -89,6 +92,7 @@ def decode(data: bytes, startup: Startup) -> Request:
         max_tokens=sent.max_tokens,
         salt=sent.salt,
         thinking=sent.thinking,
+        tags=sent.tags,
         markers=sent.markers,
         lora_request=lora,
         adapter=adapter,

@@ -17,7 +17,17 @@ from firstlight.settings.vllm import INERT_OPTIONS, REFUSED_OPTIONS, RENAMED_OPT
 MAX_RANKS = 1024
 MAX_LORA_RANK = 1024
 _IMPLIED = "Leave it out to use the parser that the chat template implies, or name one of those."
-_TOOL_PARSERS = ("hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml")
+_TOOL_PARSERS = (
+    *("deepseek_v3", "deepseek_v31", "deepseek_v32", "gemma4", "glm45", "granite", "hermes"),
+    *("kimi_k2", "lfm2", "llama3_json", "minimax_m2", "mistral", "openai", "phi4_mini_json"),
+    *("qwen3_coder", "qwen3_xml"),
+)
+_SAME_CALLS = {"qwen3_json": "hermes", "granite4": "hermes", "glm47": "glm45"}
+_SAME_CALLS |= {"llama4_json": "llama3_json"}
+_REASONING_PARSERS = ("qwen3", "deepseek_r1", "gemma4", "granite", "mistral", "openai_gptoss")
+_SAME_REASONING = dict.fromkeys(
+    ("deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3"), "qwen3"
+)
 _SAFETENSORS_LOADERS = ("safetensors", "hf", "fastsafetensors", "instanttensor", "runai_streamer")
 _LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
@@ -219,14 +229,15 @@ class Settings:
     )
     tool_call_parser: str | None = _option(
         None,
-        values.choice(*_TOOL_PARSERS, "none", qwen3_json="hermes", llama4_json="llama3_json"),
+        values.choice(*_TOOL_PARSERS, "none", **_SAME_CALLS),
         f"{', '.join(_TOOL_PARSERS)} or none. Default: the one that the chat template implies.",
         fix=_IMPLIED,
     )
     reasoning_parser: str | None = _option(
         None,
-        values.choice("qwen3", "deepseek_r1", "none"),
-        "qwen3, deepseek_r1 or none. Default: the one that the chat template implies.",
+        values.choice(*_REASONING_PARSERS, "none", **_SAME_REASONING),
+        f"{', '.join(_REASONING_PARSERS)} or none. "
+        "Default: the one that the chat template implies.",
         fix=_IMPLIED,
     )
     disable_any_whitespace: bool = _option(

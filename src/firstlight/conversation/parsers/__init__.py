@@ -11,7 +11,8 @@ import string
 from firstlight.conversation.events import CallDelta, Event, Reasoning, Text
 from firstlight.conversation.parsers.calls import CallParser
 from firstlight.conversation.parsers.dialects import dialect_for_template
-from firstlight.conversation.parsers.reasoning import ReasoningParser, Start, parser_for_template
+from firstlight.conversation.parsers.reasoning import Start, splitter
+from firstlight.inputs.thinking import parser_for_template
 from firstlight.settings import Settings
 
 
@@ -26,7 +27,7 @@ class MessageParser:
     """Turns one output's text into events. Unless calls may be `parallel`, it keeps the first."""
 
     def __init__(self, start: Start, calls: CallParser | None, parallel: bool = True) -> None:
-        self._reasoning, self._calls = ReasoningParser(start.thinking, start.half_tag), calls
+        self._reasoning, self._calls = splitter(start), calls
         self._parallel = parallel
         self.call_count = 0
         if calls:
@@ -39,11 +40,11 @@ class MessageParser:
         events: list[Event] = [Reasoning(reasoning)] if reasoning else []
         if text:
             events.append(Text(text))
-        for name, arguments in calls:
+        for name, arguments, own_id in calls:
             if name is None:
                 events.append(CallDelta(self.call_count - 1, arguments))
             elif self._parallel or not self.call_count:
-                events.append(CallDelta(self.call_count, arguments, _call_id(), name))
+                events.append(CallDelta(self.call_count, arguments, own_id or _call_id(), name))
                 self.call_count += 1
         return events
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
@@ -13,6 +13,8 @@ from firstlight.engine.text import undecided_from
 
 # Each tool's name, and the JSON schema of its parameters.
 Tools = Mapping[str, Mapping[str, Any]]
+# A function's name and its arguments.
+Written = tuple[str, dict[str, Any]]
 # Searches and copies never take more, so a whole reply costs what its stream would.
 _PIECE = 256
 
@@ -22,6 +24,7 @@ class Call(NamedTuple):
 
     name: str | None
     arguments: str
+    id: str | None = None  # if the model wrote one
 
 
 class CallParser(Protocol):
@@ -69,6 +72,8 @@ class Dialect(ABC):
     # Lark for an answer that is all calls. `dialect_grammar` defines what it may name.
     rules: ClassVar[str]
     arguments_key: ClassVar[str] = "arguments"
+    # Tokens with which the model waits for results. Not every checkpoint lists them as endings.
+    stops: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, tools: Tools, *, whole_answer: bool = False) -> None:
         """With `whole_answer`, nothing that follows content is a call."""
@@ -89,6 +94,11 @@ class Dialect(ABC):
     @abstractmethod
     def read(self, text: str) -> list[Call]:
         """It may lack its closing tag, if the output ended there. Raises ValueError."""
+
+    @staticmethod
+    def write(calls: Sequence[Written]) -> str | None:
+        """The calls as the model would write them, for a template that cannot. None if unknown."""
+        return None
 
     def resume(self, written: str) -> None:
         self.push(written, last=False)

@@ -1,17 +1,29 @@
-"""How each family of models writes a tool call."""
+"""How each family of models writes a tool call.
+
+A new dialect is a `Layout`. The classes are for those whose models stray from their own form.
+"""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
-import msgspec
-
-from firstlight.conversation.parsers.calls import Call, Dialect, Tools, arguments_text, json_calls
+from firstlight.conversation.parsers.calls import (
+    Call,
+    Dialect,
+    Tools,
+    Written,
+    arguments_text,
+    json_calls,
+)
+from firstlight.conversation.parsers.harmony import CALL_HEADER
+from firstlight.conversation.parsers.layouts import Layout
+from firstlight.conversation.parsers.reader import laid_out
 from firstlight.conversation.parsers.scans import Scan, json_end, one_of, until
-from firstlight.grammar.values import ANYTHING, Schema, Values
+from firstlight.conversation.parsers.values import typed
+from firstlight.grammar.values import Schema
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
@@ -22,6 +34,10 @@ class Hermes(Dialect):
     openers = (_OPEN, "{")
     markers = (_OPEN, _CLOSE)
     rules = "start: (marker_0 BLANK? json_call BLANK? marker_1 BLANK?)+"
+
+    @staticmethod
+    def write(calls: Sequence[Written]) -> str | None:
+        return Layout(f"{_OPEN}\n{{call}}\n{_CLOSE}", between="\n").write(calls)
 
     @cached_property
     def _beginnings(self) -> list[str]:
@@ -121,20 +137,18 @@ body[lazy]: /\\s*(<parameter=(?s:.*))?<\\/function>/"""
             # Models do forget to close a parameter.
             if (closed := written.rstrip()).endswith("</parameter>"):
                 written = closed.removesuffix("</parameter>")
-            arguments[key] = _typed(written.removesuffix("\n"), schema.of_property(key))
+            arguments[key] = typed(written.removesuffix("\n"), schema.of_property(key))
         return Call(name, json.dumps(arguments, ensure_ascii=False))
 
 
-def _typed(text: str, allowed: Values) -> Any:
-    """Everything is written as text, so the schema says whether 007 is a string."""
-    try:
-        word = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text)
-        value = msgspec.json.decode(word)
-    except (msgspec.DecodeError, RecursionError):
-        return text
-    if allowed == ANYTHING or (allowed.has(value) and isinstance(value, dict | list | None)):
-        return value
-    return text if allowed.has(text) or not allowed else value
+def _deepseek(call: str, between: str = "") -> type[Dialect]:
+    call = f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
+    start, end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+    return laid_out(Layout(call, start=start, end=end, between=between))
+
+
+def _listed(start: str, end: str = "", call: str = "{call}") -> Layout:
+    return Layout(call, start=f"{start}[", end=f"]{end}", between=", ")
 
 
 DIALECTS: dict[str, type[Dialect]] = {
@@ -143,17 +157,71 @@ DIALECTS: dict[str, type[Dialect]] = {
     "mistral": Mistral,
     "qwen3_coder": Qwen3Coder,
     "qwen3_xml": Qwen3Coder,
+    "gemma4": laid_out(
+        Layout("<|tool_call>call:{name}{gemma}<tool_call|>"), stop="<|tool_response>"
+    ),
+    "openai": laid_out(Layout(CALL_HEADER + "{json}"), stop="<|call|>", several=False),
+    "deepseek_v3": _deepseek("function<｜tool▁sep｜>{name}\n```json\n{json}\n```", "\n"),
+    "deepseek_v31": _deepseek("{name}<｜tool▁sep｜>{json}"),
+    "deepseek_v32": laid_out(
+        Layout(
+            '<｜DSML｜invoke name="{name}">{pairs}</｜DSML｜invoke>',
+            '<｜DSML｜parameter name="{key}" string="{is_string}">{value}</｜DSML｜parameter>',
+            start="<｜DSML｜function_calls>",
+            end="</｜DSML｜function_calls>",
+        )
+    ),
+    "granite": laid_out(_listed("<|tool_call|>"), _listed(_OPEN), _listed("")),
+    "glm45": laid_out(
+        Layout(
+            "<tool_call>{name}{pairs}</tool_call>",
+            "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
+        ),
+        stop="<|observation|>",
+    ),
+    "kimi_k2": laid_out(
+        Layout(
+            "<|tool_call_begin|>{id}<|tool_call_argument_begin|>{json}<|tool_call_end|>",
+            start="<|tool_calls_section_begin|>",
+            end="<|tool_calls_section_end|>",
+        )
+    ),
+    "minimax_m2": laid_out(
+        Layout(
+            '<invoke name="{name}">{pairs}</invoke>',
+            '<parameter name="{key}">{value}</parameter>',
+            start="<minimax:tool_call>",
+            end="</minimax:tool_call>",
+        )
+    ),
+    "phi4_mini_json": laid_out(
+        _listed("<|tool_call|>", "<|/tool_call|>"), _listed("functools"), _listed("")
+    ),
+    "lfm2": laid_out(_listed("<|tool_call_start|>", "<|tool_call_end|>", "{name}{python}")),
 }
-# What gives each away in a chat template, most particular first.
-_SIGNS = {
-    "<function=": "qwen3_coder",
-    _OPEN: "hermes",
-    "[TOOL_CALLS]": "mistral",
-    "<|python_tag|>": "llama3_json",
-    "<|eom_id|>": "llama3_json",
-    '"parameters": dictionary': "llama3_json",
-}
+# What gives each away in a chat template, most particular first. It must have all of a row.
+_SIGNS = [
+    ("gemma4", "<|tool_call>"),
+    ("openai", "<|channel|>final"),
+    ("deepseek_v32", "｜DSML｜", "function_calls>"),
+    ("deepseek_v3", "<｜tool▁sep｜>", "```json"),
+    ("deepseek_v31", "<｜tool▁sep｜>"),
+    ("glm45", _OPEN, "<arg_key>"),
+    ("kimi_k2", "<|tool_calls_section_begin|>"),
+    ("minimax_m2", "<minimax:tool_call>"),
+    ("lfm2", "<|tool_call_start|>"),
+    ("lfm2", "<|im_start|>", "List of tools: "),
+    ("phi4_mini_json", "<|/tool|>"),
+    ("phi4_mini_json", "functools["),
+    ("qwen3_coder", "<function="),
+    ("granite", "<|start_of_role|>", "<|tool_call|>"),
+    ("hermes", _OPEN),
+    ("mistral", "[TOOL_CALLS]"),
+    ("llama3_json", "<|python_tag|>"),
+    ("llama3_json", "<|eom_id|>"),
+    ("llama3_json", '"parameters": dictionary'),
+]
 
 
 def dialect_for_template(template: str) -> str | None:
-    return next((name for sign, name in _SIGNS.items() if sign in template), None)
+    return next((name for name, *signs in _SIGNS if all(own in template for own in signs)), None)

@@ -57,8 +57,8 @@ def dialect_grammar(
         f"BLANK: /{WHITESPACE}/",
     ]
     for index, marker in enumerate(dialect.markers):
-        token = token_id(marker)
-        rules.append(f'marker_{index}: "{marker}"' + ("" if token is None else f" | <[{token}]>"))
+        token, spelt = token_id(marker), json.dumps(marker, ensure_ascii=False)
+        rules.append(f"marker_{index}: {spelt}" + ("" if token is None else f" | <[{token}]>"))
     return StructuredOutputsParams(grammar="\n".join(rules))
 
 

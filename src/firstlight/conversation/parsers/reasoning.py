@@ -1,25 +1,30 @@
-"""Reasoning between <think> and </think>, as Qwen3 and DeepSeek-R1 write it."""
+"""Tells a model's reasoning from its answer, by the tags of its family."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from firstlight.conversation.parsers.harmony import Channels
 from firstlight.engine.text import undecided_from
-from firstlight.inputs.chat import THINK_CLOSE, THINK_OPEN
+from firstlight.inputs.thinking import (
+    HARMONY,
+    HARMONY_TURN,
+    THINK,
+    Tags,
+    parser_for_template,
+    tags_of,
+)
 from firstlight.startup import Startup
 
 
-def parser_for_template(template: str) -> str | None:
-    return "qwen3" if THINK_OPEN in template or THINK_CLOSE in template else None
-
-
-def is_thinking_after(prompt: str, parser: str | None) -> bool | None:
+def is_thinking_after(prompt: str, parser: str | None, tags: Tags = THINK) -> bool | None:
     """None if that is up to the model. DeepSeek-R1 reasons whether or not it writes the tag."""
-    ending = prompt[-256:].rstrip()
-    if parser is None or ending.endswith(THINK_CLOSE):
+    if parser is None or tags.are_closed_by(prompt):
         return False
-    return True if ending.endswith(THINK_OPEN) or parser == "deepseek_r1" else None
+    if tags.are_opened_by(prompt) or parser == "deepseek_r1":
+        return True
+    return False if tags == HARMONY and prompt.endswith(tags.lead) else None
 
 
 class Start(NamedTuple):
@@ -30,21 +35,35 @@ class Start(NamedTuple):
     # What the prompt has of the answer, or else of a tag that the output may finish.
     answer: str = ""
     half_tag: str = ""
+    tags: Tags = THINK
+    # Whether the prompt already has what leads up to the answer.
+    is_led: bool = False
+
+    @property
+    def due(self) -> Tags:
+        """The tags that the output has yet to write."""
+        return self.tags._replace(lead="") if self.is_led else self.tags
 
 
-def start_of(prompt: str, parser: str | None, continued: str = "") -> Start:
+def start_of(prompt: str, parser: str | None, continued: str = "", template: str = "") -> Start:
     """`continued` is the content of the message that the output goes on from."""
-    if parser is None:
-        return Start(False, continued)
-    if THINK_CLOSE in continued:
-        return Start(False, continued.partition(THINK_CLOSE)[2])
-    if not (content := continued.lstrip()):
-        return Start(is_thinking_after(prompt, parser))
-    if content.startswith(THINK_OPEN) or prompt.removesuffix(content).rstrip().endswith(THINK_OPEN):
-        return Start(True, half_tag=content[undecided_from(content, [THINK_CLOSE]) :])
-    return (
-        Start(None, content, content) if THINK_OPEN.startswith(content) else Start(False, continued)
-    )
+    tags, content = tags_of(parser, template), continued.lstrip()
+    answering = Start(False, continued, tags=tags, is_led=True)
+    if parser is None or (tags == HARMONY and (continued or prompt.endswith(tags.lead))):
+        return answering
+    if tags.close in continued:
+        return answering._replace(answer=continued.partition(tags.close)[2])
+    if not content:
+        return Start(is_thinking_after(prompt, parser, tags), tags=tags)
+    if content.startswith(tags.open) or tags.are_opened_by(prompt.removesuffix(content)):
+        return Start(True, "", content[undecided_from(content, [tags.close]) :], tags)
+    return Start(None, content, content, tags) if tags.open.startswith(content) else answering
+
+
+def unparsed_tags(startup: Startup) -> Tags:
+    """The tags of text that is returned unparsed."""
+    source = startup.chat_template.source or ""
+    return tags_of(startup.plan.settings.reasoning_parser or parser_for_template(source), source)
 
 
 def thinks_first(prompt: str | Sequence[int], startup: Startup) -> bool | None:
@@ -55,45 +74,78 @@ def thinks_first(prompt: str | Sequence[int], startup: Startup) -> bool | None:
     if not isinstance(prompt, str):
         known = range(startup.plan.graph.vocab_size)
         prompt = tokenizer.decode([int(token) for token in prompt if token in known])
+    tags = unparsed_tags(startup)
+    opened, closed = prompt.rfind(tags.open), prompt.rfind(tags.close)
+    if tags == HARMONY:  # which closes every message with the same tag
+        return None if prompt.endswith(HARMONY_TURN) else opened > closed
     # The last tag holds, unless a special token has since begun another message.
-    opened, closed = prompt.rfind(THINK_OPEN), prompt.rfind(THINK_CLOSE)
-    since = prompt[max(opened, closed) :].partition(">")[2]
+    since = prompt[max(opened, closed) :].removeprefix(tags.open).removeprefix(tags.close)
     if opened != closed and not any(
         tokenizer.token_name(token) in since for token in tokenizer.special_ids
     ):
         return opened > closed
-    return is_thinking_after(prompt, named)
+    return is_thinking_after(prompt, named, tags)
+
+
+class Splitter(Protocol):
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        """The reasoning and the answer that are now certain."""
+
+
+def splitter(start: Start) -> Splitter:
+    """For one output that begins there."""
+    if start.tags == HARMONY:
+        return Channels(bool(start.thinking), not (start.thinking or start.is_led))
+    own = ReasoningParser(start.thinking, start.half_tag, start.tags)
+    return _Unwrapped(own, start) if start.tags.wrapper else own
+
+
+class _Unwrapped:
+    """Drops the tags around the answer, which are found as those of reasoning are."""
+
+    def __init__(self, reasoning: Splitter, start: Start) -> None:
+        opening, closing = start.tags.wrapper
+        is_open = opening in start.answer and closing not in start.answer
+        self._reasoning = reasoning
+        self._answer = ReasoningParser(is_open or None, "", Tags(opening, closing))
+
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        reasoning, answer = self._reasoning.push(text, last)
+        return reasoning, "".join(self._answer.push(answer, last))
 
 
 class ReasoningParser:
-    def __init__(self, thinking: bool | None, half_tag: str = "") -> None:
+    """Splits off reasoning that is written once, at the start, between two tags."""
+
+    def __init__(self, thinking: bool | None, half_tag: str, tags: Tags) -> None:
         """`half_tag` is the end of the prompt, which is never given out."""
-        self._thinking = bool(thinking)
+        self._thinking, self._tags = bool(thinking), tags
         self._at_start = thinking is not False
         self._held, self._resumed = half_tag, len(half_tag)
         self._blanks: list[str] = []
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that are now certain."""
-        text, self._held = self._held + text, ""
+        text, self._held, tags = self._held + text, "", self._tags
         if self._at_start:
-            opening = text.lstrip()
-            if opening.startswith(THINK_OPEN):
-                self._thinking, self._resumed, text = True, 0, opening[len(THINK_OPEN) :]
-            elif THINK_OPEN.startswith(opening) and not last:
+            opening, whole = text.lstrip(), tags.open + tags.label
+            if whole.startswith(opening) and opening != whole and not last:
                 self._blanks.append(text.removesuffix(opening))
                 self._held = opening
                 return "", ""
+            if opening.startswith(tags.open):
+                text = opening.removeprefix(tags.open).removeprefix(tags.label)
+                self._thinking, self._resumed = True, 0
             else:
                 text = "".join(self._blanks) + text
             self._at_start = False
         resumed, self._resumed = self._resumed, 0
         if not self._thinking:
             return "", text[resumed:]
-        reasoning, closed, answer = text.partition(THINK_CLOSE)
+        reasoning, closed, answer = text.partition(tags.close)
         self._thinking = not closed
         if not closed and not last:
-            cut = undecided_from(text, [THINK_CLOSE])
+            cut = undecided_from(text, [tags.close])
             reasoning, self._held = text[:cut], text[cut:]
             self._resumed = max(0, resumed - cut)
         return reasoning[resumed:], answer
