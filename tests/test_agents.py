@@ -6,13 +6,16 @@ from functools import partial
 import pytest
 import tokenizers
 
+from firstlight.conversation.chat import Conversation, Turn
 from firstlight.conversation.events import CallDelta, Reasoning, Text
 from firstlight.conversation.gaps import fill_gaps
 from firstlight.conversation.parsers import MessageParser, parser_names
 from firstlight.conversation.parsers.dialects import DIALECTS
 from firstlight.conversation.parsers.reasoning import start_of
 from firstlight.inputs.chat import ChatTemplate
-from firstlight.settings import Settings
+from firstlight.inputs.thinking import HARMONY
+from firstlight.request import wire
+from firstlight.settings import SamplingParams, Settings
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.matrix import cases
 from tests.support.puppets import ASK, Puppet, both_ways, scripted, summary
@@ -124,6 +127,9 @@ def test_calls_are_served_freely_and_under_a_grammar(name, tiny, tmp_path):
 def test_harmony_is_served(tiny, tmp_path):
     puppet, (text, _, calls) = puppet_of("gpt-oss", tiny, tmp_path), written("gpt-oss")
     thought, named = "<|channel|>analysis<|message|>Hm<|end|>", {"function": {"name": "go"}}
+    startup = puppet.llm.llm_engine.core.startup
+    request = Turn(startup, Conversation(messages=ASK), SamplingParams()).request
+    assert wire.decode(wire.encode(request), startup).tags == HARMONY
     with serving_here(puppet.llm.llm_engine.core) as url:
         ask = partial(both_ways, client_of(url))
 

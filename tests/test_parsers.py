@@ -193,6 +193,8 @@ def test_what_models_write(dialect, text, content, calls):
     ("parser", "prompt", "text", "reasoning", "content"),
     [
         ("qwen3", "assistant\n", "\n<think>a</think>b", "a", "b"),
+        ("qwen3", "assistant\n", "<think>a</think>\n<think>b</think> c<think>", "ab", " c<think>"),
+        ("qwen3", "assistant\n", "<think>a</think> <thi", "a", " <thi"),
         ("qwen3", "assistant\n", "b <think>", "", "b <think>"),
         ("qwen3", "assistant\n", "<think>a</thi", "a</thi", ""),
         ("qwen3", "<think>\n", "a</think>b</think>", "a", "b</think>"),

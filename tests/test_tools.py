@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import jsonschema
 import openai
@@ -96,6 +97,10 @@ def test_a_grammar_waits_for_the_reasoning(folder):
         reasoning, _, [(_, arguments)], _ = summary(choice)
         assert reasoning == "no { json"
         jsonschema.validate(arguments, PLACE)
+        spelt = [token for letter in "<think>b" for token in puppet.tokens(letter)]
+        says = partial(puppet.script.extend, [*thought, *spelt])
+        [choice] = both_ways(client, says, extra_body={"guided_regex": "[<a-z>]{8}"})
+        assert summary(choice)[:2] == ("no { json", "<think>b")
         direct = {"chat_template_kwargs": {"enable_thinking": False}}
         assert summary(both_ways(client, **named, extra_body=direct)[0])[0] is None
         [choice] = both_ways(client, scripted(puppet, "<think>a"), reasoning_effort="none")

@@ -103,6 +103,7 @@ class Turn:
             begun = tools.begun(start.answer)
             grammar = startup.grammars.compile(tools.grammar, tools.or_else, begun)
             rules, start = replace(rules, grammar=grammar), start._replace(answer=grammar.written)
+        start = start._replace(is_bound=rules.grammar is not None)
         has_tags = start.thinking is not False or bool(start.tags.lead or start.tags.wrapper)
         markers = [*tools.markers, *start.tags.markers * has_tags]
         if start.tags == HARMONY:  # a header must be seen whole, even where no call is wanted

@@ -16,7 +16,7 @@ Tools = Mapping[str, Mapping[str, Any]]
 # A function's name and its arguments.
 Written = tuple[str, dict[str, Any]]
 # Searches and copies never take more, so a whole reply costs what its stream would.
-_PIECE = 256
+PIECE = 256
 
 
 class Call(NamedTuple):
@@ -106,8 +106,8 @@ class Dialect(ABC):
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         self._content, self._calls = [], []
-        for start in range(0, len(text), _PIECE):
-            rest = text[start : start + _PIECE]
+        for start in range(0, len(text), PIECE):
+            rest = text[start : start + PIECE]
             while rest:
                 rest = self._in_call(self._scan, rest) if self._scan else self._in_content(rest)
         if last:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from firstlight.conversation.parsers.calls import PIECE
 from firstlight.conversation.parsers.harmony import Channels
 from firstlight.engine.text import undecided_from
 from firstlight.inputs.thinking import (
@@ -38,6 +39,8 @@ class Start(NamedTuple):
     tags: Tags = THINK
     # Whether the prompt already has what leads up to the answer.
     is_led: bool = False
+    # Whether a grammar holds from the first closing tag, so that all after it is answer.
+    is_bound: bool = False
 
     @property
     def due(self) -> Tags:
@@ -96,7 +99,7 @@ def splitter(start: Start) -> Splitter:
     """For one output that begins there."""
     if start.tags == HARMONY:
         return Channels(bool(start.thinking), not (start.thinking or start.is_led))
-    own = ReasoningParser(start.thinking, start.half_tag, start.tags)
+    own = ReasoningParser(start)
     return _Unwrapped(own, start) if start.tags.wrapper else own
 
 
@@ -107,7 +110,9 @@ class _Unwrapped:
         opening, closing = start.tags.wrapper
         is_open = opening in start.answer and closing not in start.answer
         self._reasoning = reasoning
-        self._answer = ReasoningParser(is_open or None, "", Tags(opening, closing))
+        self._answer = ReasoningParser(
+            Start(is_open or None, tags=Tags(opening, closing), is_bound=True)
+        )
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
         reasoning, answer = self._reasoning.push(text, last)
@@ -115,17 +120,22 @@ class _Unwrapped:
 
 
 class ReasoningParser:
-    """Splits off reasoning that is written once, at the start, between two tags."""
+    """Splits off reasoning between two tags, before the answer. It may be in several blocks."""
 
-    def __init__(self, thinking: bool | None, half_tag: str, tags: Tags) -> None:
-        """`half_tag` is the end of the prompt, which is never given out."""
-        self._thinking, self._tags = bool(thinking), tags
-        self._at_start = thinking is not False
-        self._held, self._resumed = half_tag, len(half_tag)
+    def __init__(self, start: Start) -> None:
+        self._thinking, self._tags = bool(start.thinking), start.tags
+        self._at_start, self._may_reopen = start.thinking is not False, not start.is_bound
+        # Half a tag is the end of the prompt, which is never given out.
+        self._held, self._resumed = start.half_tag, len(start.half_tag)
         self._blanks: list[str] = []
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
         """The reasoning and the answer that are now certain."""
+        found = [self._split(text[at : at + PIECE], False) for at in range(0, len(text), PIECE)]
+        found += [self._split("", True)] if last else []
+        return "".join(own[0] for own in found), "".join(own[1] for own in found)
+
+    def _split(self, text: str, last: bool) -> tuple[str, str]:
         text, self._held, tags = self._held + text, "", self._tags
         if self._at_start:
             opening, whole = text.lstrip(), tags.open + tags.label
@@ -138,12 +148,16 @@ class ReasoningParser:
                 self._thinking, self._resumed = True, 0
             else:
                 text = "".join(self._blanks) + text
-            self._at_start = False
+            self._at_start, self._blanks = False, []
         resumed, self._resumed = self._resumed, 0
         if not self._thinking:
             return "", text[resumed:]
         reasoning, closed, answer = text.partition(tags.close)
         self._thinking = not closed
+        if closed and self._may_reopen:
+            self._at_start = True
+            more, answer = self._split(answer, last)
+            return reasoning[resumed:] + more, answer
         if not closed and not last:
             cut = undecided_from(text, [tags.close])
             reasoning, self._held = text[:cut], text[cut:]
