@@ -71,8 +71,12 @@ def write_model(folder: Path, config: Mapping[str, Any]) -> Path:
     for weight in build_graph(read_json(folder / "config.json")).weights:
         for part in weight.parts:
             shape = part.whole_shape
-            mean = {"A_log": -2, "bias": 0, "dt_bias": 0}.get(part.leaf, 1) * (len(shape) == 1)
+            mean: float = {"A_log": -2, "bias": 0, "dt_bias": 0}.get(part.leaf, 1) * (
+                len(shape) == 1
+            )
             spread = np.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.2
+            if "q_norm" in part.name and config["model_type"] == "gemma4_text":
+                mean = spread = shape[0] ** -0.5  # it is all that scales its scores
             tensors[part.name] = rng.normal(mean, spread, shape).astype("f2")
     save_file(tensors, folder / "model.safetensors")
     return folder

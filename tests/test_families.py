@@ -190,13 +190,14 @@ def test_mxfp4_experts_are_exactly_the_files(mxfp4, options):
     )
 
 
-def test_mxfp4_is_exported_as_it_is_or_widened(mxfp4, export, tmp_path):  # noqa: F811
+@pytest.mark.parametrize("tensors", [["gate_up_proj", "down_proj"], ["down_proj"]], ids=str)
+def test_mxfp4_is_exported_as_it_is_or_widened(mxfp4, export, tmp_path, tensors):  # noqa: F811
     packed, wide = mxfp4
     before, after = tensors_in(packed), tensors_in(export(packed))
     assert before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
     lora = {
         "target_modules": ["q_proj"],
-        "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+        "target_parameters": [f"mlp.experts.{own}" for own in tensors],
     }
     adapter, expected = adapt(wide, tmp_path / "adapter", **lora)
     merged = theirs(load(export(packed, "--lora", adapter, to="merged")))
@@ -232,7 +233,7 @@ def test_an_adapter_is_served_and_merged_as_peft_has_it(tmp_path, export, name):
 def test_it_is_quantised_at_load_and_by_export(variant, export, name, kind):  # noqa: F811
     folder = variant(name)
     exact = ours(folder)
-    loaded = all_logprobs(folder, TOKENS, 1, quantization=kind)[1]
+    loaded = all_logprobs(folder, TOKENS, 1, quantization=kind, max_model_len=128)[1]
     for rounded in (loaded, ours(export(folder, "--quantization", kind))):
         assert np.median(np.abs(rounded - exact)) < {"int8": 0.1, "fp8": 0.4}[kind]
 

@@ -68,7 +68,7 @@ class Merge:
         self._fused = {
             name.rpartition(".")[0]: part.fused.experts
             for part in self._parts.values()
-            if part.fused and not part.fused.expert
+            if part.fused and not part.fused.expert and part.leaf == "weight"
             for name, _ in part.fused.experts.names
         }
         self.replacements: dict[str, StoredTensor] = {}
@@ -123,7 +123,7 @@ class Merge:
         return found
 
     def changes(self, part: Part) -> Iterator[tuple[Change, slice, int]]:
-        """Each with the part's first row within it, and its expert."""
+        """Each with the part's rows within it, and its expert."""
         # A table that is still tied has no change to its head: `applied_to` would have untied it.
         for module in next((own for own in self._tied if part.modules[0] in own), part.modules):
             if part.leaf == "weight" and module in self._changes:
@@ -181,7 +181,7 @@ class Merge:
                 expected = f"{fused.count} experts of {list(wanted[0])} or {list(wanted[1])}"
                 return self._wrong.append((f"{show(module)} of {list(own)}", expected))
             is_down = own[::flip] == wanted[1]
-            name = f"{module}.{'down_proj' if is_down else 'gate_up_proj'}"
+            name = f"{module}.{fused.names[0][is_down].rpartition('.')[2]}"
             scale = lora.scale_of(self._config, a.shape[0] // fused.count, name)
             self._changes[fused.names, is_down] = Change(a, b, scale, flip < 0, fused.count)
         return None
