@@ -40,7 +40,7 @@ def filled(values):
 
 def norm_fields(x, **changes):
     fields = {"x": filled(x), "weight": x[0].copy(), "bias": None, "out": filled(x[::-1])}
-    return fields | {"eps": EPS, "offset": 1.0, "add": True} | changes
+    return fields | {"eps": EPS, "offset": 1.0, "add": True, "groups": 1} | changes
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -124,8 +124,15 @@ def attention_fields(cache, heads, gated, **changes):
         "scale": cache.head_dim**-0.5,
         "eps": EPS,
         "norm_offset": 1.0,
+        "growth": 0.0,
+        "growth_span": 1,
     }
-    return fields | dict.fromkeys(["rotary", "query_norm", "key_norm"]) | changes
+    fields |= dict.fromkeys(["cache.borrowed", "keys_are_values", "norms_values"], False)
+    return (
+        fields
+        | dict.fromkeys(["rotary", "query_norm", "key_norm", "mean_squares", "sinks"])
+        | changes
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from firstlight.models import FAMILIES, build_graph
 from firstlight.models.attention import SelfAttention
 from firstlight.models.decoder import Decoder
 from firstlight.models.layer import Layer
-from firstlight.models.mixture import GatedExpert
+from firstlight.models.mixture import Mixture
 from firstlight.models.mlp import Mlp
 from firstlight.models.parts import linear, matrix, vector
 from firstlight.planner.partition import Ranks
@@ -119,7 +119,12 @@ class ActivatedTooSoon:
     [
         (Layer(ATTENTION, NormedAcrossRanks()), "Norm needs another share of wide"),
         (Layer(ATTENTION, ActivatedTooSoon()), "activated before it is summed"),
-        (Layer(ATTENTION, GatedExpert(8), output_norms=("a", "b")), "No norm can follow"),
+        (
+            Layer(
+                ATTENTION, Mixture(2, 8, ops.Routing(), 1, shared=Mlp(8)), output_norms=("a", "b")
+            ),
+            "No norm can follow",
+        ),
     ],
 )
 def test_a_layer_that_would_be_computed_wrongly_is_not(layer, message, tmp_path, monkeypatch):

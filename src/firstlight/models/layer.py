@@ -79,8 +79,9 @@ class Layer:
                 return [before, *block.ops(stream, layer)]
             branch = replace(stream.residual, name="branch")
             ops = block.ops(replace(stream, out=branch), layer)
-            if stream.scale != 1 or next(op for op in ops if branch in op.writes).adds:
-                raise ValueError(f"No norm can follow a scaled block in {layer[0]}")
+            adding = [op.adds for op in ops if branch in op.writes]
+            if stream.scale != 1 or adding[0] or not all(adding[1:]):
+                raise ValueError(f"No norm can follow a scaled block, or two blocks, in {layer[0]}")
             after = stream.norm(layer / self.output_norms[index])
             return [before, *ops, replace(after, x=branch, out=stream.residual, add=True)]
 
