@@ -56,7 +56,7 @@ def test_a_norm_with_an_offset_adds_to_its_output(isa, normal, has_bias):
     ("kind", "changes", "reason"),
     [
         ("Mamba", {}, "do not implement Mamba"),
-        ("Norm", {"groups": 2}, "do not implement Norm.groups"),
+        ("Norm", {"stride": 2}, "do not implement Norm.stride"),
         ("Norm", {"weight": np.zeros(4)}, "cannot take this value for Norm.weight"),
         ("Norm", {"weight": np.zeros(3, np.float32)}, "more numbers in Norm.weight"),
         ("Embed", {}, "were not given Embed"),
