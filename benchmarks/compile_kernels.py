@@ -50,8 +50,10 @@ _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.QWEN3_VL_30B | _FP8, {"tensor_parallel_size": 2}),
     (full_size.QWEN3_VL_30B, {"tensor_parallel_size": 2, "quantization": "fp8"}),
     (full_size.QWEN3_VL_30B, {"tensor_parallel_size": 4, "enable_lora": True}),
-    (full_size.GEMMA_3_27B, {}),
-    (full_size.GEMMA_4_26B, {}),
+    (full_size.GEMMA_3_27B_WITH_IMAGES, {}),
+    (full_size.GEMMA_4_26B_WITH_IMAGES, {}),
+    (full_size.GEMMA_4_26B_WITH_IMAGES | {"vision_config": {"use_clipped_linears": True}}, {}),
+    (full_size.QWEN2_5_VL_7B, {}),
     (full_size.GPT_OSS_20B, {}),
     (full_size.NEMOTRON_3_NANO | {"hybrid_override_pattern": "M*E"}, {}),
     (full_size.GLM_5_2, {"tensor_parallel_size": 8}),
@@ -119,8 +121,9 @@ def _launches(arch: int, config: Any, options: dict[str, Any]) -> Iterator[tuple
         for sequences, tokens in _STEPS:
             chunks = rank.chunks(sequences, tokens, 700, QWEN_SAMPLING, adapter=adapter)
             works.append((partial(backend.start, chunks), tokens == 1))
-    if rank.plan.graph.vision:
-        view = View(bytes(3 * 96 * 160), 96, 160, (1, 1, 1), (0, 0, 0))
+    if vision := rank.plan.graph.vision:
+        cell = vision.patch * vision.merge
+        view = View(bytes(3 * 15 * cell**2), 3 * cell, 5 * cell, (1, 1, 1), (0, 0, 0))
         works.append((partial(backend.encode, view), False))
     for work, decodes in works:
         if missed := (found := launched(work)) - warm:

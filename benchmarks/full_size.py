@@ -189,6 +189,31 @@ _BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "F8_E4M3": 1}
 _SHARD_BYTES = 5 * 10**9
 
 
+_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+_TOWER |= {"num_attention_heads": 16}
+GEMMA_3_27B_WITH_IMAGES = {
+    "model_type": "gemma3",
+    "text_config": GEMMA_3_27B,
+    "vision_config": _TOWER | {"image_size": 896, "patch_size": 14},
+}
+GEMMA_4_26B_WITH_IMAGES: dict[str, Any] = {
+    "model_type": "gemma4",
+    "text_config": GEMMA_4_26B | {"use_bidirectional_attention": "vision"},
+    "vision_config": _TOWER | {"num_key_value_heads": 16, "head_dim": 72, "standardize": True},
+}
+_QWEN_TOWER: Any = QWEN3_VL_30B["vision_config"]
+QWEN3_5_27B_WITH_IMAGES = {
+    "model_type": "qwen3_5",
+    "text_config": QWEN3_5_27B,
+    "vision_config": {**_QWEN_TOWER, "out_hidden_size": 5120},
+}
+QWEN2_5_VL_7B = QWEN2_5_7B | {
+    "model_type": "qwen2_5_vl",
+    "architectures": None,
+    "vision_config": {"hidden_size": 1280},
+}
+
+
 def write_config(folder: Path, config: Mapping[str, Any]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

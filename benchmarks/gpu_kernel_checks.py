@@ -5,7 +5,7 @@ A check returns its error over what the 16-bit type allows, so more than 1 is a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -152,6 +152,7 @@ def _paged_attention(
     rope: int,
     is_float8: bool = False,
     normed: tuple[bool, bool] = (False, False),
+    steps: Sequence[list[Chunk]] = _STEPS,
     **options: Any,
 ) -> float:
     dim = kind.head_dim
@@ -163,12 +164,13 @@ def _paged_attention(
 
     def prepared(x: Tensor, norm: Tensor | None, rotary: Tensor) -> Tensor:
         x = x if norm is None else rms_norm(x, (dim,), norm.cpu() + op.norm_offset, 1e-5)
-        return torch.cat([attention.rotate(x[..., :rope], rotary.cpu()), x[..., rope:]], dim=2)
+        turn = attention.rotate_halves if op.halves_turn_apart else attention.rotate
+        return torch.cat([turn(x[..., :rope], rotary.cpu()), x[..., rope:]], dim=2)
 
     def expand(entries: Tensor) -> tuple[Tensor, ...]:
         return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
 
-    for chunks in _STEPS:
+    for chunks in steps:
         # An earlier group's tables are wrong for this layer.
         grouped = [replace(c, tables=[[15] * 6] * kind.group + [c.tables[0]]) for c in chunks]
         batch = bench.batch(grouped, [replace(kind, group=0), kind])
@@ -178,7 +180,7 @@ def _paged_attention(
         q, k, v = qkv.float().cpu().split([heads * step, kind.heads, kind.heads], dim=1)
         q, k = prepared(q[:, ::step], norms[0], rotary), prepared(k, norms[1], rotary)
         attention.remember(theirs, torch.cat([k, v], 1).flatten(1), chunks)
-        truth = attention.attend(q, theirs, expand, op.scale, kind.window, chunks)
+        truth = attention.attend(q, theirs, expand, op.scale, replace(kind, group=0), chunks)
         bench.kernels.write_keys(op, qkv.flatten(1), rotary if rope else None, batch, ours, norms)
         bench.kernels.attend(kind, op.scale, qkv[:, : heads * step : step], ours, batch, out)
         errors.append(bench.error(out.flatten(1), truth))
@@ -202,6 +204,30 @@ def gated_heads_with_partial_rope(bench: Bench) -> float:
     return _paged_attention(bench, KVCache(1, 256), 2, 64, **options)
 
 
+def images_that_see_themselves(bench: Bench) -> float:
+    """Spans that begin in an earlier chunk, also in a chunk as short as a draft's."""
+    spans = ([[(3, 70), (100, 150)], [], []], [[(140, 160)], [], [(28, 32)]])
+    steps = [
+        [replace(chunk, spans=own) for chunk, own in zip(*step, strict=True)]
+        for step in zip(_STEPS, spans, strict=False)
+    ]
+    return _paged_attention(bench, KVCache(1, 16, window=40, sees_spans=True), 3, 16, steps=steps)
+
+
+def an_encoders_windows(bench: Bench) -> float:
+    chunk = replace(_STEPS[0][0], spans=[(0, 64), (64, 76), (76, 146), (146, 150)])
+    kind = KVCache(2, 24, causal=False, sees_spans=True)
+    return _paged_attention(bench, kind, 2, 24, steps=[[chunk]], halves_turn_apart=True)
+
+
+def clamp(bench: Bench) -> float:
+    x, out, errors = bench.noise(3, 1030), bench.noise(3, 2 * 1030)[:, 1030:], []
+    for name, meaning in ((None, torch.clone), ("gelu", gelu)):
+        bench.kernels.clamp(x, torch.tensor([-0.5, 1.0], device=x.device), out, name)
+        errors.append(bench.error(out, meaning(x.float().clamp(-0.5, 1.0))))
+    return max(errors)
+
+
 def latent_attention(bench: Bench) -> float:
     kind, heads, errors = LatentCache(40, 8), 10, []
     ours, theirs = bench.cache(kind, False)
@@ -222,7 +248,7 @@ def latent_attention(bench: Bench) -> float:
         attention.remember(theirs, torch.cat([normed, turned[1][:, 0]], 1), chunks)
         whole = torch.cat([absorbed[..., :40].float().cpu(), turned[0]], 2)
         truth = attention.attend(
-            whole, theirs, lambda e: (e[:, None], e[:, None, :40]), 0.1, None, chunks
+            whole, theirs, lambda e: (e[:, None], e[:, None, :40]), 0.1, kind, chunks
         )
         bench.kernels.write_latent(op, queries, latent, rotary, batch, ours, weight, absorbed)
         bench.kernels.attend(kind, 0.1, absorbed, ours, batch, absorbed)
@@ -384,6 +410,9 @@ CHECKS: list[Callable[[Bench], float]] = [
     sliding_window,
     float8_cache,
     gated_heads_with_partial_rope,
+    images_that_see_themselves,
+    an_encoders_windows,
+    clamp,
     latent_attention,
     delta_net,
     route,

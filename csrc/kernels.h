@@ -26,7 +26,7 @@ struct Range {
 
 // out = (x - mean) / deviation * (offset + weight) + bias. Without a bias, the mean counts as 0.
 struct Norm {
-  const float* weight;
+  const float* weight;  // without one, the factor is 1
   float eps, offset = 0;
   const float* bias = nullptr;
   bool add = false;  // to what `out` holds
@@ -65,7 +65,7 @@ struct Attention {
   bool causal;                   // if not, each token sees all of its chunk
   bool gated;                    // each query head is followed by gates for its output
   Rows mean_squares;             // without a width, each head is normed by its own
-  bool borrowed, keys_are_values, norms_values;
+  bool borrowed, keys_are_values, norms_values, sees_spans, halves_turn_apart;
   const float* sinks;
   float growth;
   int growth_span;
@@ -82,6 +82,7 @@ struct Index {
 struct PagedChunk {
   int first_row, start, count;
   const int* blocks;
+  const Range* spans = nullptr;  // if it has any: for each token, its span or itself
 };
 
 // Without `recalls`, it is a state space.
@@ -146,6 +147,8 @@ struct Kernels {
   void (*recur)(const DeltaNet&, const RecurrentChunk&, int head, DeltaHead, Range columns,
                 Scratch);
   void (*times_silu)(float* x, const float* gates, int width);
+  // `out` may be `x`. The activation is none or a GELU.
+  void (*clamp)(const float* x, int n, float low, float high, Activation, float* out);
   float (*squares)(const float* x, int n);  // their sum
 
   // Passes over a row of logits, for the sampler.

@@ -86,7 +86,7 @@ Op read_norm(Fields& f, Limits&) {
   const Rows x = f.rows("x");
   const int groups = f.get<int>("groups");
   Norm norm{};
-  norm.weight = f.vector("weight", x.width / groups);
+  norm.weight = f.vector_or_null("weight", x.width / groups);
   norm.bias = f.vector_or_null("bias", x.width / groups);
   norm.eps = f.get<float>("eps");
   norm.offset = f.get<float>("offset");
@@ -100,6 +100,9 @@ Op read_multiply(Fields& f, Limits&) {
   Rows by = f.is_none("by") ? x : f.rows("by");
   const int first = f.get<int>("first");
   require(f.is_none("by") == bool(weight) && first + x.width <= by.width, "a factor is missing");
+  if (const float* less = f.vector_or_null("less", x.width)) {
+    return standardize_op(x, less, f.vector("weight", x.width));
+  }
   by.data += first;
   return multiply_op(x, weight, by);
 }
@@ -114,7 +117,15 @@ Op read_interpolate(Fields& f, Limits&) {
   return interpolate_op(f.get<Matrix>("table"), f.rows("taps"), f.rows("out"));
 }
 
-Op read_fold(Fields& f, Limits&) { return fold_op(f.rows("x"), f.rows("out")); }
+Op read_fold(Fields& f, Limits&) {
+  static const std::map<std::string, Folding> kFoldings = {
+      {"by_row", Folding::by_row}, {"by_channel", Folding::by_channel}, {"sum", Folding::sum}};
+  const Folding how = kFoldings.at(f.get<std::string>("how"));
+  const Rows x = f.rows("x"), out = f.rows("out");
+  const int folds = f.get<int>("folds");
+  require(out.width == x.width * (how == Folding::sum ? 1 : folds), "a fold does not fit its rows");
+  return fold_op(x, folds, how, f.get<float>("scale"), out);
+}
 
 Op read_count_rows(Fields& f, Limits&) { return count_rows_op(f.get<int>("folds")); }
 
@@ -142,6 +153,17 @@ Activation read_activation(Fields& f, bool gated) {
   if (name == "relu2") return Activation::relu2;
   if (name == "clamped_silu" && gated && f.has("limit")) return Activation::clamped_silu;
   f.refuse("do not implement", "activation = " + name);
+}
+
+Op read_clamp(Fields& f, Limits&) {
+  const Rows x = f.rows("x");
+  Rows out = f.rows("out");
+  const int first = f.get<int>("place") * x.width;
+  const Activation activation = read_activation(f, false);
+  if (activation == Activation::relu2) f.refuse("do not implement", "activation = relu2");
+  require(first + x.width <= out.width, "a clamp's place is outside its output");
+  out.data += first;
+  return clamp_op(x, f.vector("bounds", 2), activation, out);
 }
 
 Op read_linear(Fields& f, Limits&) {
@@ -234,6 +256,8 @@ Op read_attention(Fields& f, Limits& limits) {
   op.key_norm.weight = f.vector_or_null("key_norm", dim * (spans ? cache.heads : 1));
   require(!spans || (op.query_norm.weight && op.key_norm.weight), "mean squares need norms");
   op.borrowed = f.get<bool>("cache.borrowed");
+  op.sees_spans = f.get<bool>("cache.sees_spans");
+  op.halves_turn_apart = f.get<bool>("halves_turn_apart");
   op.keys_are_values = f.get<bool>("keys_are_values");
   op.norms_values = f.get<bool>("norms_values");
   op.sinks = f.vector_or_null("sinks", op.heads);
@@ -397,6 +421,7 @@ Op read_logits(Fields& f, Limits&) {
 const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
     {"RotaryTable", read_rotary_table},
     {"Attention", read_attention},
+    {"Clamp", read_clamp},
     {"CountRows", read_count_rows},
     {"DeltaNet", read_delta_net<true>},
     {"StateSpace", read_delta_net<false>},

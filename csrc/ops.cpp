@@ -88,6 +88,24 @@ Op multiply_op(Rows x, const float* weight, Rows by) {
   };
 }
 
+Op standardize_op(Rows x, const float* less, const float* weight) {
+  return [=](Device& device, Step& step) {
+    each_row(device, step.rows, x.width, [&](int row) {
+      float* const to = row_of(x, row);
+      for (int k = 0; k < x.width; ++k) to[k] = (to[k] - less[k]) * weight[k];
+    });
+  };
+}
+
+Op clamp_op(Rows x, const float* bounds, Activation activation, Rows out) {
+  return [=](Device& device, Step& step) {
+    each_row(device, step.rows, x.width, [&](int row) {
+      device.kernels.clamp(row_of(x, row), x.width, bounds[0], bounds[1], activation,
+                           row_of(out, row));
+    });
+  };
+}
+
 Op mean_squares_op(Rows qkv, int queries, int keys, float query_share, float key_share, Rows out) {
   return [=](Device& device, Step& step) {
     each_row(device, step.rows, queries + keys, [&](int row) {
@@ -113,11 +131,21 @@ Op interpolate_op(Matrix table, Rows taps, Rows out) {
   };
 }
 
-Op fold_op(Rows x, Rows out) {
+Op fold_op(Rows x, int folds, Folding how, float scale, Rows out) {
   return [=](Device& device, Step& step) {
-    const int folds = out.width / x.width;
-    each_row(device, step.rows, x.width, [&](int row) {
-      std::copy_n(row_of(x, row), x.width, row_of(out, row / folds) + row % folds * x.width);
+    each_row(device, step.rows / folds, folds * x.width, [&](int row) {
+      float* const to = row_of(out, row);
+      if (how == Folding::sum) std::fill_n(to, x.width, 0.f);
+      for (int fold = 0; fold < folds; ++fold) {
+        const float* from = row_of(x, row * folds + fold);
+        if (how == Folding::sum) {
+          for (int k = 0; k < x.width; ++k) to[k] += from[k] * scale;
+        } else if (how == Folding::by_channel) {
+          for (int k = 0; k < x.width; ++k) to[k * folds + fold] = from[k];
+        } else {
+          std::copy_n(from, x.width, to + fold * x.width);
+        }
+      }
     });
   };
 }

@@ -63,9 +63,13 @@ Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float 
 Op norm_op(Norm norm, int groups, Rows x, Rows out);
 // By the number `weight`, or without one by each row of `by`.
 Op multiply_op(Rows x, const float* weight, Rows by);
+// Each column has its own number in `less` and in `weight`.
+Op standardize_op(Rows x, const float* less, const float* weight);
+Op clamp_op(Rows x, const float* bounds, Activation activation, Rows out);
 Op mean_squares_op(Rows qkv, int queries, int keys, float query_share, float key_share, Rows out);
 Op interpolate_op(Matrix table, Rows taps, Rows out);
-Op fold_op(Rows x, Rows out);
+enum class Folding { by_row, by_channel, sum };
+Op fold_op(Rows x, int folds, Folding how, float scale, Rows out);
 // Later ops work on one row for each `folds` tokens.
 Op count_rows_op(int folds);
 Op inject_op(int first_column, Rows x);

@@ -32,7 +32,8 @@ void attend(Device& device, const Step& step, const Attention& op) {
   int keys = 0;
   for (const Chunk& chunk : step.chunks) keys = std::max(keys, chunk.start + chunk.count);
   // A window, and the rows that share a task, need not begin at a segment's start.
-  const int segments = std::min(ceil_div(keys, kSegmentKeys), op.window / kSegmentKeys + 3);
+  const int ahead = op.sees_spans ? ceil_div(step.rows - 1, kSegmentKeys) : 0;
+  const int segments = std::min(ceil_div(keys, kSegmentKeys), op.window / kSegmentKeys + 3 + ahead);
   const bool is_even = units % device.threads() == 0 || units > 4 * device.threads();
   const size_t rows = std::min(size, step.rows * group);
   const size_t floats = rows * (round_up(op.cache.head_dim, kValueAlign) + 2);

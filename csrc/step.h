@@ -42,9 +42,11 @@ struct Chunk {
   std::vector<std::vector<int>> tables;  // for each cache group
   int state = -1;
   std::vector<Save> saves;
+  std::vector<Range> spans = {};  // if it has any: for each token, its span or itself
 
   PagedChunk paged(const Cache& cache) const {
-    return {first_row, start, count, tables[cache.group].data()};
+    return {first_row, start, count, tables[cache.group].data(),
+            spans.empty() ? nullptr : spans.data()};
   }
   RecurrentChunk recurrent() const {
     return {first_row, count, state, saves.data(), saves.data() + saves.size()};

@@ -3,6 +3,8 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 namespace nb = nanobind;
 
 namespace fl {
@@ -57,6 +59,17 @@ void read_chunk(nb::handle from, int width, Step& step) {
   read(from, "state", chunk.state);
   for (nb::handle save : from.attr("saves")) {
     chunk.saves.push_back({nb::cast<int>(save[0]), nb::cast<int>(save[1])});
+  }
+  int previous = 0;
+  for (nb::handle span : from.attr("spans")) {
+    const Range own{nb::cast<int>(span[0]), nb::cast<int>(span[1])};
+    require(previous <= own.begin && own.begin < own.end && own.end - start <= count,
+            "spans must be in order, and end within their chunk");
+    previous = own.end;
+    for (int t = int(chunk.spans.size()); t < count; ++t) {
+      chunk.spans.push_back({start + t, start + t + 1});
+    }
+    for (int at = std::max(start, own.begin); at < own.end; ++at) chunk.spans[at - start] = own;
   }
   step.tokens.insert(step.tokens.end(), tokens.begin(), tokens.end());
   int adapter = -1;

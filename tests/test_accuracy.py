@@ -100,7 +100,7 @@ def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
         ("qwen3_5_moe", "qwen3.5-moe", {"depth": 1, "num_heads": 2}),
     ],
 )
-def test_the_language_half_of_a_multimodal_model(tmp_path, kind, name, vision):
+def test_the_language_half_of_a_model_whose_encoder_does_not_fit_it(tmp_path, kind, name, vision):
     folder = write_multimodal(tmp_path / "stored", kind, VARIANTS[name][1], vision)
     edit_tensors(folder, lambda t: t.update({"mtp.fc.weight": torch.zeros(96, 192)}))
     assert worst_ratio(folder, dtype="float32") <= 1

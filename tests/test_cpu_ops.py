@@ -128,6 +128,7 @@ def attention_fields(cache, heads, gated, **changes):
         "growth_span": 1,
     }
     fields |= dict.fromkeys(["cache.borrowed", "keys_are_values", "norms_values"], False)
+    fields |= dict.fromkeys(["cache.sees_spans", "halves_turn_apart"], False)
     return (
         fields
         | dict.fromkeys(["rotary", "query_norm", "key_norm", "mean_squares", "sinks"])
@@ -184,3 +185,14 @@ def test_every_block_within_a_window_is_checked(tables, reason):
     fields = attention_fields(KVCache(1, 4, window=8, group=1), 1, False)
     with pytest.raises(ValueError, match=reason):
         program_of(device_for("scalar"), "Attention", fields).step([chunk(1, 38, tables)])
+
+
+@pytest.mark.parametrize("spans", [[(0, 5)], [(2, 2)], [(2, 4), (0, 3)], [(-1, 2)]], ids=str)
+def test_spans_that_would_read_beyond_their_chunk_are_refused(spans):
+    own = chunk(4, 0, [[0]])
+    own.spans = spans
+    program = program_of(
+        device_for("scalar"), "Attention", attention_fields(KVCache(1, 4), 1, False)
+    )
+    with pytest.raises(ValueError, match="end within their chunk"):
+        program.step([own])

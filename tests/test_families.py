@@ -258,7 +258,10 @@ def test_bits_never_change(variant, name):
 @pytest.mark.parametrize(
     ("config", "options", "parameters"),
     [
-        (full_size.GEMMA_4_26B, {}, 25_805_933_872 - 572_792_112),
+        (full_size.GEMMA_4_26B_WITH_IMAGES, {}, 25_805_933_872),
+        (full_size.GEMMA_3_27B_WITH_IMAGES, {}, 27_432_406_640),
+        (full_size.QWEN3_5_27B_WITH_IMAGES, {}, 27_356_728_560),
+        (full_size.QWEN2_5_VL_7B, {}, 8_292_166_656),
         (full_size.GPT_OSS_20B, {}, 20_914_757_184),
         (full_size.NEMOTRON_3_NANO, {}, 31_577_937_344),
         (full_size.GLM_5_2, {"tensor_parallel_size": 8, "quantization": "fp8"}, 743_377_000_704),

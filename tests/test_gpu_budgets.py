@@ -125,7 +125,7 @@ def test_one_long_context_is_split_in_any_step(others, prompt, tokens, monkeypat
 def test_a_long_latent_prompt_is_expanded():
     rank = rank_of("latent")
     counts = rank.count(rank.chunks(1, 2048))
-    longest = [own.arguments[14] for own in counts.launches if own.kernel.fn.__name__ == "attend"]
+    longest = [own.arguments[16] for own in counts.launches if own.kernel.fn.__name__ == "attend"]
     assert counts.ops["_scaled_dot_product_flash_attention"] and set(longest) == {256}
 
 

@@ -7,10 +7,10 @@
 namespace fl {
 namespace {
 
-// Turns dimension i with dimension i + pairs. `rotary` holds the cosines and then the sines.
-FL_INLINE void rotate(float* __restrict head, const float* __restrict rotary, int pairs) {
+// Turns dimension i with dimension i + pairs. The sines come `sines` after their cosines.
+FL_INLINE void rotate(float* __restrict head, const float* __restrict rotary, int pairs, int sines) {
   for (int i = 0; i < pairs; ++i) {
-    const float a = head[i], b = head[pairs + i], cos = rotary[i], sin = rotary[pairs + i];
+    const float a = head[i], b = head[pairs + i], cos = rotary[i], sin = rotary[sines + i];
     head[i] = a * cos - b * sin;
     head[pairs + i] = b * cos + a * sin;
   }
@@ -47,7 +47,10 @@ void write_page(const Attention& op, const PagedChunk& chunk, int kv_head, Range
       } else if (own.weight) {
         norm(own, head, dim, head);
       }
-      rotate(head, rotary, op.rotary.width / 2);
+      const int pairs = op.rotary.width / 2;
+      if (!op.halves_turn_apart) return rotate(head, rotary, pairs, pairs);
+      rotate(head, rotary, pairs / 2, pairs);
+      rotate(head + pairs, rotary + pairs / 2, pairs / 2, pairs);
     };
     const int spans = op.growth == 0.f ? 0 : (chunk.start + t) / op.growth_span;
     const float growth = spans ? 1.f + op.growth * __builtin_log1pf(float(spans)) : 1.f;
@@ -174,9 +177,11 @@ void attend_rows(const Attention& op, const PagedChunk& chunk, int kv_head, Rang
     return row_of(buffer, chunk.first_row + token(r)) + head * stride;
   };
   const auto query = [&](int r) { return head_in(op.qkv, op.query_stride, r); };
+  const Range* const spans = op.sees_spans ? chunk.spans : nullptr;
   const auto visible = [&](int r) {
+    if (spans && !op.causal) return spans[token(r)];
     const int end = chunk.start + (op.causal ? token(r) + 1 : chunk.count);
-    return Range{greater(0, end - op.window), end};
+    return Range{greater(0, end - op.window), spans ? spans[token(r)].end : end};
   };
   const auto keys = [&](int key) {
     return key_page<T>(op.cache, chunk.blocks[key / kPageTokens], kv_head);
@@ -187,7 +192,8 @@ void attend_rows(const Attention& op, const PagedChunk& chunk, int kv_head, Rang
 
   // Rows that end before a page are left out of it.
   const auto multiply_page = [&](Product<T> p, int key, int vectors, const T* next) {
-    const int blind = op.causal ? greater(0, (key - chunk.start) * group - rows.begin) : 0;
+    int blind = op.causal && !spans ? greater(0, (key - chunk.start) * group - rows.begin) : 0;
+    while (spans && visible(blind).end <= key) ++blind;
     p.x += blind * p.x_stride, p.out += blind * p.out_stride;
     p.ahead = reinterpret_cast<const char*>(next);
     // A single tile is over too soon to fetch a whole page as it goes. All at once is slower.

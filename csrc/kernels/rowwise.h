@@ -20,7 +20,7 @@ void norm(Norm op, const float* x, int width, float* out) {
   const float mean = op.bias ? sum_lanes(total) / float(width) : 0.f;
   const float scale = 1.f / __builtin_sqrtf(sum_of_squares(x, width, mean) / float(width) + op.eps);
   for (int i = 0; i < width; ++i) {
-    float y = (x[i] - mean) * scale * (op.offset + op.weight[i]);
+    float y = (x[i] - mean) * scale * (op.weight ? op.offset + op.weight[i] : 1.f);
     if (op.bias) y += op.bias[i];
     out[i] = op.add ? out[i] + y : y;
   }
@@ -28,6 +28,19 @@ void norm(Norm op, const float* x, int width, float* out) {
 
 void times_silu(float* x, const float* gates, int width) {
   combine(x, gates, width, [](Floats v, Floats gate) { return v * silu(gate); });
+}
+
+void clamp(const float* x, int n, float low, float high, Activation activation, float* out) {
+  const auto apply = [&](auto activate) {
+    // Each comparison is false for a NaN, which so survives.
+    combine(out, x, n, [&](Floats, Floats v) {
+      v = v < low ? splat(low) : v;
+      return activate(v > high ? splat(high) : v);
+    });
+  };
+  if (activation == Activation::gelu) return apply([](Floats v) { return gelu(v); });
+  if (activation == Activation::gelu_tanh) return apply([](Floats v) { return gelu_tanh(v); });
+  apply([](Floats v) { return v; });
 }
 
 bool all_finite(const float* x, int n) {

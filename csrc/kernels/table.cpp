@@ -24,6 +24,7 @@ const Kernels FL_TABLE = {
     filter,
     recur,
     times_silu,
+    clamp,
     squares,
     all_finite,
     maximum,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,14 +21,29 @@ class Patches:
         self._grid = height, width = view.height // vision.patch, view.width // vision.patch
         self.count = height * width
         squares = np.indices(self._grid).reshape(2, height // merge, merge, width // merge, merge)
-        self._places = squares.swapaxes(2, 3).reshape(2, -1)  # each patch's row and column
+        cells, spans = squares.swapaxes(2, 3).reshape(2, -1, merge**2), []
+        self._order = None
+        if vision.window:  # each window's patches come together
+            down, across = cells[:, :, 0] // (merge * vision.window)
+            windows = down * width + across
+            self._order = np.argsort(windows, kind="stable")
+            ends = np.unique(windows, return_counts=True)[1].cumsum() * merge**2
+            cells, spans = cells[:, self._order], list(pairwise([0, *ends.tolist()]))
+        self._places = cells.reshape(2, -1)  # each patch's row and column
         positions = [[0] * self.count, *self._places.tolist()]
         self.chunk = Chunk(positions[0], 0, [list(range(blocks_for(self.count)))], (), positions)
+        self.chunk.spans = spans
+
+    def features(self, outputs: Sequence[Floats]) -> Floats:
+        """The encoder's outputs side by side, with a row for each of the view's tokens in turn."""
+        joined = np.hstack(outputs)
+        return joined if self._order is None else joined[np.argsort(self._order)]
 
     def inputs(self) -> Iterator[tuple[Buffer, int, Floats]]:
         """Each buffer's rows from some first one, in pieces that take little memory."""
         vision, view, patch = self._vision, self._view, self._vision.patch
-        yield vision.taps, 0, self._taps()
+        if vision.taps:
+            yield vision.taps, 0, self._taps()
         rgb = np.frombuffer(view.rgb, np.uint8).reshape(self._grid[0], patch, -1, patch, 3)
         scales, shifts = np.array([view.scales, view.shifts], np.float32)[:, :, None, None]
         for first in range(0, self.count, _WINDOW_ROWS):
@@ -36,11 +52,15 @@ class Patches:
             # A vision encoder that was made for video too sees an image as several equal frames.
             frames = np.empty((len(rows), 3, vision.pixels.width // (3 * patch**2), patch**2), "f4")
             np.add(channels * scales, shifts, out=frames)
+            frames = frames.transpose(0, 2, 3, 1) if vision.by_axis else frames
             yield vision.pixels, first, frames.reshape(len(rows), -1)
 
     def _taps(self) -> Floats:
         """The table's corners lie on the view's, and a patch blends the four entries around it."""
         side = self._vision.side
+        if self._vision.by_axis:
+            rows, columns = self._places
+            return np.stack([columns, side + rows, *np.ones((2, self.count))], 1).astype(np.float32)
         exact = self._places * (side - 1) / np.maximum(np.array(self._grid)[:, None] - 1, 1)
         low = np.floor(exact)
         near = np.stack([low, np.minimum(low + 1, side - 1)], axis=2)

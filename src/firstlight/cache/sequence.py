@@ -22,6 +22,8 @@ class Sequence:
     marks: Mapping[int, bytes] = field(default_factory=dict)
     # The positions at which the vision encoder must run, in order.
     images: tuple[int, ...] = ()
+    # Where each of those ends, if its tokens see each other. No step may then stop within one.
+    image_ends: tuple[int, ...] = ()
     # It takes one of the slots for adapters, and shares prefixes only with its own kind.
     adapter: bytes | None = None
     # Who asked for it. A client with many sequences gives way to the others.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from firstlight.graph.batch import Chunk, View
+from firstlight.graph.ops import Graph
 from firstlight.request.images import MultimodalInputs, Span
 
 if TYPE_CHECKING:
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 class Features:
     """Runs the vision encoder when a chunk first needs a view, and keeps the latest results."""
 
-    def __init__(self, encode: Callable[[View], Floats], tokens: int) -> None:
-        self._encode, self._room = encode, tokens
+    def __init__(self, encode: Callable[[View], Floats], tokens: int, graph: Graph) -> None:
+        self._encode, self._room, self._graph = encode, tokens, graph
         self._kept: OrderedDict[bytes, Floats] = OrderedDict()
         self.seconds = 0.0  # that the latest view took
 
@@ -34,20 +35,30 @@ class Features:
                 axis[chunk.start : min(chunk.end, last)] + [axis[-1] + n for n in later]
                 for axis in own.positions
             ]
-        overlaps = ((s, max(s.first, chunk.start), min(s.end, chunk.end)) for s in own.spans)
-        chunk.embeddings = [
-            (first - chunk.start, self._of(span)[first - span.first : end - span.first].copy())
-            for span, first, end in overlaps
-            if first < end
-        ]
+        spans = [span for span in own.spans if span.first < chunk.end and chunk.start < span.end]
+        if self._graph.sees_spans:
+            chunk.spans = [(span.first, span.end) for span in spans]
+        embeddings = []
+        for span in spans:
+            for begin, end, before in span.runs():
+                first, end = max(begin, chunk.start), min(end, chunk.end)
+                if first < end:
+                    rows = self._of(span)[before + first - begin : before + end - begin]
+                    embeddings.append((first - chunk.start, rows.copy()))
+        chunk.embeddings = embeddings
+        if embeddings and self._graph.vision and self._graph.vision.stand_in is not None:
+            chunk.token_ids = tokens = list(chunk.token_ids)
+            for offset, rows in embeddings:
+                tokens[offset : offset + len(rows)] = [self._graph.vision.stand_in] * len(rows)
 
     def _of(self, span: Span) -> Floats:
         if span.digest not in self._kept:
-            while self._kept and self._room < span.end - span.first:
+            count = sum(end - first for first, end, _ in span.runs())
+            while self._kept and self._room < count:
                 self._room += len(self._kept.popitem(last=False)[1])
             began = time.monotonic()
             self._kept[span.digest] = self._encode(span.view)
             self.seconds = time.monotonic() - began
-            self._room -= span.end - span.first
+            self._room -= count
         self._kept.move_to_end(span.digest)
         return self._kept[span.digest]

@@ -64,7 +64,7 @@ class Engine:
         )
         self.stats = Stats(plan.memory.max_model_len)
         self._slots = Slots(slots, runner.load_adapter)
-        self.features = Features(runner.encode, plan.memory.kept_tokens)
+        self.features = Features(runner.encode, plan.memory.kept_tokens, plan.graph)
         at_once = min(plan.settings.max_num_seqs, plan.memory.step_tokens)
         self._histories = Histories(at_once) if isinstance(plan.footprint, CudaFootprint) else None
         self._seeds = random.Random(plan.settings.seed)
@@ -101,6 +101,8 @@ class Engine:
             shared["adapter"] = request.adapter.identity
         if images := request.multimodal:
             shared |= {"marks": images.marks, "images": images.firsts}
+            if self.startup.plan.graph.sees_spans:
+                shared["image_ends"] = tuple(span.end for span in images.spans)
         for index in range(request.params.n):
             sequence = Sequence(request.prompt_token_ids, **shared)
             given = (seed + index, self.startup, self.runner.runs_ahead, self._histories, sequence)

@@ -43,7 +43,7 @@ class Recipe:
         shapes = [part.whole_shape for weight in layers for part in weight.parts]
         self.scheme = Scheme.named(wanted, shapes, self._dtype) if wanted else None
         self._quantized = {w for w in layers if self.scheme and self.scheme.takes(w.shape)}
-        self._axes = {tensor.name: len(tensor.shape) for tensor in stored.values()}
+        self._stored = {tensor.name: tensor for tensor in stored.values()}
         self._read: set[str] = set()
         self._skipped = {"lm_head": None}
         self.notes: list[str] = []
@@ -107,7 +107,7 @@ class Recipe:
 
     def _is_slab(self, source: Source) -> bool:
         """Whether it is one expert of a tensor that has them all."""
-        return self._axes[source.name] > len(next(iter(source.tensors.values())).shape)
+        return len(self._stored[source.name].shape) > len(next(iter(source.tensors.values())).shape)
 
     def _pieces(self, declared: Weight | ExpertWeights) -> Iterator[Piece]:
         weights = list(declared) if isinstance(declared, ExpertWeights) else [declared]
@@ -142,10 +142,13 @@ class Recipe:
 
     def _piece(self, weight: Weight, part: Part) -> Piece:
         source, changes = self._source(part), list(self._merge.changes(part)) if self._merge else []
+        if part.stored is not None:
+            return pieces.copied({part.leaf: self._stored[source.name]})
         if self.scheme and weight in self._quantized:
             return self.converter.quantized(source, changes, self.scheme, part.modules[0])
         if len(part.shape) == 2 and weight.use not in (Use.TABLE, Use.POSITIONS):
-            self._skipped[part.modules[0]] = None
+            # transformers looks for an encoder's modules under the names that it holds.
+            self._skipped |= dict.fromkeys(part.modules[: None if weight.use is Use.VISION else 1])
         is_dense = isinstance(source.layout.kind, Dense)
         if (self._keeps_codes or (is_dense and not changes)) and source.lane is None:
             is_half = weight.gated and self._is_slab(source)

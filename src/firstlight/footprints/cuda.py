@@ -26,9 +26,9 @@ MOST_CAPTURED_ROWS = 512
 LONGEST_ABSORBED, MOST_EXPANDED_KEYS = 256, 65536
 # An index scores the contexts of this many rows at a time.
 INDEXED_ROWS = 64
-# For each row: its token, the sample that it follows, three positions, its adapter, and the row
-# that takes its place once only the sampled ones are kept.
-ROW_FIELDS = 7
+# For each row: its token, the sample that it follows, three positions, its adapter, the row
+# that takes its place once only the sampled ones are kept, and its span's first and end.
+ROW_FIELDS = 9
 # For each chunk: its first row, the position of that row, its state slot and its saves.
 CHUNK_FIELDS = 3 + 2 * MOST_SAVES
 # What PyTorch's own ops may hold at once on a GPU that has no Triton path.

@@ -79,7 +79,7 @@ def match(graph: Graph, stored: Mapping[str, StoredTensor], stored_format: Forma
                 reading_bytes = max(reading_bytes, source.reading_bytes(weight))
                 is_plain = weight.is_matrix and isinstance(source.layout.kind, Dense)
                 if is_plain and weight.use is not Use.ROUTER:
-                    tensor = source.tensors["weight"]
+                    tensor = next(iter(source.tensors.values()))
                     sizes[tensor.dtype] += len(experts) * math.prod(tensor.shape)
 
     extra = [name for name in stored if name not in matcher.used]

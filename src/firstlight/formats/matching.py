@@ -30,6 +30,8 @@ class Matcher:
 
     def source(self, part: Part) -> Source | None:
         """None if something is wrong, which `mismatches` then tells."""
+        if part.stored is not None:
+            return self._reshaped_source(part, part.stored)
         if (region := part.region) is None:
             return self._whole_source(part)
         whole = self._whole_source(replace(part, shape=region.whole, region=None))
@@ -41,6 +43,14 @@ class Matcher:
             return self._layouts(part.leaf, (part.shape[0], inputs))[which]
 
         return whole.of_inputs(region.first, part.shape[1], layout_for)
+
+    def _reshaped_source(self, part: Part, stored: Shape) -> Source | None:
+        layouts, module = [dense_layout(part.leaf, stored)], self._module(part) or part.modules[0]
+        found = self._match(layouts, lambda leaf: f"{module}.{leaf}", lambda own: own, False)
+        if found is None:
+            return None
+        tensor = found[1][part.leaf]._replace(shape=part.shape, transposed=part.is_transposed)
+        return Source(found[0], {part.leaf: tensor}, 0, part.shape[0], math.prod(part.shape[1:]))
 
     def _whole_source(self, part: Part) -> Source | None:
         depth = math.prod(part.shape[1:])

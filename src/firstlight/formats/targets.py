@@ -17,8 +17,11 @@ class Destination(NamedTuple):
     expert: int | None = None
     rows: slice | None = None
     is_transposed: bool = False
+    shape: tuple[int, ...] | None = None  # as it is held, if it is stored in another
 
     def within(self, tensor: Any) -> Any:
+        if self.shape:
+            return tensor.T if self.is_transposed else tensor.reshape(self.shape)
         if self.expert is None:
             return tensor
         return (tensor[self.expert].T if self.is_transposed else tensor[self.expert])[self.rows]
@@ -56,9 +59,10 @@ class Targets:
     def find(self, name: object, shape: tuple[int, ...]) -> list[Destination]:
         fix = "Send the tensors of the model that the engine started with."
         if (part := self._plain.get(str(name))) is not None:
-            if shape != part.whole_shape:
-                raise bad_update(name, str(list(shape)), str(list(part.whole_shape)), fix)
-            return [Destination(part.name)]
+            if shape != (stored := part.whole_shape if part.stored is None else part.stored):
+                raise bad_update(name, str(list(shape)), str(list(stored)), fix)
+            held = None if part.stored is None else part.shape
+            return [Destination(part.name, is_transposed=part.is_transposed, shape=held)]
         if (parts := self._fused.get(str(name).removesuffix(".weight"))) is None:
             if any(pattern.fullmatch(str(name)) for pattern in self._unused):
                 return []

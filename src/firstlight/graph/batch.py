@@ -79,7 +79,8 @@ class Chunk:
     `tables[g][i]` caches its i-th block of tokens for cache group g. A table's list only grows,
     and entries behind a window are stale. `positions` are three lists, one for each rope axis. Each
     of `embeddings` replaces the table's rows from an offset onwards, and any further columns are
-    for `Inject`. `adapter` is the slot of its LoRA adapter.
+    for `Inject`. `adapter` is the slot of its LoRA adapter. Each of `spans` is the first and the
+    end of some tokens that see each other. It may begin in an earlier chunk, but ends in this one.
 
     Recurrent layers begin from the slot `state`, or from zeros. Each of `saves` is a count and a
     slot, which gets the state after that many of the chunk's tokens. There are up to `MOST_SAVES`,
@@ -97,10 +98,16 @@ class Chunk:
     follows: int | None = None
     state: int | None = None
     saves: Sequence[Sequence[int]] = ()
+    spans: Sequence[Sequence[int]] = ()
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    def span_rows(self) -> Iterator[tuple[slice, int, int]]:
+        """Each span's rows in this chunk, its first and its end."""
+        for first, end in self.spans:
+            yield slice(max(0, first - self.start), end - self.start), first, end
 
 
 def given_rows(

@@ -26,6 +26,9 @@ class KVCache:
 
     If it is not `causal`, a token sees all of its chunk, and nothing is kept for a later step.
     One that is `borrowed` has no memory: it is the last earlier cache with the same window.
+
+    If it `sees_spans`, a token in one of its chunk's `spans` sees to that span's end. If it is not
+    causal either, the token sees nothing but its span.
     """
 
     heads: int
@@ -34,6 +37,7 @@ class KVCache:
     causal: bool = True
     group: int = 0  # which of a chunk's block tables is its own
     borrowed: bool = False
+    sees_spans: bool = False
 
     def block_elements(self, value_align: int = 1) -> int:
         value_dim = -(-self.head_dim // value_align) * value_align
@@ -51,6 +55,7 @@ class LatentCache:
     group: int = 0
 
     borrowed: ClassVar[bool] = False
+    sees_spans: ClassVar[bool] = False
 
     @property
     def head_dim(self) -> int:

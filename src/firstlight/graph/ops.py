@@ -23,6 +23,8 @@ from firstlight.graph.weights import (
 # relu2 is the square of ReLU. clamped_silu is gpt-oss's, and only for gates: with both sides held
 # to a limit, it is gate * sigmoid(1.702 gate) * (up + 1).
 Activation = Literal["gelu", "gelu_tanh", "relu2", "clamped_silu"]
+# Whose rules an image is scaled by, and its tokens laid out by.
+Processor = Literal["qwen3_vl", "qwen2_vl", "idefics3", "gemma3", "gemma4", "pixtral"]
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,12 @@ class RotaryTable(BaseOp):
 class Norm(BaseOp):
     """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first.
 
-    It multiplies by `offset` plus the weight. With `add`, the result is added to `out`. A row
+    It multiplies by `offset` plus any weight. With `add`, the result is added to `out`. A row
     may be several `groups`, each normed by itself with the same weight.
     """
 
     x: Buffer
-    weight: Weight
+    weight: Weight | None
     eps: float
     out: Buffer
     bias: Weight | None = None
@@ -91,17 +93,22 @@ class Norm(BaseOp):
         return self.add
 
     def widths(self) -> Widths:
-        return [(own, self.groups * self.weight.shape[0]) for own in (self.x, self.out)]
+        width = self.groups * self.weight.shape[0] if self.weight else self.x.width
+        return [(self.x, width), (self.out, width)]
 
 
 @dataclass(frozen=True)
 class Multiply(BaseOp):
-    """Multiplies `x` in place, by a weight of one number or by the columns of `by` from `first`."""
+    """Multiplies `x` in place, by a weight of one number or by the columns of `by` from `first`.
+
+    With `less`, that and the weight have a number for each column, and x is (x - less) * weight.
+    """
 
     x: Buffer
     weight: Weight | None
     by: Buffer | None = None
     first: int = 0
+    less: Weight | None = None
 
     WRITES = ("x",)
 
@@ -110,7 +117,28 @@ class Multiply(BaseOp):
         return True
 
     def widths(self) -> Widths:
-        return [(self.x, self.x.width)]
+        return []
+
+
+@dataclass(frozen=True)
+class Clamp(BaseOp):
+    """Holds `x` between the two `bounds`, and then applies any activation, which is a GELU.
+
+    `out` may be `x`. If it is several times as wide, the result is the one at that `place` in it.
+    """
+
+    x: Buffer
+    bounds: Weight
+    out: Buffer
+    activation: Activation | None = None
+    place: int = 0
+
+    @property
+    def adds(self) -> bool:
+        return self.place > 0
+
+    def widths(self) -> Widths:
+        return []
 
 
 @dataclass(frozen=True)
@@ -178,10 +206,13 @@ class Interpolate(BaseOp):
 
 @dataclass(frozen=True)
 class Fold(BaseOp):
-    """Lays each run of `out.folds` rows end to end."""
+    """Makes one row of each run of `out.folds`: end to end, or with each column's values together,
+    or as their sum times `scale`."""
 
     x: Buffer
     out: Buffer
+    how: Literal["by_row", "by_channel", "sum"] = "by_row"
+    scale: float = 1.0
 
     def widths(self) -> Widths:
         return [(self.x, self.x.width), (self.out, self.out.width)]
@@ -250,7 +281,8 @@ class Attention(BaseOp):
     With `mean_squares` the norms take those, and have weights for every head. `qkv` has no values
     where they are the keys before their norm, and neither where the cache is borrowed. A value's
     norm has no weight. A head's `sinks` is a score that joins its softmax but has no value. Queries
-    grow by a factor of 1 + growth * ln(1 + position // growth_span).
+    grow by a factor of 1 + growth * ln(1 + position // growth_span). If `halves_turn_apart`,
+    rope turns each half of a head as if it were a head, the first by the first frequencies.
     """
 
     qkv: Buffer
@@ -270,6 +302,7 @@ class Attention(BaseOp):
     sinks: Weight | None = None
     growth: float = 0.0
     growth_span: int = 1
+    halves_turn_apart: bool = False
 
     @property
     def input_heads(self) -> tuple[int, int, int]:
@@ -601,6 +634,7 @@ Op = (
     | RotaryTable
     | Norm
     | Multiply
+    | Clamp
     | Linear
     | Interpolate
     | Fold
@@ -708,6 +742,11 @@ class Graph:
         return caches_in(self.ops)
 
     @cached_property
+    def sees_spans(self) -> bool:
+        """Whether an image's tokens see each other, and so must be computed in one step."""
+        return bool(self.vision) and any(cache.sees_spans for cache in self.caches)
+
+    @cached_property
     def states(self) -> tuple[RecurrentState, ...]:
         return states_in(self.ops)
 
@@ -728,11 +767,16 @@ class VisionEncoder:
 
     graph: Graph
     pixels: Buffer
-    taps: Buffer
+    taps: Buffer | None
     features: tuple[Buffer, ...]
     patch: int  # its side, in pixels
     merge: int
-    side: int  # of the table of positions, in patches
+    processor: Processor
     placeholder: int  # the token that stands for a feature
-    # It takes only tiles of the table's size, and their tokens have positions as text does.
-    is_tiled: bool
+    side: int = 0  # of any table of positions, in patches
+    # That table has entries for columns and then for rows, and a patch comes pixel by pixel.
+    by_axis: bool = False
+    window: int = 0  # the side, in tokens, of the squares that are its chunk's spans
+    marks: tuple[int, ...] = ()  # the tokens before and after an image
+    stand_in: int | None = None  # the token that tables are asked for, in a feature's place
+    is_optional: bool = False  # where it cannot run, the model is served without it

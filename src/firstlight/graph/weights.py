@@ -79,7 +79,11 @@ class Region:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One tensor of a model. The first of `modules` that the checkpoint has supplies it."""
+    """One tensor of a model. The first of `modules` that the checkpoint has supplies it.
+
+    It may be `stored` in another shape, with the same order of elements unless it `is_transposed`.
+    Such a tensor is never quantised or sharded.
+    """
 
     modules: tuple[str, ...]
     leaf: str
@@ -87,6 +91,8 @@ class Part:
     split: Split | None = None
     fused: FusedPart | None = None
     region: Region | None = None
+    stored: tuple[int, ...] | None = None
+    is_transposed: bool = False
 
     @property
     def name(self) -> str:

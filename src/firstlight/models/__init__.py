@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from firstlight.checkpoint import Config
 from firstlight.errors import refusal, show
-from firstlight.graph.ops import Graph, Inject
+from firstlight.graph.ops import Graph, Inject, VisionEncoder
 from firstlight.models import (
     deepseek,
     gemma,
@@ -23,6 +23,7 @@ from firstlight.models import (
     nemotron,
     phi,
     qwen,
+    qwen2_vl,
     qwen_moe,
     qwen_next,
     qwen_vl,
@@ -50,6 +51,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Config], Decoder]]] = {
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", qwen_next.qwen3_5_moe),
     "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3_text),
     "gemma3": ("Gemma3ForConditionalGeneration", gemma.gemma3),
+    "qwen2_5_vl": ("Qwen2_5_VLForConditionalGeneration", qwen2_vl.qwen2_5_vl),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl),
     "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", qwen_vl.qwen3_vl_moe),
     "idefics3": ("Idefics3ForConditionalGeneration", smolvlm.smolvlm),
@@ -96,15 +98,26 @@ def build_graph(config: Config, stored: Iterable[str] = ()) -> Graph:
             fix=advice(model_type, {name: own[0] for name, own in FAMILIES.items()}),
         )
     tables = {name.rpartition(".")[0] for name in stored if ".layers." not in name}
-    return FAMILIES[model_type][1](config).graph(tables)
+    graph = FAMILIES[model_type][1](config).graph(tables)
+    if graph.vision and graph.vision.is_optional and tables:
+        roots = tuple(f"{root}." for root in _roots(graph.vision))
+        if not any(f"{module}.".startswith(roots) for module in tables):
+            note = "It is served without images, as the checkpoint has no vision encoder."
+            return replace(without_vision(graph), notes=(*graph.notes, note))
+    return graph
+
+
+def _roots(vision: VisionEncoder) -> list[str]:
+    """The outermost modules that are the encoder's alone, under each of their names."""
+    modules = (own for weight in vision.graph.weights for own in weight.parts[0].modules)
+    found = (re.match(r"(model\.)?(language_model\.)?[^.]+", module) for module in modules)
+    return sorted({own[0] for own in found if own})
 
 
 def without_vision(graph: Graph) -> Graph:
     if not graph.vision:
         return graph
-    roots = {
-        ".".join(weight.parts[0].modules[0].split(".")[:2]) for weight in graph.vision.graph.weights
-    }
-    unused = [(re.escape(root) + r"\..*", "only the language model is wanted") for root in roots]
+    roots = "|".join(map(re.escape, _roots(graph.vision)))
+    unused = [(rf"({roots})\..*", "only the language model is wanted")]
     layers = tuple(tuple(op for op in own if not isinstance(op, Inject)) for own in graph.layers)
     return replace(graph, layers=layers, vision=None, unused=(*graph.unused, *unused))

@@ -33,6 +33,7 @@ class SelfAttention:
     norms_values: bool = False
     keys_are_values: bool = False
     borrowed: bool = False  # it has no keys or values, and reads an earlier layer's
+    sees_spans: bool = False  # an image's tokens all see each other
     sinks: bool = False
     growth: float = 0.0
     growth_span: int = 1
@@ -89,7 +90,9 @@ class SelfAttention:
             qkv,
             stream.rotary(self.rope) if self.rope else None,
             self.heads,
-            KVCache(self.kv_heads, size, self.window, borrowed=self.borrowed),
+            KVCache(
+                self.kv_heads, size, self.window, borrowed=self.borrowed, sees_spans=self.sees_spans
+            ),
             scale=self.scale or size**-0.5,
             query_norm=query_norm,
             key_norm=None if self.borrowed else key_norm,

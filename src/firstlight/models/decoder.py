@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from firstlight.checkpoint import Config
+from firstlight.errors import FirstlightError, Problem
 from firstlight.graph.groups import with_cache_groups
 from firstlight.graph.ops import (
     Buffer,
@@ -28,7 +29,7 @@ _NEVER_USED = (
     (r".*\.(_extra_state|position_ids|masked_bias)", "they are not weights"),
 )
 # Reasons for `Decoder.unused`.
-DRAFTING, TEXT_ONLY = "they only draft further tokens", "this family is served without images"
+DRAFTING, TEXT_ONLY = "they only draft further tokens", "this model is served without images"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Decoder:
     vision: VisionEncoder | None = None
     # Patterns for stored tensors that are not loaded, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
+    notes: tuple[str, ...] = ()
 
     def graph(self, stored: Container[str]) -> Graph:
         config, root = self.config, Module(self.root)
@@ -75,7 +77,7 @@ class Decoder:
             max_positions=min(positions),
             vision=self.vision,
             unused=_NEVER_USED + self.unused,
-            notes=tuple(notes),
+            notes=(*notes, *self.notes),
             short_rope=short_rope,
         )
         return with_cache_groups(graph)
@@ -131,6 +133,28 @@ def within_wrapper(decoder: Decoder, encoders: str) -> Decoder:
         head=("language_model.lm_head", "lm_head"),
         unused=(*unused, (rf"(model\.)?({encoders})\..*", TEXT_ONLY)),
     )
+
+
+def with_images(
+    config: Config, decoder: Decoder, encoder: Callable[[Config, Config], VisionEncoder]
+) -> Decoder:
+    """For a language model that is of use alone, and so is served even if its encoder cannot be.
+
+    `encoder` is given the whole config, and the language model's.
+    """
+    if "vision_config" not in config:
+        return decoder
+    try:
+        vision = replace(encoder(config, decoder.config), is_optional=True)
+    except FirstlightError as error:
+        return replace(decoder, notes=(without_images_note(error.problems[0]),))
+    unused = tuple(own for own in decoder.unused if own[1] != TEXT_ONLY)
+    return replace(decoder, vision=vision, unused=unused)
+
+
+def without_images_note(problem: Problem) -> str:
+    details = f"found {problem.found}; expected {problem.expected}"
+    return f"It is served without images. {problem.what} ({details})."
 
 
 def language_config(config: Config, tied_by_default: bool = False) -> Config:

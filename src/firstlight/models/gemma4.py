@@ -9,8 +9,9 @@ from firstlight.checkpoint import Config
 from firstlight.graph.ops import Activation, Buffer, Embed, Multiply, Norm, Op, Routing
 from firstlight.graph.weights import VOCAB, Split, Use, Weight
 from firstlight.models.attention import SelfAttention
-from firstlight.models.decoder import TEXT_ONLY, Decoder, language_config
+from firstlight.models.decoder import TEXT_ONLY, Decoder, language_config, with_images
 from firstlight.models.gemma import NORMS, OUTPUT_NORMS
+from firstlight.models.gemma4_vision import gemma4_vision
 from firstlight.models.layer import Block, Layer, Stream, layer_count, layer_windows
 from firstlight.models.mixture import FUSED, Mixture, expert_count
 from firstlight.models.mlp import Mlp, read_gelu
@@ -126,6 +127,7 @@ def _attention(config: Config, index: int, window: int | None) -> SelfAttention:
             own["num_key_value_heads"] = config.count("num_global_key_value_heads")
     bias, kind = config.switch("attention_bias"), SLIDING if window else FULL
     options = {"qkv_bias": bias, "output_bias": bias, "keys_are_values": keys_are_values}
+    options["sees_spans"] = bool(window) and "use_bidirectional_attention" in config
     sized = for_layer_type(config, kind).with_values(**own)
     return SelfAttention.of(
         sized, RopeStyle(), window=window, scale=1.0, qk_norm=True, norms_values=True, **options
@@ -188,14 +190,14 @@ def unified_text(config: Config) -> Decoder:
 
 
 def _wrapped(text: Decoder) -> Decoder:
-    encoders = r"model\.(vision_\w+|audio_\w+|embed_vision|embed_audio)\..*"
-    return replace(
-        text, root=("model.language_model",), unused=(*text.unused, (encoders, TEXT_ONLY))
-    )
+    vision = r"model\.(vision_\w+|embed_vision)\..*", TEXT_ONLY
+    audio = r"model\.(audio_\w+|embed_audio)\..*", "Firstlight takes no audio"
+    return replace(text, root=("model.language_model",), unused=(*text.unused, vision, audio))
 
 
 def gemma4(config: Config) -> Decoder:
-    return _wrapped(gemma4_text(language_config(config, tied_by_default=True)))
+    text = gemma4_text(language_config(config, tied_by_default=True))
+    return with_images(config, _wrapped(text), gemma4_vision)
 
 
 def unified(config: Config) -> Decoder:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from firstlight.checkpoint import Config
 from firstlight.graph.ops import Routing
 from firstlight.models.attention import SelfAttention
-from firstlight.models.decoder import Decoder, language_config, within_wrapper
+from firstlight.models.decoder import Decoder, language_config, with_images, within_wrapper
 from firstlight.models.layer import Block, Layer, layer_windows
 from firstlight.models.mixture import Mixture, expert_count
 from firstlight.models.mlp import Mlp
+from firstlight.models.pixtral import pixtral
 from firstlight.models.rope import RopeStyle, query_growth
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
@@ -34,7 +35,8 @@ def mistral3(config: Config) -> Decoder:
     text, families = language_config(config, True), {"mistral": mistral, "ministral3": ministral3}
     if (kind := text.text("model_type", "mistral")) not in families:
         raise text.refuse("model_type", " or ".join(families))
-    return within_wrapper(families[kind](text), "vision_tower|multi_modal_projector")
+    decoder = within_wrapper(families[kind](text), "vision_tower|multi_modal_projector")
+    return with_images(config, decoder, pixtral)
 
 
 def mixtral(config: Config) -> Decoder:

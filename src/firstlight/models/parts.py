@@ -17,6 +17,11 @@ class Module(tuple[str, ...]):
         return Module(f"{name}.{own}" for name in self for own in _names(child))
 
 
+def llava_module(name: str) -> Module:
+    """Of a model laid out as LLaVA is: as it is stored, and as transformers holds it."""
+    return Module((name, f"model.{name}"))
+
+
 def _names(module: str | tuple[str, ...]) -> tuple[str, ...]:
     return (module,) if isinstance(module, str) else tuple(module)
 

@@ -27,9 +27,9 @@ def qwen3_attention(config: Config, style: RopeStyle) -> SelfAttention:
     return SelfAttention.of(config, style, qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
-def qwen2(config: Config) -> Decoder:
+def qwen2(config: Config, style: RopeStyle = USUAL_ROPE) -> Decoder:
     config = config.over(DEFAULTS)
-    attention = SelfAttention.of(config, qkv_bias=True)
+    attention = SelfAttention.of(config, style, qkv_bias=True)
     return qwen_decoder(config, attention, [Mlp.of(config)] * layer_count(config))
 
 

@@ -7,13 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from firstlight.checkpoint import Config
-from firstlight.models.decoder import DRAFTING, TEXT_ONLY, Decoder, language_config
+from firstlight.graph.ops import VisionEncoder
+from firstlight.models.decoder import DRAFTING, TEXT_ONLY, Decoder, language_config, with_images
 from firstlight.models.delta_net import GatedDeltaNet
 from firstlight.models.layer import Block, Layer, layer_count, layers_of_type
 from firstlight.models.mixture import FUSED
 from firstlight.models.mlp import Mlp
 from firstlight.models.qwen import qwen3_attention
 from firstlight.models.qwen_moe import qwen_mlps
+from firstlight.models.qwen_vl import qwen_vision
 from firstlight.models.rope import RopeStyle
 
 _DEFAULTS = {"head_dim": 256, "num_key_value_heads": 2, "max_position_embeddings": 32_768}
@@ -25,8 +27,8 @@ _ROOTS = ("model", "model.language_model")
 def _hybrid(config: Config, mlps: Sequence[Block], interleaved: bool = False) -> Decoder:
     config = config.over(_DEFAULTS)
     gated = config.switch("attn_output_gate", True)
-    # Text has one position on all three of Qwen3.5's rope axes.
-    attention = replace(qwen3_attention(config, RopeStyle(share=0.25)), gated=gated)
+    rope = RopeStyle(share=0.25, axis_shares=None if interleaved else (11, 11, 10))
+    attention = replace(qwen3_attention(config, rope), gated=gated)
     delta_net = GatedDeltaNet.of(config, interleaved)
     interval = config.count("full_attention_interval", 4)
     recurrent = layers_of_type(config, "linear_attention", lambda n: (n + 1) % interval > 0)
@@ -49,9 +51,19 @@ def qwen3_5_moe_text(config: Config, **storage: Any) -> Decoder:
     return _hybrid(config, qwen_mlps(every_layer, shares=True, **storage))
 
 
+def _vision(config: Config, text: Config) -> VisionEncoder:
+    """Qwen3-VL's, but it feeds only the first layer, whatever the config says."""
+    own = config.section("vision_config").with_values(deepstack_visual_indexes=[])
+    return qwen_vision(
+        own, text.count("hidden_size"), config.count("image_token_id", 248_056, low=0)
+    )
+
+
 def qwen3_5(config: Config) -> Decoder:
-    return replace(qwen3_5_text(language_config(config)), root=_ROOTS[::-1])
+    text = qwen3_5_text(language_config(config))
+    return with_images(config, replace(text, root=_ROOTS[::-1]), _vision)
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    return replace(qwen3_5_moe_text(language_config(config), fused_as=FUSED), root=_ROOTS[::-1])
+    text = qwen3_5_moe_text(language_config(config), fused_as=FUSED)
+    return with_images(config, replace(text, root=_ROOTS[::-1]), _vision)

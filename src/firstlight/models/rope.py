@@ -25,7 +25,9 @@ class RopeStyle:
 
     theta: float = 10_000.0
     share: float | None = None
-    three_axes: bool = False
+    # How many pairs turn with time, height and width, if its tokens have such positions.
+    axis_shares: tuple[int, int, int] | None = None
+    axes_take_turns: bool = True  # if not, each has a run of pairs
     is_long: bool = False  # older configs call its LongRoPE "su" or "yarn"
 
 
@@ -90,7 +92,7 @@ def read_rope(config: Config, head_dim: int, style: RopeStyle = USUAL_ROPE) -> R
         case _:
             fix = "Remove the scaling to serve the model at its original length."
             raise rope.refuse(key, "default, linear, llama3, yarn, longrope or proportional", fix)
-    axes = _axes(rope, len(frequencies)) if style.three_axes else (0,) * len(frequencies)
+    axes = _axes(rope, len(frequencies), style)
     return Rope(
         tuple(frequencies), axes, scale, min(positions, MAX_POSITIONS), _notes(config), short
     )
@@ -131,14 +133,20 @@ def _differs_by_layer_type(rope: Config) -> bool:
     return any(own != sections[0] for own in sections)
 
 
-def _axes(rope: Config, pairs: int) -> tuple[int, ...]:
-    """Time, height and width take turns, and time gets whatever the other two leave."""
+def _axes(rope: Config, pairs: int, style: RopeStyle) -> tuple[int, ...]:
+    """Where time, height and width take turns, time gets whatever the other two leave."""
 
     def test(value: object) -> bool:
         return isinstance(value, list) and list(map(type, value)) == [int] * 3
 
-    shares = rope.read("mrope_section", [24, 20, 20], test, "three whole numbers")
-    return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs))
+    if not style.axis_shares:
+        return (0,) * pairs
+    shares = rope.read("mrope_section", style.axis_shares, test, "three whole numbers")
+    if style.axes_take_turns:
+        return tuple(pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(pairs))
+    if min(shares) < 0 or sum(shares) != pairs:
+        raise rope.refuse("mrope_section", f"three whole numbers that add up to {pairs}")
+    return tuple(axis for axis, share in enumerate(shares) for _ in range(share))
 
 
 def _type_key(rope: Config) -> str:

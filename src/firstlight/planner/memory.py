@@ -278,7 +278,13 @@ class Fitter:
         settings, limit = self.settings, self.graph.max_positions
         given = settings.max_num_batched_tokens
         most = settings.max_num_seqs * self.wanted
-        choices = [min(tokens, most) for tokens in ((given,) if given else _STEP_TOKENS)]
+        image = self.view_tokens * self.graph.sees_spans
+        choices = [min(max(own, image), most) for own in ((given,) if given else _STEP_TOKENS)]
+        if given and given < image:
+            self.notes.append(
+                f"--max-num-batched-tokens is raised to {image:,}, as an image's tokens see each "
+                "other and so share a step. --language-model-only would leave it as it is."
+            )
         longest = self.longest(choices[-1], limit)
         margin = self._leave_margin(choices[-1])
         best = self.longest(choices[-1], self.wanted) if margin else min(longest, self.wanted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from firstlight.errors import FirstlightError, Problem, Problems, counted
@@ -20,6 +20,7 @@ from firstlight.graph.ops import Graph
 from firstlight.hardware import Gpus, Target
 from firstlight.inputs.image_sizes import Preprocessing, read_preprocessing
 from firstlight.models import without_vision
+from firstlight.models.decoder import without_images_note
 from firstlight.planner import checks
 from firstlight.planner.memory import Fit, Fitter, Memory, RankLoad
 from firstlight.planner.offload import fit_with_offload
@@ -101,6 +102,18 @@ class Planner:
 
     def plan(self, settings: Settings, target: Target, adapter_rank: int | None = None) -> Outcome:
         """`adapter_rank` is the highest among the adapters of --lora-modules."""
+        outcome = self._plan(settings, target, adapter_rank)
+        vision = self._graph and self._graph.vision
+        is_asked = settings.mm_processor_kwargs or settings.limit_mm_per_prompt
+        if outcome.problems and vision and vision.is_optional and settings.wants_images:
+            text_only = replace(settings, language_model_only=True)
+            text = outcome if is_asked else self._plan(text_only, target, adapter_rank)
+            if text.plan and not text.problems:
+                notes = (without_images_note(outcome.problems[0]), *text.plan.notes)
+                return Outcome(replace(text.plan, notes=notes), ())
+        return outcome
+
+    def _plan(self, settings: Settings, target: Target, adapter_rank: int | None) -> Outcome:
         problems = [*self._problems, *checks.check_target(settings, target)]
         if self._graph:
             problems += checks.check_length(settings, self._graph)

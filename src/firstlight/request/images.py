@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from firstlight.errors import FirstlightError, RequestError, bad_field, counted
 from firstlight.graph.batch import View
 from firstlight.graph.cache import BLOCK_TOKENS, blocks_for
+from firstlight.graph.ops import VisionEncoder
 from firstlight.inputs import allowance
 from firstlight.inputs.content import ImageInput
 from firstlight.inputs.image_sizes import Preprocessing, adjusted
@@ -22,10 +24,19 @@ _COARSE_PIXELS = 512**2
 
 
 class Span(NamedTuple):
+    """A view's tokens. With a `row`, a token of text follows each run of so many."""
+
     first: int
     end: int
     view: View
     digest: bytes
+    row: int = 0
+
+    def runs(self) -> Iterator[tuple[int, int, int]]:
+        """Where each run of features begins and ends, and how many features come before it."""
+        length = self.row or self.end - self.first
+        for number, first in enumerate(range(self.first, self.end, length + 1)):
+            yield first, first + length, number * length
 
 
 @dataclass(frozen=True)
@@ -53,11 +64,8 @@ class MultimodalInputs:
         return marks
 
 
-def _frames(rows: list[list[View]], is_tiled: bool) -> Iterator[str | View]:
-    """An image's views, and the text that its model was taught to find around them."""
-    if not is_tiled:
-        yield rows[0][0]
-        return
+def _tiles(rows: list[list[View]]) -> Iterator[str | View]:
+    """An image's tiles, and the text that SmolVLM was taught to find around them."""
     for down, row in enumerate(rows[:-1], 1):
         for across, view in enumerate(row, 1):
             yield (
@@ -66,6 +74,46 @@ def _frames(rows: list[list[View]], is_tiled: bool) -> Iterator[str | View]:
             yield view
     yield "\n\n" * (len(rows) > 1) + "<fake_token_around_image><global-img>"
     yield from (rows[-1][0], "<fake_token_around_image>")
+
+
+def _tokens_of(
+    rows: list[list[View]], vision: VisionEncoder, tokenizer: Tokenizer
+) -> tuple[list[int], list[Span]]:
+    """An image's tokens, and where among them its views are."""
+    tokens, spans, cell = list(vision.marks[:1]), list[Span](), vision.patch * vision.merge
+    for piece in _tiles(rows) if vision.processor == "idefics3" else rows[0]:
+        if isinstance(piece, str):
+            tokens += tokenizer.encode(piece, add_special_tokens=False)
+            continue
+        first, across, down = len(tokens), piece.width // cell, piece.height // cell
+        row = [vision.placeholder] * across
+        if has_breaks := vision.processor == "pixtral":
+            between, last = (_token(tokenizer, name) for name in ("[IMG_BREAK]", "[IMG_END]"))
+            tokens += [*row, between] * (down - 1) + [*row, last]
+        else:
+            tokens += row * down
+        digest = hashlib.sha256(b"%d:" % piece.width + piece.rgb).digest()
+        spans.append(Span(first, len(tokens), piece, digest, across * has_breaks))
+    return [*tokens, *vision.marks[1:]], spans
+
+
+def _token(tokenizer: Tokenizer, name: str) -> int:
+    if (token := tokenizer.token_id(name)) is None:
+        found, fix = f"a tokenizer without {name}", "Start with the model's own tokenizer."
+        raise bad_field("image", found=found, expected="one that can mark an image", fix=fix)
+    return token
+
+
+def _blank_line(tokenizer: Tokenizer, before: list[int], after: list[int]) -> None:
+    """Moves `after` onto `before`, with a blank line between them. It joins any line breaks on
+    either side, as it would in a text that is tokenized whole."""
+
+    def breaks(tokens: Iterable[int]) -> list[str]:
+        return list(takewhile(lambda text: set(text) == {"\n"}, map(tokenizer.token_text, tokens)))
+
+    last, first = breaks(reversed(before)), breaks(after)
+    joined = tokenizer.encode("".join([*last, "\n\n", *first]), add_special_tokens=False)
+    before[len(before) - len(last) :] = joined + after[len(first) :]
 
 
 def _views(
@@ -134,7 +182,9 @@ def insert_images(
     check_count(plan, len(images))
     vision = plan.graph.vision
     assert vision and plan.preprocessing
-    cell, placeholder = plan.preprocessing.cell, vision.placeholder
+    # Gemma 3's template writes only an image's opening mark, and its processor adds blank lines.
+    is_set_apart = vision.processor == "gemma3" and vision.placeholder not in prompt
+    placeholder = vision.marks[0] if is_set_apart else vision.placeholder
     places = prompt.count(placeholder)
     mismatch = bad_field(
         "prompt",
@@ -144,35 +194,40 @@ def insert_images(
     )
     if places < len(images):
         raise mismatch
-    tokens, spans, read = list[int](), [], 0
+    tokens, spans, read = list[int](), list[Span](), 0
+
+    def copy_text(end: int) -> None:
+        if is_set_apart and read:
+            _blank_line(tokenizer, tokens, prompt[read:end])
+        else:
+            tokens.extend(prompt[read:end])
+
     for rows in _views(plan, images, options):
-        own, firsts = list[int](), []
-        for piece in _frames(rows, vision.is_tiled):
-            if isinstance(piece, str):
-                own += tokenizer.encode(piece, add_special_tokens=False)
-            else:
-                firsts.append((len(own), piece))
-                own += [placeholder] * (piece.width * piece.height // cell**2)
+        own, within = _tokens_of(rows, vision, tokenizer)
         if placeholder not in prompt[read:]:
             raise mismatch
         start, length = prompt.index(placeholder, read), 1
-        if places > len(images):
-            start, length = start - firsts[0][0], len(own)
+        if places > len(images) or (vision.processor == "gemma3" and not is_set_apart):
+            start, length = start - within[0].first, len(own)
             if start < read or prompt[start : start + length] != own:
                 raise mismatch
-        tokens += prompt[read:start]
-        for first, view in ((len(tokens) + offset, view) for offset, view in firsts):
-            digest = hashlib.sha256(b"%d:" % view.width + view.rgb).digest()
-            spans.append(Span(first, first + view.width * view.height // cell**2, view, digest))
-        tokens, read = tokens + own, start + length
+        elif vision.processor == "pixtral" and prompt[start : start + len(own)] == own:
+            length = len(own)  # an image of one cell, whose tokens are in place already
+        copy_text(start)
+        if is_set_apart:
+            _blank_line(tokenizer, tokens, [])
+        at = len(tokens)
+        spans += [span._replace(first=at + span.first, end=at + span.end) for span in within]
+        tokens += own
+        read = start + length
         if len(tokens) >= plan.memory.max_model_len:
             return tokens + prompt[read:], MultimodalInputs([], None)
     if placeholder in prompt[read:]:
         raise mismatch
-    tokens += prompt[read:]
-    return tokens, MultimodalInputs(
-        spans, None if vision.is_tiled else _positions(spans, cell, len(tokens))
-    )
+    copy_text(len(prompt))
+    has_axes = vision.processor in ("qwen2_vl", "qwen3_vl")
+    positions = _positions(spans, plan.preprocessing.cell, len(tokens)) if has_axes else None
+    return tokens, MultimodalInputs(spans, positions)
 
 
 def _positions(spans: list[Span], cell: int, length: int) -> list[list[int]]:

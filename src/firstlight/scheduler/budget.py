@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -23,9 +23,10 @@ class Quota:
 
 
 class Budget:
-    """What is left for one step."""
+    """What is left for one step. To finish an image, it may go beyond `tokens`, up to `most`."""
 
-    def __init__(self, tokens: int, quota: Quota, wide: list[Hashable]) -> None:
+    def __init__(self, tokens: int, quota: Quota, wide: list[Hashable], most: int) -> None:
+        self._room = most
         self.tokens, self.prompt_tokens, self._images = tokens, quota.tokens, quota.images
         self._quota, self._wide_rows = quota, 0
         self._rows = dict.fromkeys(wide, max(1, quota.tokens // max(1, len(wide))))
@@ -39,14 +40,25 @@ class Budget:
         if sequence.backlog <= 1:
             ahead = sequence.runs_ahead and not sequence.backlog
             return len(sequence.tokens) + ahead if self.has_row_for(sequence.client) else start
-        count = min(max(1, self.tokens - leaving), self.prompt_tokens)
+        count = min(max(1, self.tokens - leaving), max(0, self.prompt_tokens))
         end = min(len(sequence.tokens), start + (-(-count // 2) if shared else count))
         barred = bisect_left(sequence.images, start) + self._images
-        return min(end, sequence.images[barred]) if barred < len(sequence.images) else end
+        end = min(end, sequence.images[barred]) if barred < len(sequence.images) else end
+        return self._outside_images(sequence, end) if end > start else start
+
+    def _outside_images(self, sequence: Sequence, end: int) -> int:
+        """An image that cannot be divided waits to open a chunk, and then overrides the quota."""
+        start, ends = sequence.computed, sequence.image_ends
+        index = bisect_right(ends, end)
+        if index == len(ends) or end <= sequence.images[index]:
+            return end
+        if start < sequence.images[index]:
+            return sequence.images[index]
+        return ends[index] if ends[index] - start <= self._room else start
 
     def spend(self, sequence: Sequence, end: int) -> None:
         start, images = sequence.computed, sequence.images
-        self.tokens -= end - start
+        self.tokens, self._room = max(0, self.tokens - (end - start)), self._room - (end - start)
         if sequence.backlog > 1:
             self.prompt_tokens -= end - start
             self._images -= bisect_left(images, end) - bisect_left(images, start)

@@ -90,7 +90,9 @@ class Scheduler:
         self._make_way()
         step: list[Work] = []
         tokens, slots = self._portions()
-        budget = Budget(tokens, quota or Quota(), list(self._wide) if quota else [])
+        budget = Budget(
+            tokens, quota or Quota(), list(self._wide) if quota else [], self._step_tokens
+        )
         preemptions, index = self.preemptions, 0
         while budget.tokens and len(step) < slots and index < len(self.running):
             sequence = self.running[index]
@@ -125,7 +127,7 @@ class Scheduler:
 
     def _admit(self, step: list[Work], slots: int, budget: Budget) -> None:
         prompts = [sequence for sequence in self.running if sequence.backlog > 1]
-        while budget.tokens and budget.prompt_tokens and len(step) < slots:
+        while budget.tokens and budget.prompt_tokens > 0 and len(step) < slots:
             sequence = self._next_in_line()
             if not (sequence and budget.has_row_for(sequence.client)):
                 return

@@ -112,7 +112,7 @@ class CpuBackend(Backend):
         for buffer, first, values in patches.inputs():
             rows(buffer)[first : first + len(values)] = values
         self._encoder.native.step([patches.chunk])
-        return np.hstack([rows(own)[: own.rows(patches.count)] for own in vision.features])
+        return patches.features([rows(own)[: own.rows(patches.count)] for own in vision.features])
 
     def op_seconds(self) -> list[float]:
         """The time spent in each of the graph's ops so far, and last in sampling."""

@@ -74,6 +74,8 @@ class Program:
                 return {"slots": self._cached[op.state]}
             case ops.Experts():
                 return {"first": op.down.number, "gated": op.gate_up[0].gated}
+            case ops.Fold():
+                return {"folds": op.out.folds}
             case ops.AllReduce():
                 return {"exchange": self._exchange}
             case ops.Logits():

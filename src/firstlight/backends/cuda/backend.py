@@ -8,7 +8,6 @@ from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from firstlight.backends import Backend
@@ -255,7 +254,7 @@ class CudaBackend(Backend):
         batch = batcher.upload([patches.chunk])
         encoder.run(Pass(batch, patches.count, False, False), vision.graph.ops)
         features = [encoder.rows(own, patches.count) for own in vision.features]
-        return np.hstack([own.numpy() for own in self._device.download(features)()])
+        return patches.features([own.numpy() for own in self._device.download(features)()])
 
     def step(self, chunks: list[Chunk]) -> list[Sampled]:
         return self.start(chunks)()

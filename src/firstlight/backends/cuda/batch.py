@@ -39,6 +39,7 @@ class Batch:
     follows: torch.Tensor  # the last step's sample that gives the token, or -1
     positions: torch.Tensor  # [axis, row]
     adapters: torch.Tensor
+    spans: torch.Tensor  # [first and end, row]: of the row's span, or else of the row alone
     slots: Mapping[int, torch.Tensor]  # by cache group: each row's place among its pages' tokens
     first_rows: torch.Tensor  # one more than there are chunks
     starts: torch.Tensor
@@ -136,10 +137,13 @@ class Batcher:
         by_row[1, :real] = np.array([-1 if c.follows is None else c.follows for c in chunks])[owner]
         by_row[2:5, :real] = index
         by_row[5, :real] = np.array([-1 if c.adapter is None else c.adapter for c in chunks])[owner]
-        by_row[7:, :real] = blocks[first_blocks[:, owner] + block] * BLOCK_TOKENS + place
+        by_row[7:9, :real] = index, index + 1
+        by_row[ROW_FIELDS:, :real] = blocks[first_blocks[:, owner] + block] * BLOCK_TOKENS + place
         for number, chunk in enumerate(chunks):
             if chunk.positions is not None:
                 by_row[2:5, first_rows[number] : first_rows[number + 1]] = chunk.positions
+            for within, *span in chunk.span_rows():
+                by_row[7:9, first_rows[number] :][:, within] = np.array(span)[:, None]
             if chunk.state is not None:
                 states[number] = chunk.state
             if chunk.saves:
@@ -155,7 +159,8 @@ class Batcher:
             follows=by_row[1],
             positions=by_row[2:5],
             adapters=by_row[5],
-            slots=dict(zip(self._groups, by_row[7:], strict=True)),
+            spans=by_row[7:9],
+            slots=dict(zip(self._groups, by_row[ROW_FIELDS:], strict=True)),
             first_rows=by_chunk[0],
             starts=by_chunk[1],
             states=by_chunk[2],

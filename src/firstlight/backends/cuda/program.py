@@ -153,13 +153,18 @@ class Program:
                     torch.cat([rotary.cos(), rotary.sin()], dim=1), op.scale, out=rows(op.out)
                 )
             case ops.Norm():
-                x, out = (rows(own).view(-1, op.weight.shape[0]) for own in (op.x, op.out))
+                x, out = (rows(own).view(-1, own.width // op.groups) for own in (op.x, op.out))
                 kernels.norm(op, x, *self._vectors(op.weight, op.bias), out, addend, scale)
             case ops.Multiply():
                 if op.by:
                     rows(op.x).mul_(rows(op.by)[:, op.first : op.first + op.x.width])
+                if op.less:
+                    rows(op.x).sub_(self._vector(op.less))
                 if op.weight:
                     rows(op.x).mul_(self._vector(op.weight))
+            case ops.Clamp():
+                out = rows(op.out)[:, op.place * op.x.width :][:, : op.x.width]
+                kernels.clamp(rows(op.x), self._vector(op.bounds), out, op.activation)
             case ops.MeanSquares():
                 kernels.mean_squares(op, rows(op.qkv), rows(op.out))
             case ops.Interpolate():
@@ -169,7 +174,12 @@ class Program:
                     torch.index_select(self._vector(op.table), 0, entry.long(), out=looked_up)
                     rows(op.out).addcmul_(looked_up, share[:, None])
             case ops.Fold():
-                rows(op.out).copy_(rows(op.x).view(-1, op.out.width))
+                runs, out = rows(op.x).unflatten(0, (-1, op.out.folds)), rows(op.out)
+                if op.how == "sum":
+                    torch.sum(runs, dim=1, dtype=out.dtype, out=out).mul_(op.scale)
+                else:
+                    runs = runs.mT if op.how == "by_channel" else runs
+                    out.view(runs.shape).copy_(runs)
             case ops.Inject():
                 for first, given in given_rows(batch.source, op.first_column, op.x.width):
                     rows(op.x)[first : first + len(given)] += self._device.upload(given.copy())

@@ -20,7 +20,7 @@ from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import CudaDevice
 from firstlight.backends.cuda.torch_recurrent import gated_filter, recurrent
 from firstlight.backends.cuda.weights import Stack
-from firstlight.backends.reference.attention import rotate
+from firstlight.backends.reference.attention import rotate, rotate_halves
 from firstlight.backends.reference.routing import route
 from firstlight.footprints.tiles import value_width
 from firstlight.graph import ops
@@ -68,7 +68,7 @@ class TorchOps:
         self,
         op: ops.Norm,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         out: Tensor,
         addend: Tensor | None,
@@ -76,9 +76,9 @@ class TorchOps:
     ) -> None:
         if addend is not None:
             x.add_(addend, alpha=scale)
-        weight = weight + op.offset if op.offset else weight
+        weight = weight + op.offset if op.offset and weight is not None else weight
         for rows in pieces(*x.shape):
-            given = (x[rows].float(), weight.shape, weight)
+            given = (x[rows].float(), x.shape[1:], weight)
             normed = rms_norm(*given, op.eps) if bias is None else layer_norm(*given, bias, op.eps)
             (out[rows].add_ if op.add else out[rows].copy_)(normed)
 
@@ -100,6 +100,12 @@ class TorchOps:
             out.addcmul_(gates, ups)
         else:
             torch.mul(gates, ups, out=out)
+
+    def clamp(self, x: Tensor, bounds: Tensor, out: Tensor, activation: str | None) -> None:
+        low, high = bounds.to(x.dtype)
+        out.copy_(x).clamp_(low, high)
+        if activation:
+            ACTIVATIONS[activation](out)
 
     def mean_squares(self, op: ops.MeanSquares, qkv: Tensor, out: Tensor) -> None:
         q, k, _ = qkv.tensor_split([op.heads * op.head_dim, -op.key_heads * op.head_dim], dim=1)
@@ -123,7 +129,8 @@ class TorchOps:
                 x *= norm.view(x.shape[1:]) + op.norm_offset
             elif norm is not None:
                 x = rms_norm(x, norm.shape, norm + op.norm_offset, op.eps)
-            return x if rotary is None else rotate(x, rotary[rows])
+            turn = rotate_halves if op.halves_turn_apart else rotate
+            return x if rotary is None else turn(x, rotary[rows])
 
         queries, keys, values = qkv.unflatten(1, (-1, op.cache.head_dim)).split(op.input_heads, 1)
         queries, values = queries[:, :: 1 + op.gated], keys if op.keys_are_values else values
@@ -193,16 +200,19 @@ class TorchOps:
                 )
                 starts = [chunk.start + skipped for chunk in chunks[own]]
                 keys = range(max(0, min(starts) + 1 - (kind.window or 2**30)), max(starts) + length)
-                if not kind.causal:
-                    keys, positions = range(tokens), positions.clamp(min=tokens - 1)
+                seen = [positions + 1 - (kind.window or 2**30), positions + 1]
+                if kind.sees_spans:
+                    firsts, seen[1] = batch.spans[:, rows].unflatten(1, (count, length))
+                    seen[0] = seen[0] if kind.causal else firsts
+                    keys = _with_spans(kind, keys, starts[0], chunks[number].spans)
+                elif not kind.causal:
+                    keys, seen[1] = range(tokens), seen[1].clamp(min=tokens)
                 given = (queries[rows] * scale).unflatten(0, (count, length))
                 picks = (
                     None if chosen is None else chosen[rows].long().unflatten(0, (count, length))
                 )
                 tables = batch.first_blocks[kind.group][own]
-                found = _attend(
-                    kind, given, positions, keys, cache, tables, batch.blocks, sinks, picks
-                )
+                found = _attend(kind, given, seen, keys, cache, tables, batch.blocks, sinks, picks)
                 out[rows, :, : found.shape[-1]] = found.flatten(0, 1)
             first_row, number = first_row + count * tokens, end
 
@@ -312,10 +322,18 @@ class TorchOps:
         out[:, None].baddbmm_(weights[:, None], results)
 
 
+def _with_spans(kind: Cache, keys: range, start: int, spans: Sequence[Sequence[int]]) -> range:
+    """All that rows from `start` may see, given the `keys` that they would without spans."""
+    own = [span for span in spans if start < span[1] and span[0] < keys.stop]
+    if not own:
+        return keys
+    return range(keys.start if kind.causal else own[0][0], max(keys.stop, own[-1][1]))
+
+
 def _attend(
     kind: Cache,
     queries: Tensor,
-    positions: Tensor,
+    seen: Sequence[Tensor],
     keys: range,
     cache: Tensor,
     first_blocks: Tensor,
@@ -323,13 +341,13 @@ def _attend(
     sinks: Tensor | None,
     chosen: Tensor | None,
 ) -> Tensor:
-    """`queries` are [sequence, token, head, dimension]. Keys come a segment at a time."""
+    """`queries` are [sequence, token, head, dimension], and `seen` is each token's first key and
+    its end. Keys come a segment at a time."""
     count, length, heads, _ = queries.shape
     key_heads, entry, dim = cache.shape[1], cache.shape[3], value_width(kind)
     grouped = queries.unflatten(2, (key_heads, -1)).transpose(1, 2).flatten(2, 3)
-    reach, window = (
-        positions.repeat_interleave(heads // key_heads, dim=1)[:, None, :, None],
-        kind.window or 2**30,
+    first, end = (
+        own.repeat_interleave(heads // key_heads, dim=1)[:, None, :, None] for own in seen
     )
     peak = torch.full((*grouped.shape[:3], 1), -1e30, device=queries.device)
     total, sums = torch.zeros_like(peak), peak.new_zeros((*grouped.shape[:3], dim))
@@ -338,13 +356,13 @@ def _attend(
     for piece in pieces(len(keys), count * max(key_heads * entry, length * heads)):
         index = torch.arange(keys.start + piece.start, keys.start + piece.stop, device=peak.device)
         # A place outside a sequence may hold anything, so its nearest own key stands in, unseen.
-        own = index.clamp((positions[:, :1] + 1 - window).clamp(min=0), positions[:, -1:])
+        own = index.clamp(seen[0][:, :1].clamp(min=0), seen[1][:, -1:] - 1)
         entries = cache[blocks[first_blocks[:, None] + own // BLOCK_TOKENS], :, own % BLOCK_TOKENS]
         entries = entries.view(torch.float8_e4m3fn) if entries.dtype == torch.uint8 else entries
         entries = entries.to(queries.dtype).transpose(1, 2)
         is_latent = isinstance(kind, LatentCache)
         scores = (grouped @ (entries if is_latent else entries[..., :dim]).mT).float()
-        scores.masked_fill_((index > reach) | (index <= reach - window), -torch.inf)
+        scores.masked_fill_((index < first) | (index >= end), -torch.inf)
         if chosen is not None:
             places = (chosen - (keys.start + piece.start - 1)).clamp(0, len(index) + 1)
             is_out = places.new_ones((count, length, len(index) + 2), dtype=torch.bool).scatter_(

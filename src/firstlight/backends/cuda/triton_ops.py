@@ -29,7 +29,7 @@ class TritonOps(TritonRecurrent):
         self,
         op: ops.Norm,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         out: Tensor,
         addend: Tensor | None,
@@ -61,6 +61,11 @@ class TritonOps(TritonRecurrent):
         self.launch(
             rowwise.gate, (rows, cdiv(width, BLOCK)), None, both, out, width, limit, **constants
         )
+
+    def clamp(self, x: Tensor, bounds: Tensor, out: Tensor, activation: str | None) -> None:
+        rows, width = x.shape
+        given, grid = (x, bounds, out, width, out.stride(0)), (rows, cdiv(width, BLOCK))
+        self.launch(rowwise.clamp, grid, None, *given, ACTIVATION=activation or "none", BLOCK=BLOCK)
 
     def mean_squares(self, op: ops.MeanSquares, qkv: Tensor, out: Tensor) -> None:
         widths = (qkv.shape[1], op.heads * op.head_dim, op.key_heads * op.head_dim)
@@ -98,6 +103,7 @@ class TritonOps(TritonRecurrent):
             GATED=op.gated,
             CACHED=sum(cached) // key_heads,
             NORMS_VALUES=op.norms_values,
+            HALVES_APART=op.halves_turn_apart,
             PAGE=BLOCK_TOKENS,
             HEADS=_HEADS,
             HALF=power_of_two(dim // 2),
@@ -169,6 +175,8 @@ class TritonOps(TritonRecurrent):
                     pieces,
                     sinks,
                     chosen,
+                    batch.spans[0] if kind.sees_spans and not kind.causal else None,
+                    batch.spans[1] if kind.sees_spans else None,
                     batch.first_rows,
                     batch.starts,
                 ),

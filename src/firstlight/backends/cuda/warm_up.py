@@ -48,5 +48,5 @@ def steps(
 
 def view(vision: VisionEncoder, memory: Memory) -> View:
     tokens = math.isqrt(memory.view_tokens)
-    side = vision.patch * vision.merge * (tokens if vision.is_tiled else min(tokens, _VIEW_SIDE))
+    side = vision.patch * vision.merge * min(tokens, _VIEW_SIDE)
     return View(bytes(3 * side**2), side, side, (1, 1, 1), (0, 0, 0))

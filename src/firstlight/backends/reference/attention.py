@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from firstlight.graph.batch import Chunk
-from firstlight.graph.cache import BLOCK_TOKENS
+from firstlight.graph.cache import BLOCK_TOKENS, Cache
 
 # Scores and logits are made for this many rows at a time, which bounds their memory.
 ROWS_AT_ONCE = 8
@@ -20,6 +20,27 @@ def rotate(x: torch.Tensor, rotary: torch.Tensor, interleaved: bool = False) -> 
     x, rest = x.tensor_split([rotary.shape[1]], dim=2)
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=2)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2)
+
+
+def rotate_halves(x: torch.Tensor, rotary: torch.Tensor) -> torch.Tensor:
+    """Each half of a head by its half of the frequencies."""
+    angles = rotary.unflatten(1, (2, 2, -1)).unbind(2)
+    return torch.cat(
+        [rotate(a, b.flatten(1)) for a, b in zip(x.chunk(2, 2), angles, strict=True)], 2
+    )
+
+
+def visible(cache: Cache, chunk: Chunk) -> torch.Tensor:
+    """For each token, the first key that it sees and the end."""
+    own = torch.arange(chunk.start, chunk.end)
+    seen = torch.stack([(own + 1 - (cache.window or chunk.end)).clamp(min=0), own + 1], dim=1)
+    if not cache.causal:
+        seen[:, 1] = chunk.end
+    for rows, first, end in chunk.span_rows() if cache.sees_spans else ():
+        seen[rows, 1] = end
+        if not cache.causal:
+            seen[rows, 0] = first
+    return seen
 
 
 def _pages(cache: torch.Tensor) -> torch.Tensor:
@@ -66,29 +87,27 @@ def attend(
     cache: torch.Tensor,
     expand: Callable[[torch.Tensor], tuple[torch.Tensor, ...]],
     scale: float,
-    window: int | None,
+    kind: Cache,
     chunks: list[Chunk],
-    causal: bool = True,
-    group: int = 0,
     sinks: torch.Tensor | None = None,
     chosen: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`expand` makes keys and values of what `cache` holds for some tokens."""
     out: list[torch.Tensor] = []
     for chunk, own in zip(chunks, queries.split([len(c.token_ids) for c in chunks]), strict=True):
-        reach = window or chunk.end
-        first = max(0, chunk.start + 1 - reach)
-        keys, values = expand(_pages(cache)[_places(chunk, first, group)].view(cache.dtype).float())
-        index = torch.arange(chunk.start, chunk.end).clamp(min=0 if causal else chunk.end - 1)
-        for q, at in zip(own.split(ROWS_AT_ONCE), index.split(ROWS_AT_ONCE), strict=True):
-            age = at[:, None] - torch.arange(first, chunk.end)
+        seen = visible(kind, chunk)
+        places = _places(chunk, first := int(seen[0, 0]), kind.group)
+        keys, values = expand(_pages(cache)[places].view(cache.dtype).float())
+        index = torch.arange(first, chunk.end)
+        for q, at in zip(own.split(ROWS_AT_ONCE), seen.split(ROWS_AT_ONCE), strict=True):
+            is_unseen = (index < at[:, :1]) | (index >= at[:, 1:])
             scores = (
                 torch.einsum("thgd,shd->hgts", q.unflatten(1, (keys.shape[1], -1)), keys) * scale
             )
-            scores = scores.masked_fill((age < 0) | (age >= reach), -torch.inf)
+            scores = scores.masked_fill(is_unseen, -torch.inf)
             if chosen is not None:
                 picks = chosen[sum(map(len, out)) :][: len(q)].long()
-                is_picked = torch.zeros_like(age, dtype=torch.bool).scatter_(1, picks, True)
+                is_picked = torch.zeros_like(is_unseen).scatter_(1, picks, True)
                 scores = scores.masked_fill(~is_picked, -torch.inf)
             totals = scores.logsumexp(-1, keepdim=True)
             shares = scores.softmax(-1)

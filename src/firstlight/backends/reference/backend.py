@@ -13,7 +13,14 @@ from firstlight._native import Exchange
 from firstlight.backends import Backend
 from firstlight.backends.patches import Patches
 from firstlight.backends.reference import recurrent
-from firstlight.backends.reference.attention import ROWS_AT_ONCE, attend, choose, remember, rotate
+from firstlight.backends.reference.attention import (
+    ROWS_AT_ONCE,
+    attend,
+    choose,
+    remember,
+    rotate,
+    rotate_halves,
+)
 from firstlight.backends.reference.routing import route
 from firstlight.backends.reference.sampler import sample_token
 from firstlight.backends.reference.weights import HeldWeight
@@ -121,7 +128,7 @@ class ReferenceBackend(Backend):
             values.setdefault(buffer, torch.empty(patches.count, buffer.width))
             values[buffer][first : first + len(rows)] = torch.from_numpy(rows)
         self._run(vision.graph, values, [patches.chunk])
-        return torch.cat([values[own] for own in vision.features], dim=1).numpy()
+        return patches.features([values[own].numpy() for own in vision.features])
 
     @torch.no_grad()
     def _run(self, graph: ops.Graph, values: Values, chunks: list[Chunk]) -> list[Sampled]:
@@ -149,13 +156,21 @@ class ReferenceBackend(Backend):
                     values[op.out] = _rotary(op, chunks)
                 case ops.Norm():
                     x = values[op.x].unflatten(1, (op.groups, -1))
+                    x = x if op.weight else rms_norm(x, x.shape[2:], eps=op.eps)
                     y = self._norm(x, op.weight, op.eps, op.offset, op.bias).flatten(1)
                     values[op.out] = sum_so_far(op.out) + y if op.add else y
                 case ops.Multiply():
                     if op.by:
                         values[op.x] *= values[op.by][:, op.first :][:, : op.x.width]
+                    if op.less:
+                        values[op.x] -= self._widen(op.less)
                     if op.weight:
                         values[op.x] *= self._widen(op.weight)
+                case ops.Clamp():
+                    y = _activated(
+                        values[op.x].clamp(*self._widen(op.bounds)), op.activation, False
+                    )
+                    sum_so_far(op.out)[:, op.place * op.x.width :][:, : op.x.width] = y
                 case ops.MeanSquares():
                     heads = values[op.qkv].unflatten(1, (-1, op.head_dim)).square().sum(2)
                     q, k, _ = heads.split_with_sizes([op.heads, op.key_heads, op.key_heads], 1)
@@ -171,7 +186,11 @@ class ReferenceBackend(Backend):
                     table = self._widen(op.table)
                     values[op.out] += (table[entries.long()] * shares[..., None]).sum(1)
                 case ops.Fold():
-                    values[op.out] = values[op.x].reshape(-1, op.out.width).clone()
+                    runs = values[op.x].unflatten(0, (-1, op.out.folds))
+                    runs = runs.mT if op.how == "by_channel" else runs
+                    values[op.out] = (
+                        runs.sum(1) if op.how == "sum" else runs.flatten(1)
+                    ) * op.scale
                 case ops.Inject():
                     for first, given in given_rows(chunks, op.first_column, op.x.width):
                         values[op.x][first : first + len(given)] += torch.from_numpy(given)
@@ -285,7 +304,8 @@ class ReferenceBackend(Backend):
 
         q, k = normed(q, op.query_norm, 0), normed(k, op.key_norm, 1)
         if op.rotary:
-            q, k = rotate(q, values[op.rotary]), rotate(k, values[op.rotary])
+            turn = rotate_halves if op.halves_turn_apart else rotate
+            q, k = turn(q, values[op.rotary]), turn(k, values[op.rotary])
         positions = torch.cat([torch.arange(chunk.start, chunk.end) for chunk in chunks])
         q = q * (1 + op.growth * (positions // op.growth_span).log1p())[:, None, None]
         if not kind.borrowed:
@@ -295,8 +315,7 @@ class ReferenceBackend(Backend):
             return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
 
         sinks = self._widen(op.sinks) if op.sinks else None
-        seen = (kind.window, chunks, kind.causal, kind.group, sinks)
-        return attend(q, cache, expand, op.scale, *seen) * gates
+        return attend(q, cache, expand, op.scale, kind, chunks, sinks) * gates
 
     def _index(self, op: ops.Index, values: Values, chunks: list[Chunk]) -> torch.Tensor:
         cache, group = self._caches[op.cache], op.cache.group
@@ -325,7 +344,7 @@ class ReferenceBackend(Backend):
             return torch.cat([both[..., :nope], shared], dim=2), both[..., nope:]
 
         chosen = values[op.chosen] if op.chosen else None
-        return attend(q, cache, expand, op.scale, None, chunks, group=op.cache.group, chosen=chosen)
+        return attend(q, cache, expand, op.scale, op.cache, chunks, chosen=chosen)
 
     def _experts(self, op: ops.Experts, values: Values, out: torch.Tensor) -> None:
         chosen, weights = values[op.routes].chunk(2, dim=1)

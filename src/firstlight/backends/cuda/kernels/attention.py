@@ -44,6 +44,8 @@ def attend(
     pieces,
     sinks,
     chosen,
+    span_firsts,
+    span_ends,
     first_rows,
     starts,
     first_blocks,
@@ -70,7 +72,8 @@ def attend(
     ROPE_BLOCK: tl.constexpr,
 ):
     """With ROPE, an entry is a latent that is both key and value, and then a shared key. A
-    token sees `ahead` later ones of its chunk.
+    token sees `ahead` later ones of its chunk. Each row's `span_ends` and `span_firsts`, if they
+    are given, say instead where its keys end and begin.
 
     Without DECODING it takes the chunks of `shortest` to `longest` tokens. With it, a block takes
     one of `Batch.pieces`. The pieces of a split row leave their results in `partial`, each with the
@@ -108,7 +111,7 @@ def attend(
     is_real = (lane < tokens * heads) & (token < count) & (member < group)
     row, head = (first_row + token).to(tl.int64), key_head * group + member
     start = tl.load(starts + chunk)
-    position = start + token + ahead
+    own_first, own_end = start + token + 1 - window, start + token + 1 + ahead
     table = blocks + tl.load(first_blocks + chunk)
 
     dtype: tl.constexpr = queries.dtype.element_ty
@@ -122,6 +125,12 @@ def attend(
 
     low = tl.maximum(0, start + first_token + 1 - window)
     end = start + tl.minimum(count, first_token + tokens + ahead)
+    if span_ends is not None:
+        own_end = tl.load(span_ends + row, mask=is_real, other=0)
+        end = tl.max(own_end)
+    if span_firsts is not None:
+        own_first = tl.load(span_firsts + row, mask=is_real, other=0)
+        low = tl.load(span_firsts + first_row + first_token)
     first_key = low // KEYS * KEYS
     if chosen is not None:
         end = tl.minimum(end, longest)
@@ -156,8 +165,8 @@ def attend(
             values = keys
         else:
             values = float8.load(entry + DIM + column, wanted, dtype)
-        age = position[:, None] - key[None, :]
-        is_seen = is_held[None, :] & (age >= 0) & (age - ahead < window)
+        is_seen = (key[None, :] >= own_first[:, None]) & (key[None, :] < own_end[:, None])
+        is_seen &= is_held[None, :]
         scores = tl.where(is_seen, scores * (scale * LOG2_E), float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, axis=1))
         weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)

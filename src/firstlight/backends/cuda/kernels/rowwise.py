@@ -28,10 +28,40 @@ def norm(
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
-    values *= tl.load(weight + columns, mask=inside) + offset
+    if weight is not None:
+        values *= tl.load(weight + columns, mask=inside) + offset
     if bias is not None:
         values += tl.load(bias + columns, mask=inside)
     _put(out + place, values, inside, ADDS)
+
+
+@triton.jit
+def _share(x, ACTIVATION: tl.constexpr):
+    """What an activation multiplies its input by."""
+    if ACTIVATION == "relu2":
+        share = tl.maximum(x, 0.0)
+    elif ACTIVATION == "gelu":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
+        share = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+    else:
+        tl.static_assert(ACTIVATION == "silu", "unknown activation")
+        share = tl.sigmoid(x)
+    return share
+
+
+@triton.jit
+def clamp(x, bounds, out, width, out_stride, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    values = tl.load(x + row * width + columns, mask=inside, other=0.0).to(tl.float32)
+    low, high = tl.load(bounds), tl.load(bounds + 1)
+    values = tl.where(values < low, low, values)
+    values = tl.where(values > high, high, values)
+    if ACTIVATION != "none":
+        values *= _share(values, ACTIVATION)
+    float8.store(out + row * out_stride + columns, values, inside)
 
 
 @triton.jit
@@ -46,15 +76,8 @@ def gate(
     if ACTIVATION == "clamped_silu":  # each comparison is false for a NaN, which so survives
         gates, ups = tl.where(gates > limit, limit, gates), tl.where(ups > limit, limit, ups)
         share, ups = tl.sigmoid(1.702 * gates), tl.where(ups < -limit, -limit, ups) + 1
-    elif ACTIVATION == "relu2":
-        share = tl.maximum(gates, 0.0)
-    elif ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gates * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
-        share = tl.sigmoid(1.5957691216057308 * gates * (1 + 0.044715 * gates * gates))
     else:
-        tl.static_assert(ACTIVATION == "silu", "unknown activation")
-        share = tl.sigmoid(gates)
+        share = _share(gates, ACTIVATION)
     _put(out + row * width + columns, gates * share * ups, inside, ADDS)
 
 
@@ -91,6 +114,7 @@ def write_keys(
     GATED: tl.constexpr,
     CACHED: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
+    HALVES_APART: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -104,7 +128,10 @@ def write_keys(
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     pair = tl.arange(0, HALF)[None, :]
     low, high = pair, pair + DIM // 2
-    if ROPE < DIM:
+    if HALVES_APART:
+        low += tl.where(pair < DIM // 4, 0, DIM // 4)
+        high = low + DIM // 4
+    elif ROPE < DIM:
         low += tl.where(pair < ROPE // 2, 0, ROPE // 2)
         high -= tl.where(pair < ROPE // 2, (DIM - ROPE) // 2, 0)
     every = heads + CACHED * key_heads
