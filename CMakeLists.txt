@@ -17,7 +17,8 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp csrc/exchange.cpp csrc/isa.cpp csrc/op_reader.cpp csrc/ops.cpp
-  csrc/ops_attention.cpp csrc/ops_delta.cpp csrc/ops_experts.cpp csrc/ops_index.cpp csrc/pack.cpp
+  csrc/ops_attention.cpp csrc/ops_delta.cpp csrc/ops_experts.cpp csrc/ops_index.cpp
+  csrc/ops_streams.cpp csrc/pack.cpp
   csrc/pool.cpp csrc/program.cpp csrc/quantize.cpp csrc/sampler.cpp csrc/step_reader.cpp
   csrc/tasks.cpp)
 target_compile_options(_native PRIVATE ${WARNINGS})

@@ -33,6 +33,7 @@ from firstlight.hardware.gpu import matching_gpus
 _GPUS = {80: "A100 80", 86: "A40", 89: "L40S", 90: "H100", 100: "B200", 120: "5090"}
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _TYPES |= {
+    torch.int64: "i64",
     torch.int32: "i32",
     torch.int16: "i16",
     torch.uint8: "u8",
@@ -58,6 +59,10 @@ _CASES: list[tuple[dict[str, Any], dict[str, Any]]] = [
     (full_size.NEMOTRON_3_NANO | {"hybrid_override_pattern": "M*E"}, {}),
     (full_size.GLM_5_2, {"tensor_parallel_size": 8}),
     (full_size.QWEN3_5_27B | {"full_attention_interval": 2}, {}),
+    (
+        full_size.QWEN3_8_FLASH_NEXT | {"full_attention_interval": 2, "ple_layer_ids": [1]},
+        {"tensor_parallel_size": 8},
+    ),
 ]
 # For each weight of a decoding product, by BITS. With more, arithmetic would set the pace.
 _MOST_INSTRUCTIONS = {4: 6, 8: 9, 0: 9, 16: 9}

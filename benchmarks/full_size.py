@@ -207,6 +207,30 @@ QWEN3_5_27B_WITH_IMAGES = {
     "text_config": QWEN3_5_27B,
     "vision_config": {**_QWEN_TOWER, "out_hidden_size": 5120},
 }
+QWEN3_8_FLASH_NEXT = QWEN3_5_27B | {
+    "model_type": "qwen4_exp_text",
+    "hidden_size": 2560,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 2,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "partial_rotary_factor": 0.25,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "split_ngram_parts": 128,
+    "eos_token_id": 248044,
+}
+QWEN3_8_FLASH_NEXT_WITH_IMAGES = {
+    "model_type": "qwen4_exp",
+    "text_config": QWEN3_8_FLASH_NEXT,
+    "vision_config": {**_QWEN_TOWER, "out_hidden_size": 2560},
+}
 QWEN2_5_VL_7B = QWEN2_5_7B | {
     "model_type": "qwen2_5_vl",
     "architectures": None,

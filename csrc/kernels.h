@@ -85,6 +85,22 @@ struct PagedChunk {
   const Range* spans = nullptr;  // if it has any: for each token, its span or itself
 };
 
+struct PooledIndex {
+  Rows qk, rotary, out;
+  Rows scores;  // as in an Index
+  Cache cache;
+  State state;
+  Norm query_norm, key_norm;
+  int heads, dim, pool;
+};
+
+// A page has its pools' keys one after another.
+template <class T>
+static inline T* pooled_key(const PooledIndex& op, const PagedChunk& chunk, int number) {
+  const int in_page = kPageTokens / op.pool;
+  return value_page<T>(op.cache, chunk.blocks[number / in_page], 0) + number % in_page * op.dim;
+}
+
 // Without `recalls`, it is a state space.
 struct DeltaNet {
   Rows qkvz, ba, out;
@@ -92,7 +108,8 @@ struct DeltaNet {
   const float* filter;  // [tap][channel]
   const float *filter_bias, *decay_log, *step_bias, *skip;
   Norm norm;
-  bool interleaved, recalls, activates;
+  bool interleaved, recalls, activates, sigmoid_gate;
+  int dilation = 1;  // the filter has weights for only every so many of the state's taps
 };
 
 // The slot gets the state after `count` of a chunk's tokens.
@@ -141,12 +158,18 @@ struct Kernels {
                  Scratch);
   // Of one row, for keys that begin at a segment.
   void (*index_scores)(const Index&, const PagedChunk& row, Range keys, float* scores, Scratch);
+  void (*pool_scores)(const PooledIndex&, const PagedChunk& row, Range pools, float* scores,
+                      Scratch);
   // The causal filter and any SiLU, in place. It saves its own part of the states.
   void (*filter)(const DeltaNet&, const RecurrentChunk&, FilteredHead, Scratch);
   // The delta rule for some of a value head's columns. `ba` must hold the rates and decays.
   void (*recur)(const DeltaNet&, const RecurrentChunk&, int head, DeltaHead, Range columns,
                 Scratch);
   void (*times_silu)(float* x, const float* gates, int width);
+  // The mean over streams of x * sigmoid(gates). With one stream, `out` may be `x`.
+  void (*mix_streams)(const float* x, const float* gates, int streams, int width, float* out);
+  void (*add_scaled)(float* to, const float* x, float scale, int n);
+  float (*dot_product)(const float* a, const float* b, int n);
   // `out` may be `x`. The activation is none or a GELU.
   void (*clamp)(const float* x, int n, float low, float high, Activation, float* out);
   float (*squares)(const float* x, int n);  // their sum

@@ -27,7 +27,8 @@ class Fields {
     T value{};
     // Converting an array would copy it, and the op would outlive the copy.
     const bool converts = std::is_arithmetic_v<T> || std::is_same_v<T, std::vector<float>> ||
-                          std::is_same_v<T, std::vector<int>>;
+                          std::is_same_v<T, std::vector<int>> ||
+                          std::is_same_v<T, std::vector<int64_t>>;
     if (!nb::try_cast(find(name), value, converts)) refuse("cannot take this value for", name);
     return value;
   }
@@ -86,12 +87,14 @@ Op read_norm(Fields& f, Limits&) {
   const Rows x = f.rows("x");
   const int groups = f.get<int>("groups");
   Norm norm{};
-  norm.weight = f.vector_or_null("weight", x.width / groups);
+  const bool own_weights = f.get<bool>("own_weights");
+  norm.weight = own_weights ? f.vector("weight", x.width)
+                            : f.vector_or_null("weight", x.width / groups);
   norm.bias = f.vector_or_null("bias", x.width / groups);
   norm.eps = f.get<float>("eps");
   norm.offset = f.get<float>("offset");
   norm.add = f.get<bool>("add");
-  return norm_op(norm, groups, x, f.rows("out"));
+  return norm_op(norm, groups, own_weights, x, f.rows("out"));
 }
 
 Op read_multiply(Fields& f, Limits&) {
@@ -148,6 +151,7 @@ Matmul read_product(Fields& f) {
 Activation read_activation(Fields& f, bool gated) {
   if (f.is_none("activation")) return gated ? Activation::silu : Activation::none;
   const auto name = f.get<std::string>("activation");
+  if (name == "silu") return Activation::silu;
   if (name == "gelu") return Activation::gelu;
   if (name == "gelu_tanh") return Activation::gelu_tanh;
   if (name == "relu2") return Activation::relu2;
@@ -161,6 +165,7 @@ Op read_clamp(Fields& f, Limits&) {
   const int first = f.get<int>("place") * x.width;
   const Activation activation = read_activation(f, false);
   if (activation == Activation::relu2) f.refuse("do not implement", "activation = relu2");
+  if (activation == Activation::silu) f.refuse("do not implement", "activation = silu");
   require(first + x.width <= out.width, "a clamp's place is outside its output");
   out.data += first;
   return clamp_op(x, f.vector("bounds", 2), activation, out);
@@ -241,6 +246,18 @@ Attention read_paged(Fields& f, Limits& limits, Cache cache) {
   return op;
 }
 
+Chosen read_chosen(Fields& f, const Attention& op) {
+  if (f.is_none("chosen")) return {};
+  const auto pages = f.get<ByteRows>("gathered");
+  Chosen chosen{f.rows("chosen"), op.cache, 0};
+  chosen.gathered.data = reinterpret_cast<char*>(pages.data());
+  chosen.gathered.block_stride = pages.stride(0), chosen.gathered.group = 0;
+  chosen.gathered_rows = int(pages.shape(0)) / ceil_div(chosen.tokens.width, kPageTokens);
+  require(chosen.gathered_rows > 0, "there is no room for the chosen tokens");
+  require(op.causal && op.window == INT_MAX && !op.sees_spans, "tokens are chosen from all before");
+  return chosen;
+}
+
 Op read_attention(Fields& f, Limits& limits) {
   Cache cache{};
   cache.heads = f.get<int>("cache.heads");
@@ -270,7 +287,7 @@ Op read_attention(Fields& f, Limits& limits) {
   require(op.qkv.width == op.heads * op.query_stride + cached * cache.heads * dim &&
               op.out.width == op.heads * dim,
           "attention's buffers do not fit its heads");
-  return attention_op(op);
+  return attention_op(op, read_chosen(f, op));
 }
 
 Op read_latent_attention(Fields& f, Limits& limits) {
@@ -289,23 +306,13 @@ Op read_latent_attention(Fields& f, Limits& limits) {
   op.key_maps.assign(maps.begin(), maps.begin() + inner.heads);
   op.value_maps.assign(maps.begin() + inner.heads, maps.end());
   op.interleaved = f.get<bool>("interleaved");
-  if (!f.is_none("chosen")) {
-    const auto pages = f.get<ByteRows>("gathered");
-    op.chosen = f.rows("chosen");
-    op.gathered = inner.cache;
-    op.gathered.data = reinterpret_cast<char*>(pages.data());
-    op.gathered.block_stride = pages.stride(0), op.gathered.group = 0;
-    op.gathered_rows = int(pages.shape(0)) / ceil_div(op.chosen.width, kPageTokens);
-    require(op.gathered_rows > 0, "there is no room for the chosen tokens");
-  }
+  op.chosen = read_chosen(f, inner);
   return latent_attention_op(op);
 }
 
-// What every recurrent layer has.
-DeltaNet read_recurrent(Fields& f, Limits& limits) {
+State read_state(Fields& f, Limits& limits) {
   const auto slots = f.get<ByteRows>("slots");
-  DeltaNet op{};
-  State& s = op.state;
+  State s{};
   s.data = reinterpret_cast<char*>(slots.data());
   s.slot_stride = slots.stride(0);
   s.key_heads = f.get<int>("state.key_heads");
@@ -313,16 +320,98 @@ DeltaNet read_recurrent(Fields& f, Limits& limits) {
   s.key_dim = f.get<int>("state.key_dim");
   s.value_dim = f.get<int>("state.value_dim");
   s.taps = f.get<int>("state.taps");
+  const int matrices = s.value_heads * s.value_dim * s.key_dim;
+  require(sizeof(float) * (matrices + (s.taps - 1) * channels(s)) <= slots.shape(1),
+          "the plan and the kernels disagree on a state's size");
+  limits.states = std::min(limits.states, int(slots.shape(0)));
+  return s;
+}
+
+// What every recurrent layer has.
+DeltaNet read_recurrent(Fields& f, Limits& limits, int dilation = 1) {
+  DeltaNet op{};
+  const State& s = op.state = read_state(f, limits);
+  require(dilation > 0 && (s.taps - 1) % dilation == 0, "a filter does not span its state");
+  op.dilation = dilation;
   op.out = f.rows("out");
-  op.filter = f.vector("filter", s.taps * channels(s));
+  op.filter = f.vector("filter", ((s.taps - 1) / dilation + 1) * channels(s));
   if (f.has("filter_bias")) op.filter_bias = f.vector_or_null("filter_bias", channels(s));
   const int values = s.value_heads * s.value_dim;
   require(s.key_heads > 0 && s.value_heads % s.key_heads == 0 && op.out.width == values,
           "a recurrent layer's output does not fit its heads");
-  require(sizeof(float) * (values * s.key_dim + (s.taps - 1) * channels(s)) <= slots.shape(1),
-          "the plan and the kernels disagree on a state's size");
-  limits.states = std::min(limits.states, int(slots.shape(0)));
   return op;
+}
+
+Op read_dilated_filter(Fields& f, Limits& limits) {
+  DeltaNet op = read_recurrent(f, limits, f.get<int>("dilation"));
+  const Rows plus = f.rows("plus");
+  op.qkvz = f.rows("x"), op.activates = true;
+  require(!op.state.key_dim && op.qkvz.width == op.out.width && plus.width == op.out.width,
+          "a filter's buffers do not fit its channels");
+  return dilated_filter_op(op, plus);
+}
+
+Op read_pooled_index(Fields& f, Limits& limits) {
+  PooledIndex op{};
+  op.cache = read_cache(f, limits, latent_shape(f));
+  op.state = read_state(f, limits);
+  op.qk = f.rows("qk");
+  op.rotary = f.rows("rotary");
+  op.out = f.rows("out");
+  op.scores = f.rows("scores");
+  op.heads = f.get<int>("heads");
+  op.pool = op.state.taps, op.dim = op.pool * op.cache.head_dim;
+  const float eps = f.get<float>("eps"), offset = f.get<float>("norm_offset");
+  op.query_norm = {f.vector("query_norm", op.dim), eps, offset};
+  op.key_norm = {f.vector("key_norm", op.dim), eps, offset};
+  require(f.get<bool>("cache.causal") && op.qk.width == (op.heads + 1) * op.dim &&
+              op.rotary.width <= op.dim && channels(op.state) == op.dim + op.rotary.width &&
+              kPageTokens % op.pool == 0 && (op.out.width + 1) % op.pool == 0,
+          "an index's buffers do not fit its heads and pools");
+  return pooled_index_op(op);
+}
+
+Op read_embed_ngrams(Fields& f, Limits& limits) {
+  EmbedNgrams op{};
+  op.table = f.get<Matrix>("table");
+  op.state = read_state(f, limits);
+  op.rows = f.rows("rows");
+  op.out = f.rows("out");
+  op.multipliers = f.get<std::vector<int64_t>>("multipliers");
+  op.sizes = f.get<std::vector<int64_t>>("sizes");
+  op.eos = f.get<int>("eos");
+  op.parts = f.get<int>("parts");
+  op.part_rows = f.get<int>("part_rows");
+  op.first = f.get<int>("first");
+  op.held = f.get<int>("held");
+  const int heads = int(op.sizes.size());
+  require(op.rows.width == heads && op.out.width == heads * op.table.depth &&
+              op.state.taps == int(op.multipliers.size()) && op.state.taps > 1 &&
+              op.parts * op.held <= op.table.columns,
+          "the n-grams do not fit their table");
+  return embed_ngrams_op(op);
+}
+
+Op read_mix_streams(Fields& f, Limits&) {
+  const Rows x = f.rows("x"), gates = f.rows("gates"), out = f.rows("out");
+  require(x.width == gates.width && x.width % out.width == 0, "the streams do not fit");
+  return mix_streams_op(x, gates, out);
+}
+
+Op read_feed_streams(Fields& f, Limits&) {
+  const Rows x = f.rows("x"), out = f.rows("out");
+  const Rows gates = f.is_none("gates") ? Rows{} : f.rows("gates");
+  require(gates.width ? gates.width * x.width == out.width : out.width % x.width == 0,
+          "the streams do not fit");
+  return feed_streams_op(x, gates, out);
+}
+
+Op read_match_streams(Fields& f, Limits&) {
+  const Rows queries = f.rows("queries"), keys = f.rows("keys");
+  const Rows x = f.rows("x"), out = f.rows("out");
+  require(queries.width == out.width && keys.width == out.width && out.width % x.width == 0,
+          "the streams do not fit");
+  return match_streams_op(queries, keys, x, out);
 }
 
 Op read_gated_filter(Fields& f, Limits& limits) {
@@ -344,6 +433,7 @@ Op read_delta_net(Fields& f, Limits& limits) {
   op.norm.weight = f.vector("norm", kRecalls ? op.state.value_dim : op.out.width);
   op.norm.eps = f.get<float>("eps");
   op.interleaved = kRecalls && f.get<bool>("interleaved");
+  op.sigmoid_gate = kRecalls && f.get<bool>("sigmoid_gate");
   op.skip = kRecalls ? nullptr : f.vector("skip", heads);
   require(op.qkvz.width == channels(op.state) + op.out.width + (kRecalls ? 0 : heads) &&
               op.ba.width == 2 * heads,
@@ -426,6 +516,12 @@ const std::map<std::string, Op (*)(Fields&, Limits&)> kReaders = {
     {"DeltaNet", read_delta_net<true>},
     {"StateSpace", read_delta_net<false>},
     {"GatedFilter", read_gated_filter},
+    {"DilatedFilter", read_dilated_filter},
+    {"EmbedNgrams", read_embed_ngrams},
+    {"FeedStreams", read_feed_streams},
+    {"MatchStreams", read_match_streams},
+    {"MixStreams", read_mix_streams},
+    {"PooledIndex", read_pooled_index},
     {"MeanSquares", read_mean_squares},
     {"Multiply", read_multiply},
     {"Embed", read_embed},

@@ -8,7 +8,6 @@
 #include "tasks.h"
 
 namespace fl {
-namespace {
 
 void look_up(const Matrix& table, int token, float* to) {
   if (!table.bits) {
@@ -33,8 +32,6 @@ void look_up(const Matrix& table, int token, float* to) {
     }
   }
 }
-
-}  // namespace
 
 Op embed_op(Matrix table, int first, float scale, bool by_token, Rows out) {
   return [=](Device& device, Step& step) {
@@ -67,12 +64,14 @@ Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float 
   };
 }
 
-Op norm_op(Norm norm, int groups, Rows x, Rows out) {
+Op norm_op(Norm norm, int groups, bool own_weights, Rows x, Rows out) {
   return [=](Device& device, Step& step) {
     const int width = x.width / groups;
     each_row(device, step.rows, x.width, [&](int row) {
       for (int at = 0; at < x.width; at += width) {
-        device.kernels.norm(norm, row_of(x, row) + at, width, row_of(out, row) + at);
+        Norm own = norm;
+        if (own_weights) own.weight += at;
+        device.kernels.norm(own, row_of(x, row) + at, width, row_of(out, row) + at);
       }
     });
   };

@@ -17,14 +17,27 @@ inline void require(bool condition, const char* otherwise) {
 
 using Op = std::function<void(Device&, Step&)>;
 
+// The tokens that each row attends to. Without a width, that is all of them.
+struct Chosen {
+  Rows tokens;
+  Cache gathered;  // room for those of `gathered_rows` rows
+  int gathered_rows;
+};
+
+struct EmbedNgrams {
+  Matrix table;
+  State state;
+  Rows rows, out;
+  std::vector<int64_t> multipliers, sizes;
+  int eos, parts, part_rows, first, held;
+};
+
 struct LatentAttention {
   Attention absorbed;  // its queries and its output share one buffer
   Rows queries, latent, out;
   std::vector<Matrix> key_maps, value_maps;  // for each head, into the latent and out of it
   bool interleaved;
-  Rows chosen;     // without a width, every token is attended to
-  Cache gathered;  // room for the chosen tokens of `gathered_rows` rows
-  int gathered_rows;
+  Chosen chosen;
 };
 
 // A row of `out` gets the chosen experts, as floats, and then their weights.
@@ -52,6 +65,8 @@ struct Adapters {
   Rows shrunk, expanded;
 };
 
+// One row of a table, as floats.
+void look_up(const Matrix& table, int token, float* to);
 // Rotates each pair where it lies. `to` may be `from`.
 void rotate_pairs(const float* from, const float* rotary, int pairs, bool interleaved, float* to);
 // Each row of the step whose position is at least that, as a chunk of its own.
@@ -60,7 +75,7 @@ std::vector<PagedChunk> rows_from(const Step& step, const Cache& cache, int posi
 // The table has the tokens from `first` onwards. The rows of other tokens are left alone.
 Op embed_op(Matrix table, int first, float scale, bool by_token, Rows out);
 Op rotary_table_op(std::vector<float> frequencies, std::vector<int> axes, float scale, Rows out);
-Op norm_op(Norm norm, int groups, Rows x, Rows out);
+Op norm_op(Norm norm, int groups, bool own_weights, Rows x, Rows out);
 // By the number `weight`, or without one by each row of `by`.
 Op multiply_op(Rows x, const float* weight, Rows by);
 // Each column has its own number in `less` and in `weight`.
@@ -75,11 +90,18 @@ Op count_rows_op(int folds);
 Op inject_op(int first_column, Rows x);
 Op matmul_op(Matmul matmul);
 Op adapted_matmul_op(Matmul matmul, Adapters adapters);
-Op attention_op(Attention attention);
+Op attention_op(Attention attention, Chosen chosen);
 Op index_op(Index index);
+Op pooled_index_op(PooledIndex index);
 Op latent_attention_op(LatentAttention attention);
 Op delta_net_op(DeltaNet net);
 Op gated_filter_op(DeltaNet filter);
+Op dilated_filter_op(DeltaNet filter, Rows plus);
+Op mix_streams_op(Rows x, Rows gates, Rows out);
+// Without a width of gates, each stream becomes a copy.
+Op feed_streams_op(Rows x, Rows gates, Rows out);
+Op match_streams_op(Rows queries, Rows keys, Rows x, Rows out);
+Op embed_ngrams_op(EmbedNgrams ngrams);
 Op route_op(Route route);
 Op experts_op(Experts experts);
 Op keep_sampled_op(std::vector<Rows> buffers);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "ops.h"
@@ -82,50 +83,81 @@ void write_latent(Device& device, const LatentAttention& op, const PagedChunk& c
   });
 }
 
-// Copies a page's worth of one row's chosen tokens.
+// Copies the keys of `run` neighbouring tokens from one page to another.
+template <class T, class Count>
+void copy_keys(const T* from, T* to, int dim, Count run) {
+  for (int d = 0; d < dim * kPageTokens; d += kRun<T> * kPageTokens) {
+    std::memcpy(to + d, from + d, run * kRun<T> * sizeof(T));
+  }
+}
+
+// Copies a page's worth of one row's chosen tokens, taking neighbours together.
 template <class T>
-void gather_page(const LatentAttention& op, const PagedChunk& row, int page, int into) {
-  const Cache& cache = op.absorbed.cache;
-  const int width = round_up(cache.head_dim, kValueAlign), first = page * kPageTokens;
-  T* const to = value_page<T>(op.gathered, into, 0);
-  const int count = std::min(kPageTokens, op.chosen.width - first);
-  if (count < kPageTokens) std::fill_n(to, kPageTokens * width, T{});
-  for (int slot = 0; slot < count; ++slot) {
-    const int key = int(row_of(op.chosen, row.first_row)[first + slot]);
-    const T* from = value_page<T>(cache, row.blocks[key / kPageTokens], 0) +
-                    lane_index<T>(key % kPageTokens, 0, width);
-    T* const own = to + lane_index<T>(slot, 0, width);
-    for (int d = 0; d < cache.head_dim * kRun<T>; d += kRun<T>) own[d] = from[d];
+void gather_page(const Cache& cache, const Cache& gathered, const int* blocks, const float* tokens,
+                 int count, int head, int into) {
+  const int dim = cache.head_dim, width = round_up(dim, kValueAlign);
+  T *const keys = key_page<T>(gathered, into, head), *const values = keys + key_page_size(cache);
+  if (count < kPageTokens) std::fill_n(keys, head_size(cache), T{});
+  for (int slot = 0, run; slot < count; slot += run) {
+    const int key = int(tokens[slot]), place = key % kPageTokens;
+    const int most = std::min({4, count - slot, kPageTokens - place});
+    for (run = 1; run < most && int(tokens[slot + run]) == key + run;) ++run;
+    const T* page = key_page<T>(cache, blocks[key / kPageTokens], head);
+    if (!cache.latent) {
+      const T* from = page + place * kRun<T>;
+      T* const to = keys + slot * kRun<T>;
+      run == 4 ? copy_keys(from, to, dim, std::integral_constant<int, 4>{})
+               : copy_keys(from, to, dim, run);
+    }
+    page += key_page_size(cache);
+    if ((slot | place | run) % kRun<T> == 0) {
+      std::copy_n(page + place * width, run * width, values + slot * width);
+      continue;
+    }
+    for (int i = 0; i < run; ++i) {
+      const T* from = page + lane_index<T>(place + i, 0, width);
+      T* const to = values + lane_index<T>(slot + i, 0, width);
+      for (int d = 0; d < dim * kRun<T>; d += kRun<T>) to[d] = from[d];
+    }
   }
 }
 
 // A row's chosen tokens are gathered into a short context of their own, for the usual kernel.
-void attend_to_chosen(Device& device, const Step& step, const LatentAttention& op) {
-  const int top_k = op.chosen.width, pages = ceil_div(top_k, kPageTokens);
+void attend_to_chosen(Device& device, const Step& step, const Attention& op, const Chosen& chosen) {
+  if (!chosen.tokens.width) return attend(device, step, op);
+  const int top_k = chosen.tokens.width, pages = ceil_div(top_k, kPageTokens);
   Step part;
   for (const Chunk& chunk : step.chunks) {
     if (chunk.start >= top_k) continue;
     part.chunks.push_back(chunk);
     part.rows += part.chunks.back().count = std::min(chunk.count, top_k - chunk.start);
   }
-  if (part.rows) attend(device, part, op.absorbed);
+  if (part.rows) attend(device, part, op);
 
-  Attention inner = op.absorbed;
-  inner.cache = op.gathered;
-  const std::vector<PagedChunk> rows = rows_from(step, op.absorbed.cache, top_k);
-  for (size_t first = 0; first < rows.size(); first += op.gathered_rows) {
-    part.rows = int(std::min<size_t>(op.gathered_rows, rows.size() - first));
-    device.run(part.rows * pages, [&](int task, Scratch) {
-      with_type(inner.cache.dtype, [&](auto type) {
-        gather_page<decltype(type)>(op, rows[first + task / pages], task % pages, task);
-      });
-    });
+  Attention inner = op;
+  inner.cache = chosen.gathered;
+  const std::vector<PagedChunk> rows = rows_from(step, op.cache, top_k);
+  for (size_t first = 0; first < rows.size(); first += chosen.gathered_rows) {
+    part.rows = int(std::min<size_t>(chosen.gathered_rows, rows.size() - first));
     part.chunks.clear();
     for (int i = 0; i < part.rows; ++i) {
       std::vector<int> table(pages);
       std::iota(table.begin(), table.end(), i * pages);
-      part.chunks.push_back({rows[first + i].first_row, top_k - 1, 1, {table}, -1, {}});
+      int last = top_k - 1;
+      while (row_of(chosen.tokens, rows[first + i].first_row)[last] < 0) --last;
+      part.chunks.push_back({rows[first + i].first_row, last, 1, {table}, -1, {}});
     }
+    device.run(part.rows * pages, [&](int task, Scratch) {
+      const PagedChunk& row = rows[first + task / pages];
+      const int at = task % pages * kPageTokens;
+      const int count = std::min(kPageTokens, part.chunks[task / pages].start + 1 - at);
+      with_type(op.cache.dtype, [&](auto type) {
+        for (int head = 0; head < op.cache.heads; ++head) {
+          gather_page<decltype(type)>(op.cache, inner.cache, row.blocks,
+                                      row_of(chosen.tokens, row.first_row) + at, count, head, task);
+        }
+      });
+    });
     attend(device, part, inner);
   }
 }
@@ -149,12 +181,12 @@ void await_turn(const Relay& relay) {
   }
 }
 
-Op attention_op(Attention op) {
+Op attention_op(Attention op, Chosen chosen) {
   return [=](Device& device, Step& step) {
     each_page(device, step, op.cache, [&](const PagedChunk& chunk, int head, Range tokens) {
       device.kernels.write_cache(op, chunk, head, tokens);
     });
-    attend(device, step, op);
+    attend_to_chosen(device, step, op, chosen);
   };
 }
 
@@ -164,7 +196,7 @@ Op latent_attention_op(LatentAttention op) {
     each_page(device, step, op.absorbed.cache, [&](const PagedChunk& chunk, int, Range tokens) {
       for (int t = tokens.begin; t < tokens.end; ++t) write_latent(device, op, chunk, t);
     });
-    op.chosen.width ? attend_to_chosen(device, step, op) : attend(device, step, op.absorbed);
+    attend_to_chosen(device, step, op.absorbed, op.chosen);
     map_heads(device, step.rows, op.absorbed.out, op.value_maps, op.out);
   };
 }

@@ -140,7 +140,9 @@ Op delta_net_op(DeltaNet op) {
       const int row = pair / s.value_heads, head = pair % s.value_heads;
       float* const out = row_of(op.out, row) + head * s.value_dim;
       device.kernels.norm(op.norm, out, s.value_dim, out);
-      device.kernels.times_silu(out, row_of(op.qkvz, row) + heads[head].gate, s.value_dim);
+      const float* gates = row_of(op.qkvz, row) + heads[head].gate;
+      op.sigmoid_gate ? device.kernels.mix_streams(out, gates, 1, s.value_dim, out)
+                      : device.kernels.times_silu(out, gates, s.value_dim);
     });
   };
 }

@@ -49,6 +49,7 @@ class Net:
             "norm": normal(state.value_dim),
             "eps": EPS,
             "interleaved": interleaved,
+            "sigmoid_gate": False,
         }
         self.program = program_of(device_for(isa, threads), "DeltaNet", self.fields)
 

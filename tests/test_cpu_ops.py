@@ -40,7 +40,11 @@ def filled(values):
 
 def norm_fields(x, **changes):
     fields = {"x": filled(x), "weight": x[0].copy(), "bias": None, "out": filled(x[::-1])}
-    return fields | {"eps": EPS, "offset": 1.0, "add": True, "groups": 1} | changes
+    return (
+        fields
+        | {"eps": EPS, "offset": 1.0, "add": True, "groups": 1, "own_weights": False}
+        | changes
+    )
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -131,7 +135,7 @@ def attention_fields(cache, heads, gated, **changes):
     fields |= dict.fromkeys(["cache.sees_spans", "halves_turn_apart"], False)
     return (
         fields
-        | dict.fromkeys(["rotary", "query_norm", "key_norm", "mean_squares", "sinks"])
+        | dict.fromkeys(["rotary", "query_norm", "key_norm", "mean_squares", "sinks", "chosen"])
         | changes
     )
 

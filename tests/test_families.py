@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from benchmarks import full_size
 from firstlight import LLM, LoRARequest, SamplingParams, plan
-from firstlight.graph import ops
+from firstlight.graph import ops, stream_ops
 from firstlight.models.decoder import Decoder
 from firstlight.planner.figures import parameter_count
 from tests.support import training
@@ -77,6 +77,18 @@ TRAPS = {
     "no skip": ("granite4", changed(ops.StateSpace, skip=lambda op: op.step_bias)),
     "GELU for squared ReLU": ("nemotron", changed(ops.Experts, activation="gelu")),
     "no bias in the convolution": ("lfm2", changed(ops.GatedFilter, filter_bias=None)),
+    "attention past the budget": ("qwen4-exp", changed(ops.Attention, chosen=None)),
+    "a plain index norm": ("qwen4", changed(ops.PooledIndex, norm_offset=0.0)),
+    "one weight for all streams": ("qwen4", changed(ops.Norm, own_weights=False)),
+    "streams that are copies": ("qwen4", changed(stream_ops.FeedStreams, gates=None)),
+    "undivided gates": ("qwen4", changed(ops.Linear, scale=1.0)),
+    "SiLU for the sigmoid gate": ("qwen4", changed(ops.DeltaNet, sigmoid_gate=False)),
+    "a 32-bit hash": (
+        "qwen4-exp",
+        changed(
+            stream_ops.EmbedNgrams, multipliers=lambda op: tuple(m % 2**32 for m in op.multipliers)
+        ),
+    ),
 }
 
 
@@ -211,6 +223,7 @@ def test_an_adapter_is_served_and_merged_as_peft_has_it(tmp_path, export, name):
     base = write_checkpoint(tmp_path / "base", model_type, torch.float32, **config)
     length = {"max_model_len": 128}
     names = "q_proj k_proj q_a_proj o_proj qkv_proj gate_up_proj in_proj wq_b per_layer_input_gate"
+    names += " index_qk_proj input_mix_weight_down block_inject_weight key_proj"
     adapter, expected = adapt(
         base, tmp_path / "adapter", target_modules=rf".*\.({names.replace(' ', '|')})"
     )
@@ -261,6 +274,7 @@ def test_bits_never_change(variant, name):
         (full_size.GEMMA_4_26B_WITH_IMAGES, {}, 25_805_933_872),
         (full_size.GEMMA_3_27B_WITH_IMAGES, {}, 27_432_406_640),
         (full_size.QWEN3_5_27B_WITH_IMAGES, {}, 27_356_728_560),
+        (full_size.QWEN3_8_FLASH_NEXT_WITH_IMAGES, {"tensor_parallel_size": 4}, 177_392_830_576),
         (full_size.QWEN2_5_VL_7B, {}, 8_292_166_656),
         (full_size.GPT_OSS_20B, {}, 20_914_757_184),
         (full_size.NEMOTRON_3_NANO, {}, 31_577_937_344),

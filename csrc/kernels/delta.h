@@ -27,9 +27,12 @@ FL_INLINE void fetch(const float* x, int n) {
   for (int i = 0; i < n; i += 64 / sizeof(float)) __builtin_prefetch(x + i);
 }
 
-void filter(const DeltaNet& op, const RecurrentChunk& chunk, FilteredHead head, Scratch scratch) {
+template <bool kIsDilated>
+void filter_head(const DeltaNet& op, const RecurrentChunk& chunk, FilteredHead head,
+                 Scratch scratch) {
+  const int dilation = kIsDilated ? op.dilation : 1;
   constexpr float kLengthEps = 1e-6f;  // as the models were trained
-  const int all = channels(op.state), ages = op.state.taps - 1;
+  const int all = channels(op.state), ages = op.state.taps - 1, last_tap = ages / dilation;
   const int width = head.width, stride = round_up(width, kLanes);
   const auto saved = [&](int slot) { return filter_inputs(op.state, slot, 0) + head.channel; };
   const float* taps = op.filter + head.channel;
@@ -47,12 +50,15 @@ void filter(const DeltaNet& op, const RecurrentChunk& chunk, FilteredHead head, 
     if (t + 2 < chunk.count) fetch(x + 2 * op.qkvz.stride, width);
     for (int c = 0; c < width; c += kLanes) {
       const auto weights = [&](int tap) { return load_first(taps + tap * all + c, width - c); };
-      Floats input = load_first(x + c, width - c), sum = input * weights(ages);
+      int tap = last_tap;
+      Floats input = load_first(x + c, width - c), sum = input * weights(tap);
       for (int age = ages - 1; age >= 0; --age) {
         const Floats older = load(latest + age * stride + c);
         store(latest + age * stride + c, input);
         input = older;
-        sum = multiply_add(input, weights(age), sum);
+        if (!kIsDilated || age == (tap - 1) * dilation) {
+          sum = multiply_add(input, weights(--tap), sum);
+        }
       }
       if (op.filter_bias) sum += load_first(op.filter_bias + head.channel + c, width - c);
       store_first(x + c, sum, width - c);
@@ -65,6 +71,10 @@ void filter(const DeltaNet& op, const RecurrentChunk& chunk, FilteredHead head, 
     const float scale = head.length / __builtin_sqrtf(sum_of_squares(x, width, 0.f) + kLengthEps);
     for (int c = 0; c < width; ++c) x[c] *= scale;
   }
+}
+
+void filter(const DeltaNet& op, const RecurrentChunk& chunk, FilteredHead head, Scratch scratch) {
+  (op.dilation > 1 ? filter_head<true> : filter_head<false>)(op, chunk, head, scratch);
 }
 
 // One number for each column of a stripe.

@@ -6,6 +6,7 @@
 #include "limits.h"
 #include "matmul.h"
 #include "rowwise.h"
+#include "streams.h"
 
 namespace fl {
 
@@ -21,9 +22,13 @@ const Kernels FL_TABLE = {
     write_cache,
     attend,
     index_scores,
+    pool_scores,
     filter,
     recur,
     times_silu,
+    mix_streams,
+    add_scaled,
+    dot_product,
     clamp,
     squares,
     all_finite,

@@ -79,6 +79,20 @@ _HYBRID = {
     "linear_value_head_dim": 16,
 }
 _HYBRID_MOE = {**_HYBRID, **_QWEN_MOE, "num_experts": 8, "shared_expert_intermediate_size": 48}
+_QWEN4 = {
+    **_HYBRID,
+    **_rope("default", partial_rotary_factor=0.25),
+    "hc_lowrank": 20,
+    "output_gate_type": "sigmoid",
+    "indexer_n_heads": 20,  # with few, many scores are 0, and transformers breaks ties anyhow
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 24,
+    "indexer_budget": 36,
+    "indexer_compress_ratio": 4,
+}
+# Its table is stored as two long parts and a shorter one.
+_NGRAMS = {"ple_layer_ids": [3], "heads_per_ngram": 2, "ngram_vocab_size_base": 100}
+_NGRAMS |= {"ple_embed_dim": 160, "split_ngram_parts": 3}
 _SLIDES, _FULL = "sliding_attention", "full_attention"
 _GEMMA4 = {
     "layer_types": [_SLIDES, _FULL],
@@ -313,6 +327,12 @@ VARIANTS = {
         {**_QWEN_MOE, "num_experts": 8, "num_dense_layers": 1, "layer_types": ["conv", _FULL]},
         {"norm_topk_prob": False},
     ),
+    "qwen4-exp": ("qwen4_exp_text", _HYBRID_MOE | _QWEN4 | _NGRAMS, {"output_gate_type": "silu"}),
+    "qwen4": (
+        "qwen4_text",
+        _QWEN4 | {"num_hidden_layers": 2, "hc_count": 3, "indexer_compress_ratio": 2},
+        {"indexer_budget": 8},
+    ),
 }
 
 
@@ -354,7 +374,7 @@ def sentencepiece_tokenizer():
 
 def randomize(model):
     """Weights keep activations near unit size. transformers' own are so small as to hide errors."""
-    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
+    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next", "qwen4"))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("proj_bias"):

@@ -16,7 +16,7 @@ from firstlight.exporter.companions import choose_companions
 from firstlight.exporter.merging import Merge
 from firstlight.exporter.reading import ReadTensor
 from firstlight.exporter.recipe import Recipe
-from firstlight.formats.convert import check_zero_tensors
+from firstlight.formats.convert import check_unloaded_tensors
 from firstlight.formats.lora import WEIGHTS_FILE
 from firstlight.hardware import probe_cpu
 from firstlight.planner.memory import MEMORY_CODES
@@ -67,7 +67,7 @@ class Export:
     def run(self, advance: Callable[[int], None]) -> None:
         """`advance` is told of each count of bytes that is written."""
         self._source.fetch_weights()
-        check_zero_tensors(self.recipe.contents)
+        check_unloaded_tensors(self.recipe.contents)
         with files.appearing(self.output) as folder:
             files.write_weights(folder, self.recipe.pieces, advance)
             if changed := self._watch.changed():

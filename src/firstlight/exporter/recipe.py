@@ -71,6 +71,7 @@ class Recipe:
         for pattern, _ in graph.unused:
             group = {name: own for name, own in others.items() if re.fullmatch(pattern, name)}
             kept |= group if is_plain(group) else {}
+        kept |= {name: others[name] for name, _ in graph.implied if name in others}
         matrices = (name for name, own in kept.items() if len(own.shape) > 1)
         self._skipped |= dict.fromkeys(name.rpartition(".")[0] for name in matrices)
         if left := [name for name in others if name not in kept]:
@@ -150,7 +151,9 @@ class Recipe:
             # transformers looks for an encoder's modules under the names that it holds.
             self._skipped |= dict.fromkeys(part.modules[: None if weight.use is Use.VISION else 1])
         is_dense = isinstance(source.layout.kind, Dense)
-        if (self._keeps_codes or (is_dense and not changes)) and source.lane is None:
+        is_joined = part.joined and not source.name.startswith(part.modules)
+        is_apart = source.lane is None and not is_joined
+        if (self._keeps_codes or (is_dense and not changes)) and is_apart:
             is_half = weight.gated and self._is_slab(source)
             return pieces.copied(source.tensors, (source.first > 0, 2) if is_half else (0, 1))
         dtype = source.tensors[part.leaf].dtype if is_dense else self._dtype

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from firstlight.graph.cache import Cache, RecurrentState, blocks_for
 from firstlight.graph.kinds import Kind
-from firstlight.graph.ops import Buffer, Experts, Index, Op, buffers_in, declared_in
+from firstlight.graph.ops import Buffer, Experts, Index, Op, PooledIndex, buffers_in, declared_in
 from firstlight.graph.weights import Declared, Weight
 
 # Logits are made this many rows at a time: enough that arithmetic, not memory, sets the pace.
@@ -69,7 +69,7 @@ class RankShard:
     states: Sequence[tuple[RecurrentState, int]] = ()  # counted as the caches are
     mixtures: Sequence[tuple[Mixture, int]] = ()  # likewise
     narrowed_width: int = 0  # of the widest precise buffer that a product reads
-    index: Index | None = None  # one of them, if it has any
+    index: Index | PooledIndex | None = None  # one of them, if it has any
 
 
 def process_reserves(reading_bytes: int) -> dict[str, int]:

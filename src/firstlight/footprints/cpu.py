@@ -10,6 +10,7 @@ from firstlight.footprints.base import LOGIT_ROWS, RankShard, process_reserves, 
 from firstlight.footprints.features import COMMON_FEATURES
 from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState, blocks_for
 from firstlight.graph.kinds import DTYPE_BYTES, FP8, GROUP_UNIT, INT4, INT8, BlockQuant, Dense, Kind
+from firstlight.graph.ops import PooledIndex
 from firstlight.graph.weights import Weight
 
 LINE_BYTES = 64
@@ -34,6 +35,7 @@ _BLOCK_ROWS, _GROUPED_BLOCK_COLUMNS, _BLOCK_DEPTH = 96, 512, 512
 _UNPACKED_BYTES = 9 * 1024
 _ATTENTION_ROWS, _SEGMENT_KEYS = 48, 256
 _STATE_COLUMNS = 32
+_POOLED_KEYS = 4
 # Rows whose tokens are chosen, or gathered, at once.
 INDEXED_ROWS = 16
 
@@ -125,7 +127,7 @@ class CpuFootprint:
             sizes["logits"] = min(tokens, LOGIT_ROWS) * row_bytes(shard.vocab_size)
         if shard.index:
             rows, top_k = min(tokens, INDEXED_ROWS), shard.index.out.width
-            sizes["index scores"] = rows * row_bytes(2 * length)
+            sizes["index scores"] = rows * row_bytes(2 * (length // shard.index.pool))
             block = max(self.block_bytes(cache) for cache, _ in shard.caches)
             sizes["chosen keys"] = rows * blocks_for(top_k) * block
         if all(
@@ -153,8 +155,10 @@ def _scratch_bytes(shard: RankShard) -> int:
     looked_up = max(
         row_bytes(buffer.width) for buffer in shard.buffers if buffer.name == "residual"
     )
-    if shard.index:
-        heads = round_up(shard.index.weights.width, _WIDEST_VECTOR)
+    if isinstance(shard.index, PooledIndex):
+        attention = max(attention, 4 * _POOLED_KEYS * round_up(shard.index.dim, _WIDEST_VECTOR))
+    elif shard.index:
+        heads = round_up(shard.index.heads, _WIDEST_VECTOR)
         attention = max(
             attention, 4 * (heads + BLOCK_TOKENS) * (head + _SEGMENT_KEYS + BLOCK_TOKENS)
         )

@@ -163,7 +163,7 @@ class CudaFootprint:
         latents = [cache for cache, _ in shard.caches if isinstance(cache, LatentCache)]
         maps = next((own.weight.absorbed for own in shard.weights if own.weight.absorbed), None)
         if shard.index:
-            sizes["index scores"] = 4 * INDEXED_ROWS * length
+            sizes["index scores"] = 4 * INDEXED_ROWS * (length // shard.index.pool)
         elif maps and tokens > LONGEST_ABSORBED:
             rope, entry = latents[0].rope_dim, latents[0].head_dim
             key, value = maps.key_dim + rope, maps.value_dim

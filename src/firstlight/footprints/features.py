@@ -13,22 +13,28 @@ def features(**options_by_op: str) -> frozenset[str]:
 COMMON_FEATURES = features(
     Embed="scale first by_token",
     RotaryTable="",
-    Norm="bias offset add groups",
+    Norm="bias offset add groups own_weights",
     Multiply="by first less",
     Clamp="activation=gelu activation=gelu_tanh place",
     MeanSquares="",
     StateSpace="",
     GatedFilter="",
-    Linear="add scale activation=gelu activation=gelu_tanh activation=relu2 "
+    Linear="add scale activation=silu activation=gelu activation=gelu_tanh activation=relu2 "
     "gated=silu gated=gelu gated=gelu_tanh",
     Interpolate="",
     Fold="how=by_channel how=sum scale",
     Inject="",
     Attention="norm_offset gated window causal group borrowed mean_squares keys_are_values "
-    "norms_values sinks growth growth_span sees_spans halves_turn_apart",
+    "norms_values sinks growth growth_span sees_spans halves_turn_apart chosen",
     Index="",
+    PooledIndex="",
     LatentAttention="group chosen",
-    DeltaNet="",
+    DeltaNet="sigmoid_gate",
+    DilatedFilter="",
+    EmbedNgrams="",
+    MixStreams="",
+    FeedStreams="",
+    MatchStreams="",
     Route="sigmoid normalize scale groups kept_groups group_best gains",
     Experts="add activation=gelu activation=gelu_tanh activation=relu2 activation=clamped_silu "
     "limit gate_up_bias down_bias",

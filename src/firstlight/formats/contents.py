@@ -59,6 +59,8 @@ class Contents:
     # Stored, though the model has no such tensor. That is harmless only if they are all zeros.
     zero_tensors: tuple[StoredTensor, ...] = ()
     notes: tuple[str, ...] = ()
+    # Stored, though the config says what they hold, with that.
+    implied: tuple[tuple[StoredTensor, tuple[int, ...]], ...] = ()
 
 
 def match(graph: Graph, stored: Mapping[str, StoredTensor], stored_format: Format) -> Contents:
@@ -87,7 +89,8 @@ def match(graph: Graph, stored: Mapping[str, StoredTensor], stored_format: Forma
     if stored_format.writes_zero_biases:
         zeros = [name for name in extra if name.removesuffix("bias") + "qweight" in matcher.used]
     notes = [f"{len(zeros):,} stored biases will be checked to be zero."] if zeros else []
-    skipped = set(zeros)
+    implied = {name: values for name, values in graph.implied if name in stored}
+    skipped = {*zeros, *implied}
     # If anything is missing, a stray tensor may be that one under another name.
     foreign = [_foreign(graph)] if extra and not matcher.mismatches else []
     for pattern, reason in (*graph.unused, *_CALIBRATION, *foreign):
@@ -106,6 +109,7 @@ def match(graph: Graph, stored: Mapping[str, StoredTensor], stored_format: Forma
         matcher.source,
         tuple(stored[name] for name in zeros),
         tuple(notes),
+        tuple((stored[name], values) for name, values in implied.items()),
     )
 
 

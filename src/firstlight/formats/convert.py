@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from firstlight import _native
-from firstlight.errors import refusal
+from firstlight.errors import refusal, show
 from firstlight.formats.binding import Binding
 from firstlight.formats.contents import Contents
 from firstlight.formats.rows import BlockRows, DenseRows, Floats, Rows
@@ -41,7 +41,17 @@ def read_weight(
             yield index, first, rows
 
 
-def check_zero_tensors(contents: Contents) -> None:
+def check_unloaded_tensors(contents: Contents) -> None:
+    for tensor, values in contents.implied:
+        found = tensor.array().tolist() if tensor.shape == (len(values),) else None
+        if found != list(values):
+            raise refusal(
+                "tensor-values",
+                f"{tensor.name} is not what config.json implies",
+                found=show(found) if found else f"the shape {list(tensor.shape)}",
+                expected=show(list(values)),
+                fix="Check that config.json and the weights come from the same save.",
+            )
     for tensor in contents.zero_tensors:
         if tensor.array().any():
             raise refusal(

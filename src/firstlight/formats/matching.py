@@ -64,6 +64,8 @@ class Matcher:
             return Source(found[0], slabs, first, part.shape[0], depth, lane)
 
         layouts, module = self._layouts(part.leaf, part.shape), self._module(part)
+        if not module and part.joined and self._module(part.joined):
+            return self.source(part.joined)
         found = self._match(
             layouts,
             lambda leaf: f"{module or part.modules[0]}.{leaf}",

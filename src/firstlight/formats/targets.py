@@ -11,7 +11,7 @@ from firstlight.graph.weights import Part
 
 
 class Destination(NamedTuple):
-    """The `Part.name` that a tensor supplies, and where within it if it is one of fused experts."""
+    """The `Part.name` that a tensor supplies, and where within it if it has several."""
 
     name: str
     expert: int | None = None
@@ -23,7 +23,7 @@ class Destination(NamedTuple):
         if self.shape:
             return tensor.T if self.is_transposed else tensor.reshape(self.shape)
         if self.expert is None:
-            return tensor
+            return tensor if self.rows is None else tensor[self.rows]
         return (tensor[self.expert].T if self.is_transposed else tensor[self.expert])[self.rows]
 
 
@@ -37,7 +37,12 @@ class Targets:
         parts = [part for weight in graph.weights for part in weight.parts]
         self.names = frozenset(part.name for part in parts)
         self._unused = [re.compile(pattern) for pattern, _ in graph.unused]
+        self._unused += [re.compile(re.escape(name)) for name, _ in graph.implied]
         self._plain = {f"{module}.{part.leaf}": part for part in parts for module in part.modules}
+        self._joined: dict[str, list[tuple[str, Part]]] = {}
+        for name, own in ((part.name, part.joined) for part in parts if part.joined):
+            for module in own.modules:
+                self._joined.setdefault(f"{module}.{own.leaf}", []).append((name, own))
         self._fused: dict[str, list[Part]] = {}
         for part in parts:
             for pair in part.fused.experts.names if part.fused else ():
@@ -63,6 +68,14 @@ class Targets:
                 raise bad_update(name, str(list(shape)), str(list(stored)), fix)
             held = None if part.stored is None else part.shape
             return [Destination(part.name, is_transposed=part.is_transposed, shape=held)]
+        if joined := self._joined.get(str(name)):
+            if shape != (whole := joined[0][1].whole_shape):
+                raise bad_update(name, str(list(shape)), str(list(whole)), fix)
+            return [
+                Destination(own, rows=slice(at.region.first, at.region.first + at.shape[0]))
+                for own, at in joined
+                if at.region
+            ]
         if (parts := self._fused.get(str(name).removesuffix(".weight"))) is None:
             if any(pattern.fullmatch(str(name)) for pattern in self._unused):
                 return []

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from firstlight.graph.base import BaseOp, Shard, Widths, options_of
 from firstlight.graph.base import Buffer as Buffer
 from firstlight.graph.cache import Cache, KVCache, LatentCache, RecurrentState, lenders
+from firstlight.graph.stream_ops import (
+    DilatedFilter,
+    EmbedNgrams,
+    FeedStreams,
+    MatchStreams,
+    MixStreams,
+)
 from firstlight.graph.weights import (
     EXPERTS,
     HEADS,
@@ -22,7 +29,7 @@ from firstlight.graph.weights import (
 
 # relu2 is the square of ReLU. clamped_silu is gpt-oss's, and only for gates: with both sides held
 # to a limit, it is gate * sigmoid(1.702 gate) * (up + 1).
-Activation = Literal["gelu", "gelu_tanh", "relu2", "clamped_silu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "clamped_silu"]
 # Whose rules an image is scaled by, and its tokens laid out by.
 Processor = Literal["qwen3_vl", "qwen2_vl", "idefics3", "gemma3", "gemma4", "pixtral"]
 
@@ -76,7 +83,8 @@ class Norm(BaseOp):
     """Root-mean-square norm. With a `bias` it is a layer norm, which takes the mean off first.
 
     It multiplies by `offset` plus any weight. With `add`, the result is added to `out`. A row
-    may be several `groups`, each normed by itself with the same weight.
+    may be several `groups`, each normed by itself. They share a weight, unless each has its
+    `own_weights`, side by side in it.
     """
 
     x: Buffer
@@ -87,13 +95,15 @@ class Norm(BaseOp):
     offset: float = 0.0
     add: bool = False
     groups: int = 1
+    own_weights: bool = False
 
     @property
     def adds(self) -> bool:
         return self.add
 
     def widths(self) -> Widths:
-        width = self.groups * self.weight.shape[0] if self.weight else self.x.width
+        repeats = 1 if self.own_weights else self.groups
+        width = repeats * self.weight.shape[0] if self.weight else self.x.width
         return [(self.x, width), (self.out, width)]
 
 
@@ -283,6 +293,8 @@ class Attention(BaseOp):
     norm has no weight. A head's `sinks` is a score that joins its softmax but has no value. Queries
     grow by a factor of 1 + growth * ln(1 + position // growth_span). If `halves_turn_apart`,
     rope turns each half of a head as if it were a head, the first by the first frequencies.
+
+    With a `PooledIndex`'s `chosen`, a row attends only to those tokens.
     """
 
     qkv: Buffer
@@ -303,6 +315,7 @@ class Attention(BaseOp):
     growth: float = 0.0
     growth_span: int = 1
     halves_turn_apart: bool = False
+    chosen: Buffer | None = None
 
     @property
     def input_heads(self) -> tuple[int, int, int]:
@@ -342,7 +355,8 @@ class DeltaNet(BaseOp):
     divided by the root of `key_dim`.
 
     Then S *= exp(-exp(decay_log) * softplus(a + step_bias)), and S += sigmoid(b) k (v - S'k)'.
-    The output is S'q, normed by head with the plain weight `norm`, times SiLU(z).
+    The output is S'q, normed by head with the plain weight `norm`, times SiLU(z), or with a
+    `sigmoid_gate` times sigmoid(z).
     """
 
     qkvz: Buffer
@@ -355,6 +369,7 @@ class DeltaNet(BaseOp):
     eps: float
     interleaved: bool
     out: Buffer
+    sigmoid_gate: bool = False
 
     def sharded(self, shard: Shard) -> DeltaNet:
         return replace(self, state=_sharded_state(self.state, shard))
@@ -437,10 +452,51 @@ class Index(BaseOp):
     out: Buffer
 
     ON_EVERY_RANK = True
+    pool: ClassVar[int] = 1
+
+    @property
+    def heads(self) -> int:
+        return self.weights.width
 
     def widths(self) -> Widths:
         dim = self.cache.head_dim
         return [(self.queries, self.weights.width * dim), (self.key, dim)]
+
+
+@dataclass(frozen=True)
+class PooledIndex(BaseOp):
+    """An `Index` whose heads weigh alike, and which chooses among pools of consecutive tokens.
+
+    `qk` holds the query heads and then one key, and is overwritten. A pool's key is the mean of its
+    tokens'. Heads are normed and then turned, a key by its first token's angles. The state keeps
+    the keys and angles that a pool may still need, and each token's place in the cache has an
+    equal share of its pool's key.
+
+    A row of `out` gets the tokens of the best whole pools, then those of its own pool if that is
+    not whole yet, and then -1. As in an `Index`, one that sees no more than that is not defined.
+    """
+
+    qk: Buffer
+    rotary: Buffer
+    heads: int
+    cache: LatentCache
+    state: RecurrentState
+    query_norm: Weight
+    key_norm: Weight
+    eps: float
+    norm_offset: float
+    out: Buffer
+
+    @property
+    def pool(self) -> int:
+        return self.state.taps
+
+    @property
+    def dim(self) -> int:
+        return self.pool * self.cache.head_dim
+
+    def widths(self) -> Widths:
+        return [(self.qk, (self.heads + 1) * self.dim)]
 
 
 @dataclass(frozen=True)
@@ -642,10 +698,16 @@ Op = (
     | MeanSquares
     | Attention
     | Index
+    | PooledIndex
     | LatentAttention
     | DeltaNet
     | StateSpace
     | GatedFilter
+    | DilatedFilter
+    | EmbedNgrams
+    | MixStreams
+    | FeedStreams
+    | MatchStreams
     | Route
     | Experts
     | AllReduce
@@ -686,6 +748,8 @@ class Graph:
     vision: VisionEncoder | None = None
     # Patterns for stored tensors that the model has no use for, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
+    # Tensors that may be stored, though the config says what whole numbers they hold.
+    implied: tuple[tuple[str, tuple[int, ...]], ...] = ()
     notes: tuple[str, ...] = ()
     # The window of each cache group. A rank's graph has them all, whichever layers it holds.
     windows: tuple[int | None, ...] = (None,)
@@ -707,7 +771,7 @@ class Graph:
         spans = [(layer_of[b], layer_of[a]) for a, b in lenders(layer_of).items() if a is not b]
         tied = {n for first, last in spans for n in range(first + 1, last + 1)}
         for number, layer in enumerate(self.layers):
-            chooses = any(isinstance(op, Index) for op in layer)
+            chooses = any(isinstance(op, Index | PooledIndex) for op in layer)
             if not chooses and any(getattr(op, "chosen", None) for op in layer):
                 tied.add(number)
         return tuple(n for n in range(len(self.layers) + 1) if n not in tied)

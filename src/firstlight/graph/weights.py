@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 # The split groups that ops and the planner know by name. A family may name others.
 HEADS, STATE_HEADS, EXPERTS, VOCAB = "heads", "state heads", "experts", "vocab"
+NGRAMS = "n-grams"
 
 
 class Use(Enum):
@@ -93,6 +94,7 @@ class Part:
     region: Region | None = None
     stored: tuple[int, ...] | None = None
     is_transposed: bool = False
+    joined: Part | None = None  # the same rows, where all its weight's parts are one tensor
 
     @property
     def name(self) -> str:

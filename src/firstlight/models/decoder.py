@@ -19,10 +19,12 @@ from firstlight.graph.ops import (
     Op,
     VisionEncoder,
 )
+from firstlight.graph.stream_ops import FeedStreams
 from firstlight.graph.weights import VOCAB, Split, Use, Weight
 from firstlight.models.layer import MAX_LAYERS, Layer, Stream
 from firstlight.models.parts import Module, matrix
 from firstlight.models.rope import read_positions
+from firstlight.models.streams import GatedStreams
 
 _NEVER_USED = (
     (r".*\.rotary_emb\.\w+", "rope frequencies come from the config"),
@@ -49,6 +51,7 @@ class Decoder:
     norm: str = "norm"
     # Given the op that embeds, makes what layers read besides the residual.
     prelude: Callable[[Stream, Module, Embed], list[Op]] | None = None
+    streams: GatedStreams | None = None  # their last gates are then what `norm` names
     vision: VisionEncoder | None = None
     # Patterns for stored tensors that are not loaded, each with the reason.
     unused: tuple[tuple[str, str], ...] = ()
@@ -57,26 +60,36 @@ class Decoder:
     def graph(self, stored: Container[str]) -> Graph:
         config, root = self.config, Module(self.root)
         hidden, eps = config.count("hidden_size"), config.number("rms_norm_eps", 1e-6)
-        residual, normed = Buffer("residual", hidden, precise=True), Buffer("normed", hidden)
-        stream = Stream(residual, normed, residual, eps, self.norm_offset, self.residual_scale)
+        count = self.streams.count if self.streams else 1
+        residual = Buffer("residual", count * hidden, precise=True)
+        normed, scale = Buffer("normed", hidden), self.residual_scale
+        stream = Stream(residual, normed, residual, eps, self.norm_offset, scale, count=count)
         layers = tuple(self._layer(stream, index) for index in range(len(self.layers)))
         embedding, head, notes = self._tables(stored, hidden)
         notes += dict.fromkeys(note for rope in stream.ropes for note in rope.notes)
         positions = [rope.max_positions for rope in stream.ropes] or [read_positions(config)]
         embed, short_rope = Embed(embedding, residual, self.embedding_scale), None
         prelude = self.prelude(stream, root, embed) if self.prelude else []
+        last: list[Op] = [stream.norm(root / self.norm)]
+        if self.streams:
+            embed, last = (
+                replace(embed, out=stream.branch),
+                self.streams.mix(stream, root / self.norm),
+            )
+            prelude.insert(0, FeedStreams(embed.out, None, residual))
         for rope, table in stream.ropes.items():
             short_rope = rope.short and (rope.short[0], replace(table, frequencies=rope.short[1]))
         logits = Logits(normed, head, self.logit_scale, cap=self.logit_cap)
         graph = Graph(
             opening=(embed, *prelude, *stream.ropes.values()),
             layers=layers,
-            closing=(stream.norm(root / self.norm), logits),
+            closing=(*last, logits),
             vocab_size=head.shape[0],
             residual=residual,
             max_positions=min(positions),
             vision=self.vision,
             unused=_NEVER_USED + self.unused,
+            implied=tuple(stream.implied.items()),
             notes=(*notes, *self.notes),
             short_rope=short_rope,
         )

@@ -24,6 +24,7 @@ class GatedDeltaNet:
     value_dim: int
     taps: int
     interleaved: bool  # two projections are stored, key head by key head, in place of four
+    sigmoid_gate: bool = False
 
     @classmethod
     def of(cls, config: Config, interleaved: bool) -> GatedDeltaNet:
@@ -80,6 +81,7 @@ class GatedDeltaNet:
                 eps=stream.eps,
                 interleaved=self.interleaved,
                 out=mixed,
+                sigmoid_gate=self.sigmoid_gate,
             ),
             stream.result(mixed, output),
         ]

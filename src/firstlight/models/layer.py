@@ -26,10 +26,17 @@ class Stream:
     norm_offset: float
     scale: float  # of each block's result
     ropes: dict[Rope, RotaryTable] = field(default_factory=dict)
+    implied: dict[str, tuple[int, ...]] = field(default_factory=dict)  # for `Graph.implied`
+    count: int = 1  # how many streams the residual has
 
     @property
     def hidden(self) -> int:
-        return self.residual.width
+        return self.residual.width // self.count
+
+    @property
+    def branch(self) -> Buffer:
+        """For a result that is not simply added to the residual."""
+        return replace(self.residual, name="branch", width=self.hidden)
 
     @property
     def adds(self) -> bool:
@@ -56,7 +63,7 @@ class Block(Protocol):
     """A mixer, which carries information between tokens, or an MLP."""
 
     def ops(self, stream: Stream, layer: Module) -> list[Op]:
-        """A mixer's last op is its output projection, and every op before it needs all rows."""
+        """A mixer's last product is its output projection. Every op before it needs all rows."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ class Layer:
             before = stream.norm(layer / self.norms[index])
             if not self.output_norms:
                 return [before, *block.ops(stream, layer)]
-            branch = replace(stream.residual, name="branch")
+            branch = stream.branch
             ops = block.ops(replace(stream, out=branch), layer)
             adding = [op.adds for op in ops if branch in op.writes]
             if stream.scale != 1 or adding[0] or not all(adding[1:]):

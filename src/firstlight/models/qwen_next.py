@@ -18,23 +18,27 @@ from firstlight.models.qwen_moe import qwen_mlps
 from firstlight.models.qwen_vl import qwen_vision
 from firstlight.models.rope import RopeStyle
 
-_DEFAULTS = {"head_dim": 256, "num_key_value_heads": 2, "max_position_embeddings": 32_768}
-_UNUSED = ((r"mtp\..*", DRAFTING), (r"model\.(language_model\.)?visual\..*", TEXT_ONLY))
+DEFAULTS = {"head_dim": 256, "num_key_value_heads": 2, "max_position_embeddings": 32_768}
+UNUSED = ((r"mtp\..*", DRAFTING), (r"model\.(language_model\.)?visual\..*", TEXT_ONLY))
 # transformers reads either as a text model, so adapters and trainers use both.
-_ROOTS = ("model", "model.language_model")
+ROOTS = ("model", "model.language_model")
+
+
+def recurrent_layers(config: Config) -> list[bool]:
+    interval = config.count("full_attention_interval", 4)
+    return layers_of_type(config, "linear_attention", lambda n: (n + 1) % interval > 0)
 
 
 def _hybrid(config: Config, mlps: Sequence[Block], interleaved: bool = False) -> Decoder:
-    config = config.over(_DEFAULTS)
+    config = config.over(DEFAULTS)
     gated = config.switch("attn_output_gate", True)
     rope = RopeStyle(share=0.25, axis_shares=None if interleaved else (11, 11, 10))
     attention = replace(qwen3_attention(config, rope), gated=gated)
     delta_net = GatedDeltaNet.of(config, interleaved)
-    interval = config.count("full_attention_interval", 4)
-    recurrent = layers_of_type(config, "linear_attention", lambda n: (n + 1) % interval > 0)
+    recurrent = recurrent_layers(config)
     layers = list(map(Layer, (delta_net if own else attention for own in recurrent), mlps))
-    root = _ROOTS[:1] if interleaved else _ROOTS
-    return Decoder(config, layers, norm_offset=1.0, root=root, unused=_UNUSED)
+    root = ROOTS[:1] if interleaved else ROOTS
+    return Decoder(config, layers, norm_offset=1.0, root=root, unused=UNUSED)
 
 
 def qwen3_next(config: Config) -> Decoder:
@@ -59,11 +63,13 @@ def _vision(config: Config, text: Config) -> VisionEncoder:
     )
 
 
+def with_qwen_vision(config: Config, text: Decoder) -> Decoder:
+    return with_images(config, replace(text, root=ROOTS[::-1]), _vision)
+
+
 def qwen3_5(config: Config) -> Decoder:
-    text = qwen3_5_text(language_config(config))
-    return with_images(config, replace(text, root=_ROOTS[::-1]), _vision)
+    return with_qwen_vision(config, qwen3_5_text(language_config(config)))
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    text = qwen3_5_moe_text(language_config(config), fused_as=FUSED)
-    return with_images(config, replace(text, root=_ROOTS[::-1]), _vision)
+    return with_qwen_vision(config, qwen3_5_moe_text(language_config(config), fused_as=FUSED))

@@ -20,7 +20,6 @@ _LACKING = {
     ),
     "glm5_next": ("glm_moe_dsa", "delta nets with a decay for each channel, and four streams"),
     "kimi_linear": ("qwen3_next", "delta nets with a decay for each channel"),
-    "qwen4_exp": ("qwen3_5_moe", "four residual streams, an indexer and an n-gram table"),
     "qwen2_vl": ("qwen2_5_vl", "its own vision encoder"),
     "mamba2": ("nemotron_h", "its own names for the same Mamba-2 layers"),
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "nomic_bert"), ("qwen3", _ENCODER)),

@@ -43,7 +43,7 @@ class OpSharder:
         if shape != part.shape:
             region = region or Region(split.axis, 0, part.shape)
             region = replace(region, first=region.first + first * split.unit)
-        return Part(part.modules, part.leaf, shape, split, part.fused, region)
+        return Part(part.modules, part.leaf, shape, split, part.fused, region, joined=part.joined)
 
     def _weight(self, weight: Weight) -> Weight:
         units = self._shard.units

@@ -13,6 +13,7 @@ from firstlight.graph import ops
 from firstlight.graph.adapters import AdapterSlots
 from firstlight.graph.base import Shard
 from firstlight.graph.kinds import Dense
+from firstlight.graph.stream_ops import EmbedNgrams
 from firstlight.graph.weights import EXPERTS, HEADS, VOCAB, Declared
 from firstlight.planner.op_sharding import OpSharder
 from firstlight.planner.partition import Holds, Ranks, partition_groups, stage_layers
@@ -50,7 +51,7 @@ class _Section:
         for op in self.every_op:
             if isinstance(op, ops.Experts):
                 reads |= dict.fromkeys(ops.declared_in([op]), op.hidden.rows_per_token / op.among)
-            elif not isinstance(op, ops.Embed):  # one row of a table is next to nothing
+            elif not isinstance(op, ops.Embed | EmbedNgrams):  # a few rows are next to nothing
                 reads |= dict.fromkeys(ops.declared_in([op]), 1.0)
         linear = [op.weight for op in self.every_op if isinstance(op, ops.Linear)]
         return [
@@ -124,7 +125,10 @@ class Sharder:
         """One section, so that a tied table is held once."""
         graph = self._graph
         # A later stage is handed the residual, and makes again whatever else its layers read.
-        opening = tuple(op for op in graph.opening if is_first or graph.residual not in op.writes)
+        handed = {graph.residual}.union(
+            *(op.inputs for op in graph.opening if graph.residual in op.writes)
+        )
+        opening = tuple(op for op in graph.opening if is_first or handed.isdisjoint(op.writes))
         return self._section((opening, graph.closing * is_last))
 
     def _partition(self, section: _Section, ranks: Ranks) -> dict[str, tuple[list[range], int]]:
@@ -191,7 +195,9 @@ class Sharder:
                 (op.x.width for op in every_op if isinstance(op, ops.Linear) and op.x.precise),
                 default=0,
             ),
-            index=next((op for op in every_op if isinstance(op, ops.Index)), None),
+            index=next(
+                (op for op in every_op if isinstance(op, ops.Index | ops.PooledIndex)), None
+            ),
             vocab_size=self._graph.vocab_size * any(isinstance(op, ops.Logits) for op in every_op),
         )
 

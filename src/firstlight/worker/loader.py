@@ -13,7 +13,7 @@ from firstlight.backends import Backend
 from firstlight.checkpoint import Folder
 from firstlight.checkpoint.config import unreadable
 from firstlight.errors import FirstlightError, listing, refusal
-from firstlight.formats.convert import check_zero_tensors, convert, read_weight
+from firstlight.formats.convert import check_unloaded_tensors, convert, read_weight
 from firstlight.formats.dummy import dummy_rows
 from firstlight.formats.lora import Adapter
 from firstlight.formats.rows import BlockRows, DenseRows, Rows, dense_rows
@@ -44,7 +44,7 @@ class Loader:
                 expected="the same files",
                 fix="Send every tensor, or call reload_weights with the folder to take them from.",
             )
-        check_zero_tensors(binding.contents)
+        check_unloaded_tensors(binding.contents)
         for number, weight in enumerate(self._plan.graph.weights):
             parts = [
                 n for n, part in enumerate(weight.parts) if names is None or part.name in names

@@ -15,6 +15,7 @@ from firstlight.backends.cpu.weights import CpuWeights
 from firstlight.footprints.cpu import INDEXED_ROWS, row_bytes
 from firstlight.graph import ops
 from firstlight.graph.cache import Cache, RecurrentState
+from firstlight.graph.stream_ops import DilatedFilter, EmbedNgrams
 from firstlight.graph.weights import ExpertWeights, Weight
 
 
@@ -58,10 +59,12 @@ class Program:
             case ops.Linear():
                 adapters = self._adapters.beside(op.weight) if self._adapters else {}
                 return {"gated": op.weight.gated, **adapters}
-            case ops.Attention() | ops.LatentAttention() | ops.Index():
+            case ops.Attention() | ops.LatentAttention() | ops.Index() | ops.PooledIndex():
                 pages = self._cached[op.cache]
                 named = {"pages": pages, "dtype": _native.DType[self._cache_dtype]}
-                if isinstance(op, ops.Index):
+                if isinstance(op, ops.PooledIndex):
+                    named["slots"] = self._cached[op.state]
+                if isinstance(op, ops.Index | ops.PooledIndex):
                     rows = min(INDEXED_ROWS, len(self.rows(self._graph.residual)))
                     named["scores"] = (
                         self._buffers["index scores"].view(np.float32).reshape(rows, -1)
@@ -70,7 +73,13 @@ class Program:
                     memory, size = self._buffers["chosen keys"], pages.shape[1]
                     named["gathered"] = memory[: len(memory) // size * size].reshape(-1, size)
                 return named
-            case ops.DeltaNet() | ops.StateSpace() | ops.GatedFilter():
+            case (
+                ops.DeltaNet()
+                | ops.StateSpace()
+                | ops.GatedFilter()
+                | DilatedFilter()
+                | EmbedNgrams()
+            ):
                 return {"slots": self._cached[op.state]}
             case ops.Experts():
                 return {"first": op.down.number, "gated": op.gate_up[0].gated}

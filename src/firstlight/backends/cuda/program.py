@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from firstlight.backends.cuda.torch_ops import ACTIVATIONS, TorchOps, pieces
 from firstlight.backends.cuda.weights import Stack
 from firstlight.errors import refusal
 from firstlight.footprints.cuda import LONGEST_ABSORBED, MOST_EXPANDED_KEYS
-from firstlight.graph import ops
+from firstlight.graph import ops, stream_ops
 from firstlight.graph.batch import given_rows
 from firstlight.graph.cache import Cache, RecurrentState
 from firstlight.graph.kinds import Dense
@@ -76,6 +77,11 @@ class Program:
             op: (device.upload(np.array(op.axes)), device.upload(np.array(op.frequencies, "f4")))
             for op in graph.ops
             if isinstance(op, ops.RotaryTable)
+        }
+        self._hashing = {
+            op: device.upload(np.array([*op.multipliers, *op.sizes, 0, *accumulate(op.sizes)]))
+            for op in graph.ops
+            if isinstance(op, stream_ops.EmbedNgrams)
         }
         self.ops_begun = 0
 
@@ -193,6 +199,24 @@ class Program:
                 kernels.index(
                     op, [*map(rows, op.inputs)], batch, self._caches[op.cache], rows(op.out)
                 )
+            case ops.PooledIndex():
+                inputs = [*map(rows, op.inputs), *self._vectors(op.query_norm, op.key_norm)]
+                held = self._caches[op.cache], self._states[op.state]
+                kernels.pooled_index(op, inputs, batch, *held, rows(op.out))
+            case stream_ops.MixStreams():
+                kernels.mix_streams(rows(op.x), rows(op.gates), rows(op.out))
+            case stream_ops.FeedStreams() if op.gates:
+                kernels.feed_streams(rows(op.x), rows(op.gates), rows(op.out))
+            case stream_ops.FeedStreams():
+                rows(op.out).unflatten(1, (-1, op.x.width)).copy_(rows(op.x)[:, None])
+            case stream_ops.MatchStreams():
+                kernels.match_streams(*map(rows, op.inputs), rows(op.out))
+            case stream_ops.DilatedFilter():
+                mixed, taps = self._products(step.rows, op.x.width), self._vector(op.filter)
+                kernels.dilated_filter(op, rows(op.x), taps, batch, self._states[op.state], mixed)
+                rows(op.out).add_(ACTIVATIONS["silu"](mixed).add_(rows(op.plus)))
+            case stream_ops.EmbedNgrams():
+                self._embed_ngrams(op, batch, rows(op.rows).view(torch.int32), rows(op.out))
             case ops.LatentAttention():
                 self._latent_attention(op, step)
             case ops.Route():
@@ -235,6 +259,16 @@ class Program:
             torch.mul(table.widen(0, held), (held == own)[:, None] * op.scale, out=out[rows])
         for first, given in () if op.by_token else given_rows(batch.source, 0, op.out.width):
             self._device.upload(given * (op.first == 0), out[first : first + len(given)])
+
+    def _embed_ngrams(
+        self, op: stream_ops.EmbedNgrams, batch: Batch, entries: Tensor, out: Tensor
+    ) -> None:
+        self.kernels.ngram_rows(op, self._hashing[op], batch, self._states[op.state], entries)
+        [table] = self._stacks[op.table]
+        entries, out = entries.view(-1), out.view(-1, table.shape[1])
+        for rows in pieces(*out.shape):
+            own = entries[rows]
+            torch.mul(table.widen(0, own.clamp(min=0)), (own >= 0)[:, None], out=out[rows])
 
     def _multiply(self, x: Tensor, stack: Stack, out: Tensor) -> None:
         if not out.numel():
@@ -287,7 +321,10 @@ class Program:
         self.kernels.write_keys(op, qkv, rotary, step.batch, cache, norms, means)
         heads = qkv[:, : op.heads * dim * (1 + op.gated)].unflatten(1, (op.heads, -1))
         out = self.rows(op.out, step.rows).unflatten(1, (-1, dim))
-        self.kernels.attend(op.cache, op.scale, heads[..., :dim], cache, step.batch, out, sinks)
+        chosen = op.chosen and self.rows(op.chosen, step.rows)
+        self.kernels.attend(
+            op.cache, op.scale, heads[..., :dim], cache, step.batch, out, sinks, chosen=chosen
+        )
         if op.gated:
             out *= heads[..., dim:].sigmoid_()
 

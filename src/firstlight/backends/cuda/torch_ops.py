@@ -11,6 +11,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import layer_norm, rms_norm, silu
 
@@ -18,14 +19,16 @@ from firstlight.backends.cuda import torch_sampling
 from firstlight.backends.cuda.batch import Batch
 from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.device import CudaDevice
-from firstlight.backends.cuda.torch_recurrent import gated_filter, recurrent
+from firstlight.backends.cuda.torch_recurrent import by_windows, gated_filter, recurrent
 from firstlight.backends.cuda.weights import Stack
-from firstlight.backends.reference.attention import rotate, rotate_halves
+from firstlight.backends.reference import streams
+from firstlight.backends.reference.attention import best_pools, pooled_heads, rotate, rotate_halves
 from firstlight.backends.reference.routing import route
 from firstlight.footprints.tiles import value_width
 from firstlight.graph import ops
-from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache
+from firstlight.graph.cache import BLOCK_TOKENS, Cache, LatentCache, RecurrentState
 from firstlight.graph.kinds import Dense
+from firstlight.graph.stream_ops import DilatedFilter, EmbedNgrams
 
 Tensor = torch.Tensor
 
@@ -34,6 +37,7 @@ _MOST_ELEMENTS = 2**23
 # Each works in place. A gate that names none has SiLU.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: partial(silu, inplace=True),
+    "silu": partial(silu, inplace=True),
     "relu2": lambda x: x.relu_().square_(),
     "gelu": torch.ops.aten.gelu_,
     "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
@@ -58,6 +62,19 @@ def _remember(cache: Tensor, entries: Tensor, slots: Tensor) -> None:
     cache[slots // BLOCK_TOKENS, :, slots % BLOCK_TOKENS] = entries.to(cache.dtype)
 
 
+def _held_keys(cache: Tensor, batch: Batch, group: int, chunk: int, tokens: Tensor) -> Tensor:
+    """An index's entries for those tokens of a chunk's sequence, in float32."""
+    table = batch.blocks[batch.first_blocks[group][chunk : chunk + 1] + tokens // BLOCK_TOKENS]
+    keys = cache[table, 0, tokens % BLOCK_TOKENS]
+    return (keys.view(torch.float8_e4m3fn) if keys.dtype == torch.uint8 else keys).float()
+
+
+def _latest(state: RecurrentState, x: Tensor, batch: Batch, slots: StateSlots) -> Tensor:
+    """Each row's latest inputs, as [row, channel, tap]."""
+    out = x.new_empty((*x.shape, state.taps), dtype=torch.float32)
+    return by_windows(lambda own: own, state, x, batch, slots, out, _MOST_ELEMENTS // 2)
+
+
 class TorchOps:
     adjust, draw = staticmethod(torch_sampling.adjust), staticmethod(torch_sampling.draw)
 
@@ -78,8 +95,11 @@ class TorchOps:
             x.add_(addend, alpha=scale)
         weight = weight + op.offset if op.offset and weight is not None else weight
         for rows in pieces(*x.shape):
-            given = (x[rows].float(), x.shape[1:], weight)
+            given = (x[rows].float(), x.shape[1:], None if op.own_weights else weight)
             normed = rms_norm(*given, op.eps) if bias is None else layer_norm(*given, bias, op.eps)
+            if op.own_weights and weight is not None:
+                groups = torch.arange(rows.start, rows.stop, device=x.device) % op.groups
+                normed *= weight.view(op.groups, -1)[groups]
             (out[rows].add_ if op.add else out[rows].copy_)(normed)
 
     def gate(
@@ -224,11 +244,7 @@ class TorchOps:
         _remember(cache, rotate(key.float()[:, None], rotary, op.interleaved), batch.slots[group])
         for number, chunk in enumerate(batch.source):
             seen, count = torch.arange(chunk.end, device=out.device), len(chunk.token_ids)
-            table = batch.blocks[
-                batch.first_blocks[group][number : number + 1] + seen // BLOCK_TOKENS
-            ]
-            keys = cache[table, 0, seen % BLOCK_TOKENS]
-            keys = (keys.view(torch.float8_e4m3fn) if keys.dtype == torch.uint8 else keys).float()
+            keys = _held_keys(cache, batch, group, number, seen)
             for piece in pieces(count, weights.shape[1] * chunk.end):
                 rows, own = (
                     slice(first + piece.start, first + piece.stop),
@@ -241,6 +257,64 @@ class TorchOps:
                 out[rows] = own
                 out[rows, : best.shape[1]] = torch.minimum(best, own)
             first += count
+
+    def pooled_index(
+        self,
+        op: ops.PooledIndex,
+        given: Sequence[Tensor],
+        batch: Batch,
+        cache: Tensor,
+        slots: StateSlots,
+        out: Tensor,
+    ) -> None:
+        (qk, rotary, *norms), group, first = given, op.cache.group, 0
+        latest = _latest(op.state, torch.cat([qk[:, -op.dim :], rotary], dim=1), batch, slots)
+        queries, keys = pooled_heads(op, qk[:, : -op.dim].float(), rotary, latest, norms)
+        places = batch.slots[group]
+        is_last = places % op.pool == op.pool - 1
+        shares = places[is_last, None] + torch.arange(1 - op.pool, 1, device=out.device)
+        _remember(cache, keys[is_last].view(-1, 1, op.cache.head_dim), shares.flatten())
+        for number, chunk in enumerate(batch.source):
+            seen, count = torch.arange(chunk.end, device=out.device), len(chunk.token_ids)
+            whole = seen[: chunk.end // op.pool * op.pool]
+            held = _held_keys(cache, batch, group, number, whole).view(-1, op.dim)
+            for piece in pieces(count, max(op.heads * len(held), 2 * out.shape[1])):
+                rows = slice(first + piece.start, first + piece.stop)
+                out[rows] = best_pools(op, queries[rows], held, seen[chunk.start :][piece])
+            first += count
+
+    def mix_streams(self, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        for rows in pieces(*x.shape):
+            out[rows] = streams.mix(x[rows].float(), gates[rows].float(), out.shape[1])
+
+    def feed_streams(self, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        for rows in pieces(*out.shape):
+            out[rows] += streams.fed(x[rows], gates[rows])
+
+    def match_streams(self, queries: Tensor, keys: Tensor, x: Tensor, out: Tensor) -> None:
+        for rows in pieces(*out.shape):
+            out[rows] = streams.match(*(own[rows].float() for own in (queries, keys, x)))
+
+    def ngram_rows(
+        self, op: EmbedNgrams, constants: Tensor, batch: Batch, slots: StateSlots, out: Tensor
+    ) -> None:
+        latest = _latest(op.state, batch.tokens[:, None], batch, slots)
+        positions = [at for chunk in batch.source for at in range(chunk.start, chunk.end)]
+        out.copy_(streams.ngram_rows(op, latest[:, 0], self._device.upload(np.array(positions))))
+
+    def dilated_filter(
+        self,
+        op: DilatedFilter,
+        x: Tensor,
+        taps: Tensor,
+        batch: Batch,
+        slots: StateSlots,
+        mixed: Tensor,
+    ) -> None:
+        def filtered(latest: Tensor) -> Tensor:
+            return (latest[..., :: op.dilation] * taps).sum(3)
+
+        by_windows(filtered, op.state, x, batch, slots, mixed, _MOST_ELEMENTS // 2)
 
     def recurrent(
         self,
@@ -368,7 +442,8 @@ def _attend(
             is_out = places.new_ones((count, length, len(index) + 2), dtype=torch.bool).scatter_(
                 2, places, False
             )
-            scores.view(count, length, heads, -1).masked_fill_(is_out[:, :, None, 1:-1], -torch.inf)
+            by_token = scores.view(count, key_heads, length, heads // key_heads, -1)
+            by_token.masked_fill_(is_out[:, None, :, None, 1:-1], -torch.inf)
         higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, fading = scores.sub_(higher).exp_(), (peak - higher).exp()
         mass = weights.sum(-1, keepdim=True)

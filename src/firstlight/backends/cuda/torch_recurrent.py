@@ -52,6 +52,26 @@ def gated_filter(
     _by_stretches(advance, op.state, ub, c, batch, slots, out, most_elements)
 
 
+def by_windows(
+    make: Callable[[Tensor], Tensor],
+    kind: RecurrentState,
+    x: Tensor,
+    batch: Batch,
+    slots: StateSlots,
+    out: Tensor,
+    most_elements: int,
+) -> Tensor:
+    """Fills `out` by `make`, which gets the latest inputs as [sequence, token, channel, tap]."""
+
+    def advance(own: Tensor, _: Tensor, __: Tensor, history: Tensor) -> Tensor:
+        inputs = torch.cat([history, own.float()], dim=1)
+        history.copy_(inputs[:, own.shape[1] :])
+        return make(inputs.unfold(1, kind.taps, 1))
+
+    _by_stretches(advance, kind, x, x, batch, slots, out, most_elements)
+    return out
+
+
 def _by_stretches(
     advance: Callable[..., Tensor],
     kind: RecurrentState,
@@ -148,7 +168,8 @@ def _advance(
     matrices.mul_(left[:, :, -1:]).add_((k.mT * since[:, :, -1:]) @ added)
     if skip is None:
         found = rms_norm(found * state.key_dim**-0.5, norm.shape, norm, op.eps)
-        return found.transpose(1, 2).flatten(2) * silu(z)
+        is_sigmoid = isinstance(op, ops.DeltaNet) and op.sigmoid_gate
+        return found.transpose(1, 2).flatten(2) * (z.sigmoid() if is_sigmoid else silu(z))
     gated = (found + skip[:, None, None] * v).transpose(1, 2).flatten(2) * silu(z)
     groups = gated.unflatten(2, (state.key_heads, -1))
     return torch.mul(rms_norm(groups, groups.shape[3:], eps=op.eps).flatten(2), norm)

@@ -8,9 +8,10 @@ import torch
 from triton import cdiv
 
 from firstlight.backends.cuda.batch import Batch
+from firstlight.backends.cuda.cache import StateSlots
 from firstlight.backends.cuda.kernels import attention, experts, index, rowwise, sampling
 from firstlight.backends.cuda.triton_products import BLOCK
-from firstlight.backends.cuda.triton_recurrent import TritonRecurrent
+from firstlight.backends.cuda.triton_streams import TritonStreams
 from firstlight.backends.cuda.weights import Stack
 from firstlight.footprints import tiles
 from firstlight.footprints.cuda import INDEXED_ROWS
@@ -24,7 +25,12 @@ _HEADS = 8
 _NO_WINDOW = 2**30
 
 
-class TritonOps(TritonRecurrent):
+def _index_sizes(heads: int, dim: int) -> dict[str, int]:
+    padded = {"HEADS": power_of_two(heads, tiles.LEAST_ROWS), "BLOCK": power_of_two(dim, 16)}
+    return {"DIM": dim, "PAGE": BLOCK_TOKENS, **padded}
+
+
+class TritonOps(TritonStreams):
     def norm(
         self,
         op: ops.Norm,
@@ -43,6 +49,7 @@ class TritonOps(TritonRecurrent):
             None,
             *(x, addend, weight, bias, out, width, scale, op.eps, float(op.offset)),
             ADDS=op.add,
+            WEIGHTS=op.groups if op.own_weights else 1,
             BLOCK=block,
             num_warps=min(16, max(1, block // 512)),
             maxnreg=128,  # all that 16 warps can have
@@ -204,9 +211,7 @@ class TritonOps(TritonRecurrent):
     ) -> None:
         """`given` are the op's four inputs, in its order."""
         (queries, key, weights, rotary), group = given, op.cache.group
-        (rows, top_k), heads, dim = out.shape, op.weights.width, op.key.width
-        sizes = {"DIM": dim, "PAGE": BLOCK_TOKENS, "HEADS": power_of_two(heads, tiles.LEAST_ROWS)}
-        sizes["BLOCK"] = power_of_two(dim, 16)
+        rows, heads, sizes = len(out), op.heads, _index_sizes(op.heads, op.key.width)
         self.launch(
             index.write_index,
             (rows,),
@@ -217,6 +222,45 @@ class TritonOps(TritonRecurrent):
             INTERLEAVED=op.interleaved,
             HALF=power_of_two(op.rotary.width // 2),
         )
+        self._choose(op, sizes, queries, weights, batch, cache, out)
+
+    def pooled_index(
+        self,
+        op: ops.PooledIndex,
+        given: Sequence[Tensor],
+        batch: Batch,
+        cache: Tensor,
+        slots: StateSlots,
+        out: Tensor,
+    ) -> None:
+        """`given` are the op's two inputs and its two norms."""
+        (qk, rotary, *_), sizes, history = given, _index_sizes(op.heads, op.dim), slots.history
+        self.launch(
+            index.write_pool,
+            (len(out),),
+            None,
+            *(*given, history, batch.slots[op.cache.group], cache),
+            *(batch.first_rows, batch.states, batch.starts, len(batch.starts) - 1),
+            *(op.heads, op.eps, float(op.norm_offset), history.stride(0), cache.stride(0)),
+            **sizes | {"HEADS": power_of_two(op.heads)},
+            ROPE=op.rotary.width,
+            POOL=op.pool,
+        )
+        self._keep(qk[:, -op.dim :], history, batch)
+        self._keep(rotary, history[..., op.dim :], batch)
+        self._choose(op, sizes, qk, None, batch, cache, out)
+
+    def _choose(
+        self,
+        op: ops.Index | ops.PooledIndex,
+        sizes: dict[str, int],
+        queries: Tensor,
+        weights: Tensor | None,
+        batch: Batch,
+        cache: Tensor,
+        out: Tensor,
+    ) -> None:
+        (rows, top_k), heads, dim, group = out.shape, op.heads, sizes["DIM"], op.cache.group
         cache = self._as_float8(cache) if cache.dtype == torch.uint8 else cache
         scores, where = (
             self._buffers["index scores"].view(torch.float32),
@@ -235,9 +279,10 @@ class TritonOps(TritonRecurrent):
                 *(queries, weights, cache, scores, *where, batch.first_blocks[group], batch.blocks),
                 *(*counts, heads, cache.stride(0)),
                 **sizes,
+                POOL=op.pool,
                 KEYS=tiles.index_tile(heads, dim).columns,
             )
-            options = {"BLOCK": 2 * BLOCK, "num_warps": 8, "maxnreg": 255}
+            options = {"POOL": op.pool, "BLOCK": 2 * BLOCK, "num_warps": 8, "maxnreg": 255}
             self.launch(index.choose, (count,), None, scores, out, *where, *counts, **options)
 
     def route(

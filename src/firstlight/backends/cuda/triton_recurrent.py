@@ -15,12 +15,14 @@ from firstlight.backends.cuda.triton_products import TritonProducts
 from firstlight.footprints.tiles import power_of_two
 from firstlight.graph import ops
 from firstlight.graph.batch import MOST_SAVES
+from firstlight.graph.stream_ops import DilatedFilter
 
 Tensor = torch.Tensor
-Recurrent = ops.DeltaNet | ops.StateSpace | ops.GatedFilter
+Recurrent = ops.DeltaNet | ops.StateSpace | ops.GatedFilter | DilatedFilter
 
 _HEADS = 8
 _FILTERED_TOKENS = 16
+_KEPT_COLUMNS = 64
 # Of a head's matrix, one warp keeps this many elements in its registers.
 _STATE_ELEMENTS = 2048
 
@@ -60,12 +62,41 @@ class TritonRecurrent(TritonProducts):
             STRIDE=x.stride(0),
             RECALLS=isinstance(op, ops.DeltaNet),
             TAPS=state.taps,
+            DILATION=op.dilation if isinstance(op, DilatedFilter) else 1,
             SAVES=MOST_SAVES,
             DECODING=batch.is_decoding,
             TOKENS=tokens,
             PAST=past,
             BLOCK=power_of_two(max(state.key_dim, state.value_dim)),
         )
+
+    def _keep(self, x: Tensor, history: Tensor, batch: Batch) -> None:
+        """`history` may be only some of a state's channels."""
+        width, ages = x.shape[1], history.shape[1]
+        block = min(_KEPT_COLUMNS, power_of_two(width))
+        self.launch(
+            delta_net.keep,
+            (len(batch.starts) - 1, cdiv(width, block)),
+            None,
+            *(x, history, batch.first_rows, batch.states, batch.saves),
+            *(x.stride(0), history.stride(0), width),
+            CHANNELS=history.stride(1),
+            TAPS=ages + 1,
+            SAVES=MOST_SAVES,
+            PAST=power_of_two(ages),
+            BLOCK=block,
+        )
+
+    def dilated_filter(
+        self,
+        op: DilatedFilter,
+        x: Tensor,
+        taps: Tensor,
+        batch: Batch,
+        slots: StateSlots,
+        mixed: Tensor,
+    ) -> None:
+        self._convolve(op, x, (taps, None), batch, slots, mixed)
 
     def gated_filter(
         self,
@@ -113,7 +144,14 @@ class TritonRecurrent(TritonProducts):
         if isinstance(op, ops.DeltaNet):
             grid, given = (rows, cdiv(state.value_heads, _HEADS)), (mixed, qkvz, norm, out, op.eps)
             self.launch(
-                delta_net.gated_norm, grid, None, *given, **_layout(op), HEADS=_HEADS, BLOCK=values
+                delta_net.gated_norm,
+                grid,
+                None,
+                *given,
+                **_layout(op),
+                SIGMOID=op.sigmoid_gate,
+                HEADS=_HEADS,
+                BLOCK=values,
             )
         else:
             block = power_of_two(width := out.shape[1] // state.key_heads)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+from torch.nn.functional import rms_norm
 
 from firstlight.graph.batch import Chunk
 from firstlight.graph.cache import BLOCK_TOKENS, Cache
+from firstlight.graph.ops import PooledIndex
 
 # Scores and logits are made for this many rows at a time, which bounds their memory.
 ROWS_AT_ONCE = 8
@@ -82,6 +84,61 @@ def choose(
     return torch.stack(out).float()
 
 
+def pooled_heads(
+    op: PooledIndex,
+    queries: torch.Tensor,
+    rotary: torch.Tensor,
+    latest: torch.Tensor,
+    norms: Sequence[torch.Tensor],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's queries, and the key of a pool that would end with it. `latest` is [token,
+    channel, tap], of keys and then angles."""
+    heads = queries.unflatten(1, (-1, op.dim)), latest[:, None, : op.dim].mean(3)
+    q, k = (
+        rms_norm(x, (op.dim,), norm + op.norm_offset, op.eps)
+        for x, norm in zip(heads, norms, strict=True)
+    )
+    return rotate(q, rotary), rotate(k, latest[:, op.dim :, 0])[:, 0]
+
+
+def best_pools(
+    op: PooledIndex, queries: torch.Tensor, keys: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """The op's output for some rows of one sequence, given the keys of all its whole pools."""
+    whole, most = (positions[:, None] + 1) // op.pool, op.out.width // op.pool
+    is_later = torch.arange(len(keys), device=keys.device) >= whole
+    scores = (queries @ keys.T).relu_().sum(1).masked_fill_(is_later, -torch.inf)
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :most].sort().values
+    pools = torch.cat([best, whole.expand(-1, most + 1 - best.shape[1])], dim=1)
+    tokens = (pools[..., None] * op.pool + torch.arange(op.pool, device=keys.device)).flatten(1)
+    return tokens.masked_fill_(tokens > positions[:, None], -1)[:, :-1].float()
+
+
+def choose_pools(
+    op: PooledIndex,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    cache: torch.Tensor,
+    chunks: list[Chunk],
+) -> torch.Tensor:
+    """Caches the keys of the rows that end a pool, and then chooses."""
+    counts, out = [len(chunk.token_ids) for chunk in chunks], list[torch.Tensor]()
+    for chunk, own in zip(chunks, keys.split(counts), strict=True):
+        start = chunk.start // op.pool * op.pool
+        shares = own[(-chunk.start - 1) % op.pool :: op.pool].reshape(-1, op.cache.head_dim)
+        if len(shares):
+            remember(
+                cache, shares, [Chunk(range(len(shares)), start, chunk.tables)], op.cache.group
+            )
+    for chunk, own in zip(chunks, queries.split(counts), strict=True):
+        held = _pages(cache)[_places(chunk, 0, op.cache.group)].view(cache.dtype).float()
+        held = held[: chunk.end // op.pool * op.pool].reshape(-1, op.dim)
+        positions = torch.arange(chunk.start, chunk.end).split(ROWS_AT_ONCE)
+        for q, at in zip(own.split(ROWS_AT_ONCE), positions, strict=True):
+            out.append(best_pools(op, q, held, at))
+    return torch.cat(out)
+
+
 def attend(
     queries: torch.Tensor,
     cache: torch.Tensor,
@@ -107,6 +164,7 @@ def attend(
             scores = scores.masked_fill(is_unseen, -torch.inf)
             if chosen is not None:
                 picks = chosen[sum(map(len, out)) :][: len(q)].long()
+                picks = picks.where(picks >= 0, picks[:, :1])
                 is_picked = torch.zeros_like(is_unseen).scatter_(1, picks, True)
                 scores = scores.masked_fill(~is_picked, -torch.inf)
             totals = scores.logsumexp(-1, keepdim=True)

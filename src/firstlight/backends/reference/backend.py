@@ -12,11 +12,13 @@ from torch.nn.functional import gelu, layer_norm, linear, pad, rms_norm, silu
 from firstlight._native import Exchange
 from firstlight.backends import Backend
 from firstlight.backends.patches import Patches
-from firstlight.backends.reference import recurrent
+from firstlight.backends.reference import recurrent, streams
 from firstlight.backends.reference.attention import (
     ROWS_AT_ONCE,
     attend,
     choose,
+    choose_pools,
+    pooled_heads,
     remember,
     rotate,
     rotate_halves,
@@ -26,7 +28,7 @@ from firstlight.backends.reference.sampler import sample_token
 from firstlight.backends.reference.weights import HeldWeight
 from firstlight.backends.storage import Releasable
 from firstlight.formats.rows import Floats, Rows
-from firstlight.graph import ops
+from firstlight.graph import ops, stream_ops
 from firstlight.graph.batch import Chunk, Sample, Sampled, View, given_rows
 from firstlight.graph.cache import BLOCK_TOKENS, block_offsets, blocks_for
 from firstlight.graph.kinds import FLOAT8, Dense
@@ -53,6 +55,8 @@ def _activated(
     y, factor = y.chunk(2, dim=1) if gated else (y, 1)
     if activation == "relu2":
         return y.relu().square() * factor
+    if activation == "silu":
+        return silu(y) * factor
     if activation:
         return gelu(y, approximate="none" if activation == "gelu" else "tanh") * factor
     return silu(y) * factor if gated else y
@@ -156,8 +160,11 @@ class ReferenceBackend(Backend):
                     values[op.out] = _rotary(op, chunks)
                 case ops.Norm():
                     x = values[op.x].unflatten(1, (op.groups, -1))
-                    x = x if op.weight else rms_norm(x, x.shape[2:], eps=op.eps)
-                    y = self._norm(x, op.weight, op.eps, op.offset, op.bias).flatten(1)
+                    shared = None if op.own_weights else op.weight
+                    x = x if shared else rms_norm(x, x.shape[2:], eps=op.eps)
+                    y = self._norm(x, shared, op.eps, op.offset, op.bias).flatten(1)
+                    if op.weight and op.own_weights:
+                        y = y * (self._widen(op.weight) + op.offset)
                     values[op.out] = sum_so_far(op.out) + y if op.add else y
                 case ops.Multiply():
                     if op.by:
@@ -198,6 +205,22 @@ class ReferenceBackend(Backend):
                     values[op.out] = self._attention(op, values, chunks)
                 case ops.Index():
                     values[op.out] = self._index(op, values, chunks)
+                case ops.PooledIndex():
+                    values[op.out] = self._pooled_index(op, values, chunks)
+                case stream_ops.MixStreams():
+                    values[op.out] = streams.mix(values[op.x], values[op.gates], op.out.width)
+                case stream_ops.FeedStreams() if op.gates:
+                    values[op.out] = values[op.out] + streams.fed(values[op.x], values[op.gates])
+                case stream_ops.FeedStreams():
+                    values[op.out] = values[op.x].repeat(1, op.out.width // op.x.width)
+                case stream_ops.MatchStreams():
+                    values[op.out] = streams.match(*(values[own] for own in op.inputs))
+                case stream_ops.DilatedFilter():
+                    kept_at = (self._states[op.state], chunks, self._widen(op.filter), op.dilation)
+                    y = recurrent.filtered(op.state, values[op.x], *kept_at)
+                    values[op.out] = values[op.out] + (values[op.plus] + silu(y))
+                case stream_ops.EmbedNgrams():
+                    values[op.out] = self._embed_ngrams(op, chunks)
                 case ops.LatentAttention():
                     values[op.out] = self._latent_attention(op, values, chunks)
                 case ops.DeltaNet():
@@ -253,6 +276,14 @@ class ReferenceBackend(Backend):
                 op.first == 0
             )
         return rows
+
+    def _embed_ngrams(self, op: stream_ops.EmbedNgrams, chunks: list[Chunk]) -> torch.Tensor:
+        tokens = torch.tensor([[token] for chunk in chunks for token in chunk.token_ids]).float()
+        latest = torch.cat([*recurrent.windows(op.state, tokens, self._states[op.state], chunks)])
+        positions = torch.cat([torch.arange(chunk.start, chunk.end) for chunk in chunks])
+        rows = streams.ngram_rows(op, latest[:, 0], positions).flatten()
+        found = self._weights[op.table].widen(rows.clamp(min=0).tolist()) * (rows >= 0)[:, None]
+        return found.view(len(tokens), -1)
 
     def _widen(self, weight: Weight) -> torch.Tensor:
         return self._weights[weight].widen()
@@ -315,7 +346,18 @@ class ReferenceBackend(Backend):
             return tuple(entries.unflatten(1, (2, kind.heads, -1)).unbind(1))
 
         sinks = self._widen(op.sinks) if op.sinks else None
-        return attend(q, cache, expand, op.scale, kind, chunks, sinks) * gates
+        chosen = values[op.chosen] if op.chosen else None
+        return attend(q, cache, expand, op.scale, kind, chunks, sinks, chosen) * gates
+
+    def _pooled_index(
+        self, op: ops.PooledIndex, values: Values, chunks: list[Chunk]
+    ) -> torch.Tensor:
+        (queries, key), rotary = values[op.qk].tensor_split([-op.dim], dim=1), values[op.rotary]
+        kept, slots = torch.cat([key, rotary], dim=1), self._states[op.state]
+        latest = torch.cat([*recurrent.windows(op.state, kept, slots, chunks)])
+        norms = [self._widen(own) for own in (op.query_norm, op.key_norm)]
+        q, k = pooled_heads(op, queries, rotary, latest, norms)
+        return choose_pools(op, q, k, self._caches[op.cache], chunks)
 
     def _index(self, op: ops.Index, values: Values, chunks: list[Chunk]) -> torch.Tensor:
         cache, group = self._caches[op.cache], op.cache.group

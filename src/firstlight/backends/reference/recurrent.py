@@ -5,7 +5,7 @@ A row of `slots` has the heads' matrices, and then the filter's latest inputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn.functional import rms_norm, silu, softplus
@@ -19,19 +19,32 @@ Tensor = torch.Tensor
 _LENGTH_EPS = 1e-6
 
 
-def _filtered(
-    state: RecurrentState, x: Tensor, slots: Tensor, chunks: list[Chunk], taps: Tensor
-) -> Tensor:
-    first, outputs = state.value_heads * state.key_dim * state.value_dim, []
+def windows(
+    state: RecurrentState, x: Tensor, slots: Tensor, chunks: list[Chunk]
+) -> Iterator[Tensor]:
+    """For each chunk, its tokens' latest inputs as [token, channel, tap]."""
+    first = state.value_heads * state.key_dim * state.value_dim
     kept = slots[:, first:][:, : (state.taps - 1) * state.channels].unflatten(1, (-1, x.shape[1]))
     for chunk, own in zip(chunks, x.split([len(c.token_ids) for c in chunks]), strict=True):
         inputs = torch.cat(
             [torch.zeros_like(kept[0]) if chunk.state is None else kept[chunk.state], own]
         )
-        outputs.append((inputs.unfold(0, state.taps, 1) * taps).sum(2))
+        yield inputs.unfold(0, state.taps, 1)
         for after, slot in chunk.saves:
             kept[slot] = inputs[after : after + state.taps - 1]
-    return torch.cat(outputs)
+
+
+def filtered(
+    state: RecurrentState,
+    x: Tensor,
+    slots: Tensor,
+    chunks: list[Chunk],
+    taps: Tensor,
+    dilation: int = 1,
+) -> Tensor:
+    return torch.cat(
+        [(own[..., ::dilation] * taps).sum(2) for own in windows(state, x, slots, chunks)]
+    )
 
 
 def _heads(state: RecurrentState, qkv: Tensor) -> list[Tensor]:
@@ -83,11 +96,13 @@ def delta_net(
 
     *qkv, z = parts(qkvz, [state.key_heads * state.key_dim] * 2 + [op.out.width] * 2)
     b, a = parts(ba, [state.value_heads] * 2)
-    *qk, v = _heads(state, silu(_filtered(state, torch.cat(qkv, dim=1), slots, chunks, taps)))
+    *qk, v = _heads(state, silu(filtered(state, torch.cat(qkv, dim=1), slots, chunks, taps)))
     q, k = (x * (x.square().sum(-1, keepdim=True) + _LENGTH_EPS).rsqrt() for x in qk)
     decays = (-decay_log.exp() * softplus(a + step_bias)).exp()
     found = _recur([q / state.key_dim**0.5, k, v], b.sigmoid(), decays, True, slots, chunks)
-    return rms_norm(found, norm.shape, norm, op.eps).flatten(1) * silu(z)
+    return rms_norm(found, norm.shape, norm, op.eps).flatten(1) * (
+        z.sigmoid() if op.sigmoid_gate else silu(z)
+    )
 
 
 def state_space(
@@ -95,7 +110,7 @@ def state_space(
 ) -> Tensor:
     state, bias = op.state, widen(op.filter_bias) if op.filter_bias else 0
     fresh, z, a = x.split_with_sizes([state.channels, op.out.width, state.value_heads], 1)
-    qkv = _heads(state, silu(_filtered(state, fresh, slots, chunks, widen(op.filter)) + bias))
+    qkv = _heads(state, silu(filtered(state, fresh, slots, chunks, widen(op.filter)) + bias))
     steps = softplus(a + widen(op.step_bias))
     found = _recur(qkv, steps, (-widen(op.decay_log).exp() * steps).exp(), False, slots, chunks)
     found = (found + widen(op.skip)[:, None] * qkv[2]).flatten(1) * silu(z)
@@ -111,4 +126,4 @@ def gated_filter(
     widen: Callable[[Weight], Tensor],
 ) -> Tensor:
     (u, b, c), bias = x.chunk(3, dim=1), widen(op.filter_bias) if op.filter_bias else 0
-    return c * (_filtered(op.state, b * u, slots, chunks, widen(op.filter)) + bias)
+    return c * (filtered(op.state, b * u, slots, chunks, widen(op.filter)) + bias)

@@ -78,7 +78,7 @@ def attend(
     Without DECODING it takes the chunks of `shortest` to `longest` tokens. With it, a block takes
     one of `Batch.pieces`. The pieces of a split row leave their results in `partial`, each with the
     log of its total weight, for `merge`. With `chosen`, which has `longest` positions for each row,
-    a block takes a whole row, and only those keys.
+    a block takes a whole row, and only those keys. A negative one is none.
     """
     heads = tl.minimum(group, ROWS)
     head_tiles = tl.cdiv(group, heads)
@@ -154,6 +154,7 @@ def attend(
             key = tl.load(
                 chosen + own_row.to(tl.int64) * longest + key, mask=is_held, other=0.0
             ).to(tl.int32)
+            is_held &= key >= 0
         block = tl.load(table + key // PAGE, mask=is_held, other=0).to(tl.int64)
         entry = (cache + block * block_stride + (key_head * PAGE + key % PAGE) * ENTRY)[:, None]
         wanted = is_held[:, None] & (column < DIM)

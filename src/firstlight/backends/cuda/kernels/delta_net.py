@@ -19,7 +19,7 @@ def _value_column(head, KEYS: tl.constexpr, VALUES: tl.constexpr, VALUE_DIM: tl.
 
 
 @triton.jit
-def _inputs(given, stride, earlier, oldest, token, mask, CHANNELS: tl.constexpr):
+def latest_inputs(given, stride, earlier, oldest, token, mask, CHANNELS: tl.constexpr):
     """[token, channel]. A negative token is in the history, which ends at `earlier`."""
     own = tl.load(given + token * stride, mask=mask & (token >= 0), other=0.0).to(tl.float32)
     is_earlier = mask & (token < 0) & (token >= oldest)
@@ -46,6 +46,7 @@ def convolve(
     STRIDE: tl.constexpr,
     RECALLS: tl.constexpr,
     TAPS: tl.constexpr,
+    DILATION: tl.constexpr,
     SAVES: tl.constexpr,
     DECODING: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -85,9 +86,11 @@ def convolve(
     token = (first_token + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
     wanted = (token < count) & inside
     sums = tl.zeros([TOKENS, BLOCK], tl.float32)
-    for tap in tl.static_range(TAPS):
-        inputs = _inputs(given, STRIDE, earlier, oldest, token + tap + 1 - TAPS, wanted, CHANNELS)
-        sums += inputs * tl.load(filters + channel * TAPS + tap, mask=inside, other=0.0)
+    WEIGHTS: tl.constexpr = (TAPS - 1) // DILATION + 1
+    for tap in tl.static_range(WEIGHTS):
+        own = token + tap * DILATION + 1 - TAPS
+        inputs = latest_inputs(given, STRIDE, earlier, oldest, own, wanted, CHANNELS)
+        sums += inputs * tl.load(filters + channel * WEIGHTS + tap, mask=inside, other=0.0)
     if biases is not None:
         sums += tl.load(biases + channel, mask=inside, other=0.0)
     if KEYS:
@@ -104,7 +107,7 @@ def convolve(
         target = tl.load(save + 1).to(tl.int64)
         is_saved = (target >= 0) & (age < TAPS - 1) & inside
         latest = (tl.load(save) + age + 1 - TAPS).to(tl.int64)
-        kept = _inputs(given, STRIDE, earlier, oldest, latest, is_saved, CHANNELS)
+        kept = latest_inputs(given, STRIDE, earlier, oldest, latest, is_saved, CHANNELS)
         tl.debug_barrier()  # a target may be the slot that other threads are still reading
         tl.store(history + target * slot_stride + age * CHANNELS + channel, kept, mask=is_saved)
 
@@ -193,6 +196,7 @@ def gated_norm(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     RUNS: tl.constexpr,
+    SIGMOID: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -209,7 +213,9 @@ def gated_norm(
     place = _value_column(head, KEYS, VALUES, VALUE_DIM) + VALUES + column
     gates = tl.load(qkvz + row * 2 * RUNS * (KEYS + VALUES) + place, mask=inside, other=0.0)
     gates = gates.to(tl.float32)
-    float8.store(out + row * RUNS * VALUES + own, values * gates * tl.sigmoid(gates), inside)
+    if not SIGMOID:
+        values *= gates
+    float8.store(out + row * RUNS * VALUES + own, values * tl.sigmoid(gates), inside)
 
 
 @triton.jit
@@ -221,3 +227,34 @@ def group_norm(values, gates, weight, out, width, stride, gate_stride, eps, BLOC
     x = tl.load(values + row * stride + column, mask=inside, other=0.0) * gate * tl.sigmoid(gate)
     x *= tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + column, mask=inside, other=0.0)
     float8.store(out + row * tl.num_programs(1) * width + column, x, inside)
+
+
+@triton.jit
+def keep(
+    x,
+    history,
+    first_rows,
+    states,
+    saves,
+    stride,
+    slot_stride,
+    width,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    SAVES: tl.constexpr,
+    PAST: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Saves a chunk's latest inputs, for an op that reads them by itself and has done so."""
+    chunk, lane = tl.program_id(0), tl.arange(0, SAVES * PAST)[:, None]
+    column = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    given = x + tl.load(first_rows + chunk).to(tl.int64) * stride + column
+    slot = tl.load(states + chunk).to(tl.int64)
+    earlier = history + slot * slot_stride + (TAPS - 1) * CHANNELS + column
+    save, age = saves + 2 * (chunk * SAVES + lane // PAST), lane % PAST
+    target = tl.load(save + 1).to(tl.int64)
+    is_saved = (target >= 0) & (age < TAPS - 1) & (column < width)
+    latest, oldest = (tl.load(save) + age + 1 - TAPS).to(tl.int64), tl.where(slot >= 0, 1 - TAPS, 0)
+    kept = latest_inputs(given, stride, earlier, oldest, latest, is_saved, CHANNELS)
+    tl.debug_barrier()  # a target may be the slot that other threads are still reading
+    tl.store(history + target * slot_stride + age * CHANNELS + column, kept, mask=is_saved)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from firstlight.backends.cuda.kernels import float8
 from firstlight.backends.cuda.kernels.attention import locate_row
+from firstlight.backends.cuda.kernels.delta_net import latest_inputs
 from firstlight.backends.cuda.kernels.rowwise import turn
 from firstlight.backends.cuda.kernels.sampling import LARGEST, STRUCK, threshold
 
@@ -61,41 +62,63 @@ def score(
     block_stride,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    POOL: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """For the rows from `first`. The grid's second axis shares out a row's keys, however many."""
+    """For the rows from `first`. The grid's second axis shares out a row's keys, however many.
+
+    A key stands for POOL tokens. Without `weights`, a row's queries are followed by one more head.
+    """
     row = first + tl.program_id(0)
     chunk, position = locate_row(first_rows, starts, chunks, row)
     if position < top_k:
         return
     head, column = tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    own, is_head = row.to(tl.int64) * heads + head, head < heads
+    own, is_head = row.to(tl.int64) * (heads + 1 if weights is None else heads) + head, head < heads
     query = tl.load(queries + own * DIM + column, mask=is_head & (column < DIM), other=0.0)
-    weight = tl.load(weights + own, mask=is_head, other=0.0)
+    weight = 1.0 if weights is None else tl.load(weights + own, mask=is_head, other=0.0)
+    IN_PAGE: tl.constexpr = PAGE // POOL
+    count = (position + 1) // POOL
     table, out = blocks + tl.load(first_blocks + chunk), scores + tl.program_id(0) * length
-    for at in range(tl.program_id(1) * KEYS, position + 1, tl.num_programs(1) * KEYS):
+    for at in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
         key = at + tl.arange(0, KEYS)
-        is_held = key <= position
-        block = tl.load(table + key // PAGE, mask=is_held, other=0).to(tl.int64)
-        entry = (cache + block * block_stride + key % PAGE * DIM)[:, None]
+        is_held = key < count
+        block = tl.load(table + key // IN_PAGE, mask=is_held, other=0).to(tl.int64)
+        entry = (cache + block * block_stride + key % IN_PAGE * DIM)[:, None]
         keys = float8.load(entry + column, is_held[:, None] & (column < DIM), query.dtype)
         sums = tl.sum(tl.maximum(tl.dot(query, tl.trans(keys)), 0.0) * weight, axis=0)
         # Finite, so that exactly `top_k` are chosen whatever has gone wrong.
         tl.store(out + key, tl.where(tl.abs(sums) <= LARGEST, sums, 0.0), mask=is_held)
 
 
-@triton.jit(do_not_specialize=["first", "chunks", "top_k", "length"])
-def choose(scores, chosen, first_rows, starts, first, chunks, top_k, length, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first", "chunks", "width", "length"])
+def choose(
+    scores,
+    chosen,
+    first_rows,
+    starts,
+    first,
+    chunks,
+    width,
+    length,
+    POOL: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
     _, position = locate_row(first_rows, starts, chunks, row)
-    own, out = scores + tl.program_id(0) * length, chosen + row.to(tl.int64) * top_k
+    own, out = scores + tl.program_id(0) * length, chosen + row.to(tl.int64) * width
     count = position + 1
-    if count <= top_k:
+    if count <= width:
         for at in range(0, count, BLOCK):
             tl.store(out + at + lane, (at + lane).to(tl.float32), mask=at + lane < count)
         return
+    count, top_k = count // POOL, width // POOL
+    if POOL > 1:  # the row's own pool, as far as it has come
+        token = count * POOL + lane
+        tail = tl.where(token <= position, token, -1).to(tl.float32)
+        tl.store(out + top_k * POOL + lane, tail, mask=lane < POOL - 1)
     least, ties = threshold(own, count, 0.0, 1.0, STRUCK, LARGEST, top_k, False, BLOCK), top_k
     for at in range(0, count, BLOCK):
         values = tl.load(own + at + lane, mask=at + lane < count, other=STRUCK)
@@ -106,6 +129,80 @@ def choose(scores, chosen, first_rows, starts, first, chunks, top_k, length, BLO
         is_tied = (values == least).to(tl.int32)
         is_in = (values > least) | ((is_tied > 0) & (tl.cumsum(is_tied, 0) <= ties))
         place = filled + tl.cumsum(is_in.to(tl.int32), 0) - 1
-        tl.store(out + place, (at + lane).to(tl.float32), mask=is_in)
+        for member in tl.static_range(POOL):
+            own_token = ((at + lane) * POOL + member).to(tl.float32)
+            tl.store(out + place * POOL + member, own_token, mask=is_in)
         filled += tl.sum(is_in.to(tl.int32))
         ties -= tl.sum(is_tied)
+
+
+@triton.jit
+def _norm_and_turn(x, other, weight, cos, sin, eps, offset, DIM, ROPE, BLOCK: tl.constexpr):
+    """`x` is [head, column], and `other` has for each column the one that rope pairs it with."""
+    column = tl.arange(0, BLOCK)[None, :]
+    x_weight = tl.load(weight + column, mask=column < DIM, other=0.0) + offset
+    other_weight = tl.load(weight + (column + ROPE // 2) % ROPE) + offset
+    factor = tl.rsqrt(tl.sum(x * x, axis=1) / DIM + eps)[:, None]
+    x, other = x * factor * x_weight, other * factor * other_weight
+    return tl.where(column < ROPE, x * cos + tl.where(column < ROPE // 2, -sin, sin) * other, x)
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def write_pool(
+    qk,
+    rotary,
+    query_norm,
+    key_norm,
+    history,
+    slots,
+    cache,
+    first_rows,
+    states,
+    starts,
+    chunks,
+    heads,
+    eps,
+    offset,
+    slot_stride,
+    block_stride,
+    DIM: tl.constexpr,
+    ROPE: tl.constexpr,
+    POOL: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Readies a row's queries in place, and caches the key of any pool that it completes."""
+    row, head = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)[:, None]
+    column, stride = tl.arange(0, BLOCK)[None, :], (heads + 1) * DIM
+    pair, partner, inside = column % (ROPE // 2), (column + ROPE // 2) % ROPE, column < DIM
+    own, wanted = qk + row * stride + head * DIM, (head < heads) & inside
+    x = tl.load(own + column, mask=wanted, other=0.0).to(tl.float32)
+    other = tl.load(own + partner, mask=wanted, other=0.0).to(tl.float32)
+    cos, sin = tl.load(rotary + row * ROPE + pair), tl.load(rotary + row * ROPE + ROPE // 2 + pair)
+    x = _norm_and_turn(x, other, query_norm, cos, sin, eps, offset, DIM, ROPE, BLOCK)
+    tl.debug_barrier()  # another thread may still be reading a partner
+    float8.store(own + column, x, wanted)
+
+    slot = tl.load(slots + row).to(tl.int64)
+    if (slot < 0) | (slot % POOL != POOL - 1):
+        return
+    CHANNELS: tl.constexpr = DIM + ROPE
+    chunk, _ = locate_row(first_rows, starts, chunks, row)
+    first_row, state = tl.load(first_rows + chunk).to(tl.int64), tl.load(states + chunk)
+    earlier = history + state.to(tl.int64) * slot_stride + (POOL - 1) * CHANNELS
+    first, oldest = row - first_row + 1 - POOL, tl.where(state >= 0, 1 - POOL, 0)
+    keys, members = qk + first_row * stride + heads * DIM, first + tl.arange(0, POOL)[:, None]
+    each = latest_inputs(keys + column, stride, earlier + column, oldest, members, inside, CHANNELS)
+    mean = tl.sum(each, axis=0)[None, :] / POOL
+    each = latest_inputs(
+        keys + partner, stride, earlier + partner, oldest, members, inside, CHANNELS
+    )
+    partners = tl.sum(each, axis=0)[None, :] / POOL
+    angles, kept, at = rotary + first_row * ROPE + pair, earlier + DIM + pair, first + 0 * column
+    cos = latest_inputs(angles, ROPE, kept, oldest, at, inside, CHANNELS)
+    sin = latest_inputs(angles + ROPE // 2, ROPE, kept + ROPE // 2, oldest, at, inside, CHANNELS)
+    key = _norm_and_turn(mean, partners, key_norm, cos, sin, eps, offset, DIM, ROPE, BLOCK)
+    float8.store(
+        cache + slot // PAGE * block_stride + slot % PAGE // POOL * DIM + column, key, inside
+    )

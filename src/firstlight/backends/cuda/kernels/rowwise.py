@@ -15,9 +15,20 @@ def _put(place, values, mask, ADDS: tl.constexpr):
 
 @triton.jit
 def norm(
-    x, addend, weight, bias, out, width, scale, eps, offset, ADDS: tl.constexpr, BLOCK: tl.constexpr
+    x,
+    addend,
+    weight,
+    bias,
+    out,
+    width,
+    scale,
+    eps,
+    offset,
+    ADDS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """If there is an addend, x first gains it times the scale."""
+    """If there is an addend, x first gains it times the scale. Rows take turns with WEIGHTS."""
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     place = tl.program_id(0).to(tl.int64) * width + columns
@@ -29,6 +40,8 @@ def norm(
         values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
     if weight is not None:
+        if WEIGHTS > 1:
+            weight += tl.program_id(0) % WEIGHTS * width
         values *= tl.load(weight + columns, mask=inside) + offset
     if bias is not None:
         values += tl.load(bias + columns, mask=inside)
