@@ -85,6 +85,7 @@ def test_transformers_4_spelling_is_the_same_model(variant, name, tmp_path):
         rope_theta=int(theta),
         rope_local_base_freq=local["rope_theta"] if local else ...,
         full_attention_interval=VARIANTS[name][1].get("full_attention_interval", ...),
+        **{key: own for key, own in VARIANTS[name][1].items() if key == "partial_rotary_factor"},
         rope_scaling=None if kind == "default" else {"type": kind, **rope},
     )
     assert np.array_equal(

@@ -19,6 +19,7 @@ MODELS = {
     "7B": full_size.QWEN2_5_7B,
     "latent": full_size.DEEPSEEK_V2 | {"n_routed_experts": 16},
     "hybrid": full_size.QWEN3_5_27B | {"full_attention_interval": 2},
+    "streams": full_size.QWEN3_8_FLASH_NEXT | {"full_attention_interval": 2, "num_experts": 16},
 }
 
 
@@ -41,6 +42,7 @@ def launches_of(rank, chunks, name):
         ("7B", {"quantization": "fp8", "tensor_parallel_size": 2}),
         ("latent", {"kv_cache_dtype": "fp8"}),
         ("hybrid", {}),
+        ("streams", {"quantization": "int8"}),
     ],
     ids=str,
 )

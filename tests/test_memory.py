@@ -77,7 +77,7 @@ def test_every_buffer_is_filled_to_its_end(tmp_path, isa, family, quantization):
     assert np.mean(backend.arenas["weights"].bytes.view("u4") != 0) > 0.999
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-next"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5", "qwen3-next", rest("qwen4-exp")])
 def test_a_hybrid_allocates_its_plan_and_fills_each_buffer(variant, isa, name):
     limits = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 200}
     llm = LLM(variant(name), cpu_isa=isa, cpu_threads=1, max_logprobs=-1, **limits)

@@ -81,7 +81,7 @@ _HYBRID = {
 _HYBRID_MOE = {**_HYBRID, **_QWEN_MOE, "num_experts": 8, "shared_expert_intermediate_size": 48}
 _QWEN4 = {
     **_HYBRID,
-    **_rope("default", partial_rotary_factor=0.25),
+    "partial_rotary_factor": 0.25,
     "hc_lowrank": 20,
     "output_gate_type": "sigmoid",
     "indexer_n_heads": 20,  # with few, many scores are 0, and transformers breaks ties anyhow

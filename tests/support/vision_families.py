@@ -16,6 +16,10 @@ _HYBRID = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_
 _HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _HYBRID["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0}
 _HYBRID["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+_QWEN4 = {"hc_lowrank": 12, "indexer_n_heads": 20, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_QWEN4 |= {"indexer_budget": 16, "indexer_compress_ratio": 4, "ple_layer_ids": [1]}
+_QWEN4 |= {"heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 2}
+_QWEN4["eos_token_id"] = 1
 _QWEN = VISION | {"depth": 2, "num_heads": 3, "out_hidden_size": 64}
 _TOWER = VISION | {"num_hidden_layers": 2, "num_attention_heads": 3}
 # The windows are shorter than an image, so that a token cannot see back to its image's start.
@@ -33,6 +37,12 @@ FAMILIES = {
     "qwen3.5-moe": (
         "qwen3_5_moe",
         _HYBRID | vision.EXPERTS | {"shared_expert_intermediate_size": 32},
+        _QWEN | {"num_position_embeddings": 25},
+        {},
+    ),
+    "qwen4-exp": (
+        "qwen4_exp",
+        _HYBRID | vision.EXPERTS | _QWEN4 | {"shared_expert_intermediate_size": 32},
         _QWEN | {"num_position_embeddings": 25},
         {},
     ),
@@ -101,7 +111,7 @@ def new_model(name, seed=0, tower=None):
     for own, tensor in model.state_dict().items():
         if tensor.ndim > 3:
             tensor /= 4
-        elif "vi" in own and name.startswith(("gemma3", "qwen3")) and "norm" in own:
+        elif "vi" in own and name.startswith(("gemma3", "qwen3", "qwen4")) and "norm" in own:
             tensor += own.endswith("weight")  # the encoder's norms do not add one
         elif "vision_tower" in own and own.endswith("q_norm.weight"):
             tensor /= 4  # nothing else scales its scores
@@ -109,7 +119,7 @@ def new_model(name, seed=0, tower=None):
             tensor.uniform_(1, 2).mul_(-1 if own.endswith("_min") else 1)
         elif ".std_" in own:
             tensor.normal_(1, 0.3).mul_(5 if own.endswith("bias") else 1)
-        tensor.copy_(tensor.bfloat16())
+        tensor.copy_(tensor.bfloat16() if tensor.is_floating_point() else tensor)
     return model.eval()
 
 

@@ -139,6 +139,8 @@ class SleepState:
 
     def check(self, name: object, dtype: object, shape: Sequence[int] | None) -> list[Destination]:
         self._require_weights()
+        if str(name) in self._targets.implied:  # whole numbers, which no training changes
+            return []
         if shape is None or str(dtype).removeprefix("torch.") not in FLOAT_TYPES:
             fix = "Send it in floats. The engine quantises it as planned."
             raise bad_update(name, show(dtype), f"a tensor of {', '.join(FLOAT_TYPES)}", fix)

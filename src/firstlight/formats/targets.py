@@ -37,7 +37,7 @@ class Targets:
         parts = [part for weight in graph.weights for part in weight.parts]
         self.names = frozenset(part.name for part in parts)
         self._unused = [re.compile(pattern) for pattern, _ in graph.unused]
-        self._unused += [re.compile(re.escape(name)) for name, _ in graph.implied]
+        self.implied = frozenset(name for name, _ in graph.implied)
         self._plain = {f"{module}.{part.leaf}": part for part in parts for module in part.modules}
         self._joined: dict[str, list[tuple[str, Part]]] = {}
         for name, own in ((part.name, part.joined) for part in parts if part.joined):

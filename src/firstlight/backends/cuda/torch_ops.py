@@ -269,18 +269,22 @@ class TorchOps:
     ) -> None:
         (qk, rotary, *norms), group, first = given, op.cache.group, 0
         latest = _latest(op.state, torch.cat([qk[:, -op.dim :], rotary], dim=1), batch, slots)
-        queries, keys = pooled_heads(op, qk[:, : -op.dim].float(), rotary, latest, norms)
+        heads = qk.unflatten(1, (-1, op.dim))
+        queries, keys = heads[:, :-1], heads[:, -1]
+        for rows in pieces(len(qk), 2 * qk.shape[1]):
+            own = queries[rows].flatten(1).float()
+            queries[rows], keys[rows] = pooled_heads(op, own, rotary[rows], latest[rows], norms)
         places = batch.slots[group]
         is_last = places % op.pool == op.pool - 1
         shares = places[is_last, None] + torch.arange(1 - op.pool, 1, device=out.device)
-        _remember(cache, keys[is_last].view(-1, 1, op.cache.head_dim), shares.flatten())
+        _remember(cache, keys[is_last].float().view(-1, 1, op.cache.head_dim), shares.flatten())
         for number, chunk in enumerate(batch.source):
             seen, count = torch.arange(chunk.end, device=out.device), len(chunk.token_ids)
             whole = seen[: chunk.end // op.pool * op.pool]
             held = _held_keys(cache, batch, group, number, whole).view(-1, op.dim)
-            for piece in pieces(count, max(op.heads * len(held), 2 * out.shape[1])):
+            for piece in pieces(count, max(op.heads * len(held), 2 * out.shape[1], qk.shape[1])):
                 rows = slice(first + piece.start, first + piece.stop)
-                out[rows] = best_pools(op, queries[rows], held, seen[chunk.start :][piece])
+                out[rows] = best_pools(op, queries[rows].float(), held, seen[chunk.start :][piece])
             first += count
 
     def mix_streams(self, x: Tensor, gates: Tensor, out: Tensor) -> None:
