@@ -83,6 +83,10 @@ TRAPS = {
     "streams that are copies": ("qwen4", changed(stream_ops.FeedStreams, gates=None)),
     "undivided gates": ("qwen4", changed(ops.Linear, scale=1.0)),
     "SiLU for the sigmoid gate": ("qwen4", changed(ops.DeltaNet, sigmoid_gate=False)),
+    "no dilation": (
+        "qwen4-exp",
+        changed(stream_ops.DilatedFilter, dilation=1, state=lambda op: replace(op.state, taps=4)),
+    ),
     "a 32-bit hash": (
         "qwen4-exp",
         changed(

@@ -134,7 +134,8 @@ def test_a_layer_that_would_be_computed_wrongly_is_not(layer, message, tmp_path,
 
 
 def test_the_reference_backend_declares_every_op():
-    names = {op.__name__ for op in BaseOp.__subclasses__() if op.__module__ == ops.__name__}
+    every = BaseOp.__subclasses__()
+    names = {op.__name__ for op in every if op.__module__.startswith("firstlight.")}
     assert {op.__name__ for op in get_args(ops.Op)} == names <= ReferenceFootprint.features
 
 

@@ -60,6 +60,11 @@ def test_wrong_twins(variant, change):
     assert ratio(variant("qwen4-exp"), hf_overrides=change) > 50
 
 
+def test_the_tables_layers_count_from_one(variant):
+    [missing, *_] = plan(variant("qwen4-exp"), hf_overrides={"ple_layer_ids": [2]}).problems
+    assert "layers.1.ple." in missing.found
+
+
 def test_layers_are_indexed_though_the_config_says_full_attention(variant):
     kinds = ["linear_attention", "full_attention", "linear_attention"]
     assert ratio(variant("qwen4-exp"), hf_overrides={"layer_types": kinds}) <= 1
@@ -80,9 +85,13 @@ def test_a_table_that_is_stored_whole(variant, tmp_path, export):  # noqa: F811
     np.testing.assert_array_equal(theirs(load(export(whole))), theirs(load(whole)))
 
 
-def test_a_quantised_export_keeps_the_hashes_constants(variant, export):  # noqa: F811
-    names = tensors_in(export(variant("qwen4-exp"), "--quantization", "int8"))
-    assert any(name.endswith("layer_multipliers") for name in names)
+def test_a_quantised_export_has_the_whole_table_and_its_constants(variant, export):  # noqa: F811
+    before = tensors_in(variant("qwen4-exp"))
+    after = tensors_in(export(variant("qwen4-exp"), "--quantization", "int8"))
+    module = "model.layers.2.ple.ple_embedding"
+    parts = [before[f"{module}.ngram_embedding.shard_{n}.weight"] for n in range(3)]
+    assert torch.equal(after[f"{module}.ngram_embedding.weight"], torch.cat(parts))
+    assert torch.equal(*(own[f"{module}.layer_multipliers"] for own in (before, after)))
 
 
 def test_stored_multipliers_must_be_the_configs(variant):
@@ -141,6 +150,10 @@ def test_the_triton_kernels_past_the_budget(small, lengths, options):
 
 def test_older_gpus_past_the_budget(small, old_gpu):
     assert gpu_errors(small, [35, 1, 14], max_num_batched_tokens=10).max() < 12
+
+
+def test_experts_on_the_cpu(small, old_gpu):
+    assert gpu_errors(small, [14], n_cpu_moe=2).max() < 12
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "reference"}, rest(CUDA)], ids=str)

@@ -114,6 +114,15 @@ def _require_finite(source: Source, values: Floats) -> None:
         )
 
 
+def stacked(parts: Sequence[Piece]) -> Piece:
+    """One above the other."""
+    specs = {
+        leaf: Spec(own.dtype, (sum(part.specs[leaf].shape[0] for part in parts), *own.shape[1:]))
+        for leaf, own in parts[0].specs.items()
+    }
+    return Piece(specs, lambda: (window for part in parts for window in part.windows()))
+
+
 def fused(experts: Sequence[Sequence[Piece]], is_transposed: bool, alternates: bool) -> Piece:
     """One expert after another, each with its pieces one above the other, or row by row."""
     flip = -1 if is_transposed else 1

@@ -112,12 +112,26 @@ class Recipe:
 
     def _pieces(self, declared: Weight | ExpertWeights) -> Iterator[Piece]:
         weights = list(declared) if isinstance(declared, ExpertWeights) else [declared]
-        if piece := self._fused(weights):
+        if piece := self._fused(weights) or self._joined(weights[0]):
             yield piece
             return
         for weight in weights:
             for part in (part for part in weight.parts if not (part.region and part.region.first)):
                 yield self._piece(weight, part).renamed(partial("{}.{}".format, part.modules[0]))
+
+    def _joined(self, weight: Weight) -> Piece | None:
+        """A table's parts as one tensor: if they were stored so, or if the model is quantised, as
+        transformers then finds no parts."""
+        first = weight.parts[0]
+        if not (whole := first.joined):
+            return None
+        if not self._source(first).name.startswith(first.modules):
+            piece = self._piece(weight, whole)
+        elif self.scheme:
+            piece = pieces.stacked([self._piece(weight, part) for part in weight.parts])
+        else:
+            return None
+        return piece.renamed(partial("{}.{}".format, whole.modules[0]))
 
     def _fused(self, weights: list[Weight]) -> Piece | None:
         """Integers, and FP8 by rows, have a standard layout only with each expert apart."""
@@ -151,9 +165,7 @@ class Recipe:
             # transformers looks for an encoder's modules under the names that it holds.
             self._skipped |= dict.fromkeys(part.modules[: None if weight.use is Use.VISION else 1])
         is_dense = isinstance(source.layout.kind, Dense)
-        is_joined = part.joined and not source.name.startswith(part.modules)
-        is_apart = source.lane is None and not is_joined
-        if (self._keeps_codes or (is_dense and not changes)) and is_apart:
+        if (self._keeps_codes or (is_dense and not changes)) and source.lane is None:
             is_half = weight.gated and self._is_slab(source)
             return pieces.copied(source.tensors, (source.first > 0, 2) if is_half else (0, 1))
         dtype = source.tensors[part.leaf].dtype if is_dense else self._dtype

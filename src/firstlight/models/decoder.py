@@ -72,10 +72,8 @@ class Decoder:
         prelude = self.prelude(stream, root, embed) if self.prelude else []
         last: list[Op] = [stream.norm(root / self.norm)]
         if self.streams:
-            embed, last = (
-                replace(embed, out=stream.branch),
-                self.streams.mix(stream, root / self.norm),
-            )
+            embed = replace(embed, out=stream.branch)
+            last = self.streams.mix(stream, root / self.norm)
             prelude.insert(0, FeedStreams(embed.out, None, residual))
         for rope, table in stream.ropes.items():
             short_rope = rope.short and (rope.short[0], replace(table, frequencies=rope.short[1]))

@@ -100,9 +100,8 @@ def delta_net(
     q, k = (x * (x.square().sum(-1, keepdim=True) + _LENGTH_EPS).rsqrt() for x in qk)
     decays = (-decay_log.exp() * softplus(a + step_bias)).exp()
     found = _recur([q / state.key_dim**0.5, k, v], b.sigmoid(), decays, True, slots, chunks)
-    return rms_norm(found, norm.shape, norm, op.eps).flatten(1) * (
-        z.sigmoid() if op.sigmoid_gate else silu(z)
-    )
+    gates = z.sigmoid() if op.sigmoid_gate else silu(z)
+    return rms_norm(found, norm.shape, norm, op.eps).flatten(1) * gates
 
 
 def state_space(
