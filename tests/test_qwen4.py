@@ -38,7 +38,8 @@ def ratio(folder, truth=None, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"max_num_batched_tokens": 1},
+        {"max_num_batched_tokens": 3},
+        rest({"max_num_batched_tokens": 1}),
         {"max_num_batched_tokens": 3, "backend": "reference"},
         rest({"tensor_parallel_size": 3, "max_num_batched_tokens": 5}),
         rest({"tensor_parallel_size": 8}),
@@ -70,6 +71,7 @@ def test_layers_are_indexed_though_the_config_says_full_attention(variant):
     assert ratio(variant("qwen4-exp"), hf_overrides={"layer_types": kinds}) <= 1
 
 
+@pytest.mark.exhaustive
 def test_two_tables_of_longer_ngrams(tmp_path):
     sizes = {"ple_layer_ids": [3, 1], "ngram_size": 4, "ple_embed_dim": 48, "seed": 7}
     sizes |= {"ple_conv_kernel_size": 3, "indexer_compress_ratio": 8, "indexer_budget": 16}
@@ -77,6 +79,7 @@ def test_two_tables_of_longer_ngrams(tmp_path):
     assert ratio(folder, max_num_batched_tokens=5) <= 1
 
 
+@pytest.mark.exhaustive
 def test_a_table_that_is_stored_whole(variant, tmp_path, export):  # noqa: F811
     model_type, config, _ = VARIANTS["qwen4-exp"]
     whole = write_checkpoint(tmp_path / "whole", model_type, fused=True, **config)
@@ -138,7 +141,7 @@ def gpu_errors(folder, lengths, **options):
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [
-        ([7], {}),
+        ([11], {}),
         rest([35, 1, 14], {}),
         rest([14, 9], {"tensor_parallel_size": 2}),
     ],
@@ -152,11 +155,12 @@ def test_older_gpus_past_the_budget(small, old_gpu):
     assert gpu_errors(small, [35, 1, 14], max_num_batched_tokens=10).max() < 12
 
 
+@pytest.mark.exhaustive
 def test_experts_on_the_cpu(small, old_gpu):
     assert gpu_errors(small, [14], n_cpu_moe=2).max() < 12
 
 
-@pytest.mark.parametrize("options", [{}, {"backend": "reference"}, rest(CUDA)], ids=str)
+@pytest.mark.parametrize("options", [{}, rest({"backend": "reference"}), rest(CUDA)], ids=str)
 def test_an_fp8_cache_and_a_quantised_table(small, options):
     options = {name: own for name, own in options.items() if name != "max_num_seqs"}
     rounding = {"kv_cache_dtype": "fp8", "quantization": "int8"}

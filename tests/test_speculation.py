@@ -71,6 +71,12 @@ def test_same_bits(variant, free_rows, name, options, blocks):
     assert scheduler.cache.pool.free == scheduler.cache.pool.capacity
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("blocks", [100, 5, 6])
+def test_same_bits_with_ngrams_and_pooled_keys(variant, free_rows, blocks):
+    test_same_bits(variant, free_rows, "qwen4-exp", {}, blocks)
+
+
 @pytest.mark.parametrize("backend", ["cpu", rest("cuda")])
 def test_drafted_rows_have_their_positions_after_an_image(seeing, free_rows, backend):
     options = {"backend": backend, "dtype": "float16", "max_model_len": 128, "max_num_seqs": 1}
