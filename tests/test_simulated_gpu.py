@@ -14,7 +14,7 @@ from firstlight.graph import ops
 from firstlight.request.request import make_request
 from firstlight.worker.loader import Loader
 from tests.support import oracle, simulated, vision
-from tests.support.checkpoints import VARIANTS, write_checkpoint
+from tests.support.checkpoints import VARIANTS, copy_checkpoint, write_checkpoint
 from tests.support.matrix import cases
 from tests.support.runs import generate, logprobs_of, random_tokens
 
@@ -30,21 +30,36 @@ def backend_of(llm):
     return llm.llm_engine.core.runner.backend
 
 
-def worst_ratio(llm, folder, length):
-    tokens, logprobs = logprobs_of(llm, random_tokens(length), 4)
+def worst_ratio(llm, folder, length, seed=0):
+    tokens, logprobs = logprobs_of(llm, random_tokens(length, seed), 4)
     return max(oracle.error_ratios(folder, tokens, logprobs, length))
+
+
+def matches(llm, folder, length):
+    """Within float16's rounding, which has 3 more bits than the bound's bfloat16.
+
+    A tie between experts spoils the rest of one prompt, and a fault spoils every prompt, so a
+    mixture may try a second.
+    """
+    seeds = range(2 if oracle.is_mixture(folder) else 1)
+    return any(worst_ratio(llm, folder, length, seed) < 0.25 for seed in seeds)
 
 
 @pytest.mark.parametrize("name", cases(VARIANTS, quick=["gemma3", "qwen3.5"]))
 def test_replayed_graphs_match_transformers_before_and_after_sleep(variant, name):
     llm = LLM(variant(name), max_logprobs=-1, max_num_batched_tokens=32, **CUDA)
-    # The bound is that of bfloat16, and float16 has 3 more bits.
-    assert worst_ratio(llm, variant(name), 44) < 0.25
+    assert matches(llm, variant(name), 44)
     llm.sleep(1)
     llm.wake_up()
-    assert worst_ratio(llm, variant(name), 5) < 0.25
+    assert matches(llm, variant(name), 5)
     device = backend_of(llm)._device
     assert device.captures >= 4 and device.replays >= 4
+
+
+def test_a_slightly_wrong_mixture_fails_both_prompts(variant, tmp_path):
+    folder = variant("gemma4-moe")
+    wrong = copy_checkpoint(folder, tmp_path / "wrong", **VARIANTS["gemma4-moe"][2])
+    assert not matches(LLM(wrong, max_logprobs=-1, enforce_eager=True, **CUDA), folder, 5)
 
 
 def planted(monkeypatch, kind, fault):
@@ -69,7 +84,7 @@ def test_a_value_of_the_hosts_is_stale_in_a_replay(tiny, monkeypatch):
     assert worst_ratio(llm, tiny, 3) > 10
     eager = LLM(tiny, max_logprobs=-1, enforce_eager=True, **CUDA)
     eager.llm_engine.core.runner.runs_ahead = False
-    assert worst_ratio(eager, tiny, 3) < 0.25
+    assert matches(eager, tiny, 3)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +170,7 @@ def test_graphs_are_captured_before_the_first_request(tiny, warming):
     llm = LLM(tiny, max_logprobs=-1, **CUDA | {"max_num_seqs": 2, "max_model_len": 8})
     device = backend_of(llm)._device
     assert device.captures == 4  # for one and two that decode, and for 8 and 16 of any tokens
-    assert worst_ratio(llm, tiny, 3) < 0.25
+    assert matches(llm, tiny, 3)
     llm.generate([[5], [6]], SamplingParams(max_tokens=1), use_tqdm=False)
     assert (device.captures, device.replays) == (4, 6)
 

@@ -288,7 +288,8 @@ VARIANTS = {
         {**_SHORT, **_longrope(_LONG, _SHORT_FACTORS), "sliding_window": 200},
         _longrope(_SHORT_FACTORS, _SHORT_FACTORS),
     ),
-    "ministral3": ("ministral3", {"head_dim": 24, **_growing(0.3)}, _growing(0.1)),
+    # Unless this is a power of 2, transformers' rounding of its frequencies outweighs our error.
+    "ministral3": ("ministral3", {"head_dim": 32, **_growing(0.3)}, _growing(0.1)),
     "nemotron": (
         "nemotron_h",
         {**_NEMOTRON, "hybrid_override_pattern": "M-*ME"},

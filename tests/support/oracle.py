@@ -23,6 +23,10 @@ def true_logprobs(folder, tokens, dtype=torch.float32):
     return logits.double().log_softmax(-1).numpy()
 
 
+def is_mixture(folder):
+    return any("experts" in name for name, _ in _model(folder, torch.float32).named_parameters())
+
+
 def error_ratios(folder, tokens, logprobs, prompt_length, dtype="bfloat16"):
     """Our error over what is allowed, in prefill and in decode.
 
@@ -30,8 +34,7 @@ def error_ratios(folder, tokens, logprobs, prompt_length, dtype="bfloat16"):
     dwarfs the rest, and leaks into those after it. So a mixture in 16 bits is judged by its median
     position, against bfloat16. Its float32 run is judged as strictly as any other model's.
     """
-    names = (name for name, _ in _model(folder, torch.float32).named_parameters())
-    may_tip = dtype != "float32" and any("experts" in name for name in names)
+    may_tip = dtype != "float32" and is_mixture(folder)
     typical, share = (np.median, 1.0) if may_tip else (np.mean, _SHARE_OF_BFLOAT16_ERROR[dtype])
     truth = true_logprobs(folder, tuple(tokens))
     rounded = true_logprobs(folder, tuple(tokens), torch.bfloat16)
