@@ -13,6 +13,7 @@ import pytest
 from firstlight import LLM, SamplingParams
 from firstlight.engine import engine as engine_module
 from firstlight.engine.pace import Pace
+from firstlight.request.request import make_request
 from firstlight.server import log
 from firstlight.server.openai.completions import CompletionReply
 from tests.support.runs import random_tokens
@@ -260,3 +261,23 @@ def test_steps_follow_the_machines_speed(rate, shared, alone):
     pace = Pace()
     pace.observe(rate, 1.0)
     assert [pace.quota(decoding, 0).tokens for decoding in (1, 0)] == [shared, alone]
+
+
+@pytest.mark.parametrize(("widths", "longest"), [([1], 50), ([40, 40], 50), ([1] * 5, 192)])
+def test_only_a_queue_of_narrow_requests_lengthens_steps(tiny, monkeypatch, widths, longest):
+    slow = Stepped(tiny, monkeypatch, 0.01, enable_prefix_caching=False)
+    engine = slow.engine
+
+    def add(length, **params):
+        params = SamplingParams(ignore_eos=True, **params)
+        engine.add(make_request(engine.startup, random_tokens(length), params), client=object())
+
+    engine.pace = Pace()
+    engine.pace.observe(101, 1.0)
+    add(1, max_tokens=100)
+    engine.step()
+    for width in widths:
+        add(300, n=width, max_tokens=1)
+    for _ in range(4):
+        engine.step()
+    assert max(count for step in slow.steps for _, count in step) == longest

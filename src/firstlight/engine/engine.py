@@ -114,6 +114,10 @@ class Engine:
         for choice in list(self._unfinished.get(request, ())):
             self._retire(choice, reason)
 
+    def _quota(self, pace: Pace) -> Quota:
+        scheduler = self.scheduler
+        return pace.quota(scheduler.decoding(), self.features.seconds, scheduler.has_queue())
+
     def step(self) -> list[Update]:
         updates: list[Update] = []
         pace = self.pace
@@ -127,9 +131,7 @@ class Engine:
             return [self._fail(choice, error.problems[0]) for choice in every]
         try:
             while len(self._under_way) < self.runner.depth + self.runner.runs_ahead:
-                quota = (
-                    pace.quota(self.scheduler.decoding(), self.features.seconds) if pace else None
-                )
+                quota = self._quota(pace) if pace else None
                 if not (started := self._start(self.scheduler.schedule(quota), updates)):
                     break
                 drafted = self._speculator.draft(started)

@@ -19,18 +19,22 @@ class Pace:
         self._tokens_a_second = 0.0
         self._seconds = _ALONE_SECONDS
 
-    def quota(self, decoding: int, image_seconds: float) -> Quota:
-        """Prompts get at least as many rows as `decoding`, so that a busy server still admits."""
-        self._seconds = _SHARED_SECONDS if decoding else _ALONE_SECONDS
+    def quota(self, decoding: int, image_seconds: float, has_queue: bool = False) -> Quota:
+        """Prompts get at least as many rows as `decoding`, so that a busy server still admits.
+
+        Short steps cost about a tenth of a CPU's throughput, so they are not used on a queue.
+        """
+        is_shared = decoding and not has_queue
+        self._seconds = _SHARED_SECONDS if is_shared else _ALONE_SECONDS
         least = LEAST_EFFICIENT_TOKENS
-        if decoding:
+        if is_shared:
             efficient = min(least, int(_STRETCHED_SECONDS * self._tokens_a_second))
-            least = max(_LEAST_SHARED_TOKENS, efficient, decoding)
+            least = max(_LEAST_SHARED_TOKENS, efficient)
         tokens = int(self._seconds * self._tokens_a_second)
         if tokens > LEAST_EFFICIENT_TOKENS:
             tokens -= tokens % LEAST_EFFICIENT_TOKENS  # the kernels' block of rows
         images = int(self._seconds / image_seconds) if image_seconds else 0
-        return Quota(max(least, tokens), max(1, images))
+        return Quota(max(least, tokens, decoding), max(1, images))
 
     def observe(self, tokens: int, seconds: float) -> None:
         """A step that is small and quick is mostly overhead, and so no sign of a lower speed."""

@@ -25,6 +25,7 @@ LEAST_EFFICIENT_TOKENS = 96
 _NARROW = 16
 # A prompt is short beside one that has this many times as much left.
 _SHORTER = 4
+_QUEUE = 2  # waiting clients
 
 
 class Work(NamedTuple):
@@ -81,6 +82,11 @@ class Scheduler:
     def decoding(self) -> int:
         """How many sequences of narrow clients get a token from each step."""
         return sum(s.backlog <= 1 and s.client not in self._wide for s in self.running)
+
+    def has_queue(self) -> bool:
+        """Whether several narrow clients are waiting to start."""
+        heads = (head for head in self.waiting.heads() if head.client not in self._wide)
+        return len(list(islice(heads, _QUEUE))) == _QUEUE
 
     def schedule(self, quota: Quota | None = None) -> list[Work]:
         """The next step. Its tokens count as computed from now on, so it must then be run, after
