@@ -29,6 +29,7 @@ from firstlight.checkpoint import locate
 from firstlight.settings import flag_name
 
 _GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
+_PREEMPTIONS = "vllm:num_preemptions_total"
 _MIB = 2**20
 _CROWD, _GROWTH_BYTES = 256, 16 * _MIB
 
@@ -84,8 +85,17 @@ class Soak:
                 await self._ordinary.one_request(random.Random(number))
                 resident.append(resident_bytes(self._server.process.pid))
 
-        await asyncio.gather(*(client() for _ in range(_CROWD)))
-        preemptions = await self._client.metric("vllm:num_preemptions_total")
+        async def grow() -> None:  # ordinary requests are too short to fill the cache
+            body = {"prompt": "a", "n": 8, "max_tokens": 260, "ignore_eos": True}
+            assert (await self._client.send(TEXT, body))[0] == 200
+
+        earlier = await self._client.metric(_PREEMPTIONS)
+        growing = asyncio.gather(*(grow() for _ in range(8)))
+        # Its pages are then resident, and the crowd is the newest, so the first to be preempted.
+        while not growing.done() and await self._client.metric(_GAUGES[2]) < 0.85:
+            await asyncio.sleep(0.1)
+        await asyncio.gather(growing, *(client() for _ in range(_CROWD)))
+        preemptions = await self._client.metric(_PREEMPTIONS) - earlier
         growth = max(resident) - max(resident[: requests // 3])
         print(f"A crowd: {preemptions:,.0f} preemptions, and {growth / _MIB:.1f} MiB of growth")
         assert preemptions and growth < _GROWTH_BYTES
